@@ -1,0 +1,65 @@
+// A kernel is one row of a back end's table. Selection, the tuner, the tests and `gemm8 explain` all walk these rows.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/problems.hpp"
+
+namespace gemm8::impl {
+
+// What selection knows of a device. It is plain data, so that tests can describe a card that they lack.
+struct Hardware {
+  std::string name;
+  int capability = 0;  // 90 for Hopper; 0 on the CPU
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  int64_t cache_bytes = 0;  // of the last level
+  double memory_bytes_per_us = 0;
+  // By cluster size: how many clusters run at once if each block takes a whole multiprocessor. Zero before Hopper.
+  std::array<int, 9> clusters{};
+};
+
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+// The device is current, and the workspace is aligned and as large as was asked for.
+struct Context {
+  const Hardware& hardware;
+  void* stream;
+  std::byte* workspace;
+};
+
+// Answers are cached. Of a problem's pointers, they may depend only on the alignment up to 16 bytes: a query's are
+// null.
+class Kernel {
+ public:
+  explicit Kernel(std::string name) : name_(std::move(name)) {}
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  virtual ~Kernel() = default;
+
+  const std::string& name() const { return name_; }
+
+  // Null if the kernel can run the product; else the reason, as a literal. The other methods need a null here.
+  virtual const char* declines(const Product& product, const Hardware& hardware) const = 0;
+
+  // In microseconds. Infinity keeps a kernel from being the default: only a plan or its name selects it.
+  virtual double estimate(const Product& product, const Hardware& hardware) const = 0;
+
+  virtual size_t workspace_bytes(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }
+
+  virtual void launch(const Product& product, const Context& context) const = 0;
+
+ private:
+  std::string name_;
+};
+
+// For every product, some row accepts. Under batch_invariant, all rows that accept on one device give the same bits.
+using KernelTable = std::vector<std::unique_ptr<const Kernel>>;
+
+}  // namespace gemm8::impl

@@ -1,0 +1,123 @@
+// The operators' problems, as the API hands them to a back end: validated, and with at least one element to write.
+// They are plain values, so a CUDA kernel may take one as its parameter.
+#pragma once
+
+#include "numeric/rules.hpp"
+
+namespace gemm8::impl {
+
+// The API refuses a longer side, so that tile coordinates fit an int. Offsets still need 64 bits.
+inline constexpr int64_t kMaxSide = (int64_t{1} << 31) - 1024;
+inline constexpr int64_t kMaxInt8Depth = 131071;  // the longest sum of (-128)^2 that an int32 holds
+
+// Strides count elements, and may be zero or negative. An absent one has null `data` and the type kAbsent.
+struct Vector {
+  void* data = nullptr;
+  Type type = Type::kAbsent;
+  int64_t stride = 0;
+
+  GEMM8_HOST_DEVICE float at(int64_t index) const { return load_as_float(data, type, index * stride); }
+};
+
+// A side of one element has no stride to speak of. The API sets col_stride to 1 for one column, and row_stride to the
+// columns rounded up to 16 for one row, so that neither makes a matrix look unaligned.
+struct Matrix {
+  void* data = nullptr;
+  Type type = Type::kAbsent;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t row_stride = 0;
+  int64_t col_stride = 0;
+
+  GEMM8_HOST_DEVICE int64_t offset(int64_t row, int64_t col) const { return row * row_stride + col * col_stride; }
+  GEMM8_HOST_DEVICE float at(int64_t row, int64_t col) const { return load_as_float(data, type, offset(row, col)); }
+  GEMM8_HOST_DEVICE void set(int64_t row, int64_t col, float value) const {
+    store_from_float(data, type, offset(row, col), value);
+  }
+
+  // Whether rows are contiguous, ascend without overlap, and each starts on a multiple of `bytes`.
+  GEMM8_HOST_DEVICE bool has_aligned_rows(int bytes = 16) const {
+    return col_stride == 1 && row_stride >= cols && is_aligned(data, bytes) && row_stride * bytes_of(type) % bytes == 0;
+  }
+};
+
+enum class Granularity : int32_t { kTensor, kRow, kGroup, kBlock };
+
+// A stride is zero along a side that one cell spans, so `at` serves every granularity.
+struct Scales {
+  float* data = nullptr;
+  Granularity granularity = Granularity::kTensor;
+  int64_t row_stride = 0;
+  int64_t group_stride = 0;
+
+  GEMM8_HOST_DEVICE bool grouped() const { return granularity >= Granularity::kGroup; }
+  GEMM8_HOST_DEVICE int row_shift() const { return granularity == Granularity::kBlock ? 7 : 0; }
+
+  // The scale of a matrix row, over the columns from kCell * group on.
+  GEMM8_HOST_DEVICE float& at(int64_t row, int64_t group = 0) const {
+    return data[(row >> row_shift()) * row_stride + group * group_stride];
+  }
+};
+
+// K may be zero.
+struct Product {
+  Matrix a;
+  Matrix w;
+  Matrix out;
+  Scales scale_a;
+  Scales scale_w;
+  Vector bias;
+  bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
+  bool constant_weight = false;
+  bool batch_invariant = false;  // set only where sums are inexact: FP8, or group or block scales
+
+  GEMM8_HOST_DEVICE int64_t m() const { return a.rows; }
+  GEMM8_HOST_DEVICE int64_t n() const { return w.rows; }
+  GEMM8_HOST_DEVICE int64_t k() const { return w.cols; }
+  GEMM8_HOST_DEVICE bool grouped() const { return scale_a.grouped() || scale_w.grouped(); }
+  GEMM8_HOST_DEVICE float bias_at(int64_t channel) const { return bias.data != nullptr ? bias.at(channel) : 0.0F; }
+};
+
+enum class Producer : int32_t { kNone, kRmsNorm, kSiluMul };
+
+// x may be empty while there are dynamic scales to write: their amax is zero.
+struct Quantization {
+  Matrix x;
+  Matrix codes;
+  Scales scales;
+  bool dynamic = true;
+  float amax_limit = INFINITY;
+  const float* amax_limit_pointer = nullptr;  // on the device; if set, it stands for amax_limit
+  float min_scale = kDefaultMinScale;
+
+  Producer producer = Producer::kNone;  // with one, dynamic scales are by row or by group
+  Matrix up;
+  Vector norm_weight;
+  Matrix residual;
+  float epsilon = 0;
+
+  GEMM8_HOST_DEVICE float scale_for(float amax) const {
+    return dynamic_scale(amax, codes.type, amax_limit_pointer != nullptr ? *amax_limit_pointer : amax_limit, min_scale);
+  }
+};
+
+// Row i of `out` is row ids[i] - first_id of the table, times its scales if it holds codes, or zeros.
+// Without ids it is row i, which is how a matrix is dequantized.
+struct Lookup {
+  Vector ids;
+  int64_t first_id = 0;
+  Matrix table;
+  Scales scales;
+  Matrix out;
+
+  // The table's row for row `index` of the result, or -1.
+  GEMM8_HOST_DEVICE int64_t source_row(int64_t index) const {
+    if (ids.type == Type::kAbsent) return index;
+    const int64_t id = ids.type == Type::kInt64 ? static_cast<const int64_t*>(ids.data)[index * ids.stride]
+                                                : static_cast<const int32_t*>(ids.data)[index * ids.stride];
+    const uint64_t row = static_cast<uint64_t>(id) - static_cast<uint64_t>(first_id);
+    return id >= first_id && row < static_cast<uint64_t>(table.rows) ? static_cast<int64_t>(row) : -1;
+  }
+};
+
+}  // namespace gemm8::impl

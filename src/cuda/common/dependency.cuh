@@ -1,0 +1,23 @@
+// Programmatic dependent launch. Every kernel may start while earlier ones still run, so:
+//  - each thread calls wait_for_earlier_kernels before it reads an input or writes any global memory; only a weight
+//    that the caller has promised to be constant, and its scales, may be read sooner;
+//  - some thread of every grid calls it, so that a grid's end implies the end of all before it;
+//  - no input is read through `const __restrict__` or __ldg: the compiler hoists such loads above the wait.
+#pragma once
+
+namespace gemm8::impl::gpu {
+
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once one thread of every block has called this, or the block has ended.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace gemm8::impl::gpu

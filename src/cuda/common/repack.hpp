@@ -1,0 +1,30 @@
+// Tensor-core kernels load 16 bytes at a time. This base lets them take operands of any strides and alignment.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace gemm8::impl::gpu {
+
+// An operand without aligned rows is copied into the workspace first: the activation whole, the weight a panel of
+// channels at a time, so that there is never a second copy of it.
+//
+// A subclass sees only products with K > 0 whose `a` and `w` have aligned rows. K need not be a multiple of 16, and
+// the bytes between a row's end and the next row are not zero, and may not be mapped after the last row.
+class AlignedKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+  const char* declines(const Product& product, const Hardware& hardware) const final;
+  double estimate(const Product& product, const Hardware& hardware) const final;
+  size_t workspace_bytes(const Product& product, const Hardware& hardware) const final;
+  void launch(const Product& product, const Context& context) const final;
+
+ protected:
+  // Whatever accepts a panel must accept a shorter one.
+  virtual const char* declines_aligned(const Product& product, const Hardware& hardware) const = 0;
+  virtual double estimate_aligned(const Product& product, const Hardware& hardware) const = 0;
+  virtual size_t workspace_bytes_aligned(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }
+  virtual void launch_aligned(const Product& product, const Context& context) const = 0;
+};
+
+}  // namespace gemm8::impl::gpu
