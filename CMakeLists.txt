@@ -30,4 +30,5 @@ function(gemm8_part name)
 endfunction()
 
 target_include_directories(gemm8_impl INTERFACE include src)
+add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
