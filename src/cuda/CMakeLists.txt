@@ -2,3 +2,8 @@ if(NOT GEMM8_CUDA)
   gemm8_part(gemm8_cuda absent.cpp)
   return()
 endif()
+
+gemm8_part(gemm8_cuda backend.cpp common/copy_codes.cu common/device.cu common/general.cu common/quantize.cu
+           common/repack.cpp)
+target_include_directories(gemm8_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(gemm8_impl PRIVATE CUDA::cudart_static)

@@ -20,4 +20,9 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
+// Safe before the wait, whoever writes the address: the L2 cache is coherent.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 }  // namespace gemm8::impl::gpu

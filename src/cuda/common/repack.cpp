@@ -1,0 +1,138 @@
+#include "cuda/common/repack.hpp"
+
+#include <algorithm>
+
+#include "cuda/common/operators.hpp"
+
+namespace gemm8::impl::gpu {
+namespace {
+
+constexpr int64_t kLine = 128;
+constexpr int64_t kMostPanelBytes = 28 << 20;
+
+// Rows start on cache lines, unless there are so many that the padding would count.
+Matrix packed_like(const Matrix& matrix, int64_t rows) {
+  return {nullptr, matrix.type, rows, matrix.cols, round_up(matrix.cols, rows <= 16384 ? kLine : 16), 1};
+}
+
+// Panels are equal, and never cut a block of scales unless they divide it.
+int64_t panel_channels(const Product& product, const Hardware& hardware) {
+  // Few tokens are bound by memory, so their panel should stay in the cache. Many need enough tiles to fill the card.
+  const int64_t bytes = product.m() <= 256
+                            ? std::clamp(hardware.cache_bytes * 3 / 8, kMostPanelBytes / 4, kMostPanelBytes)
+                            : kMostPanelBytes;
+  const int64_t most = bytes / round_up(product.k(), kLine);
+  if (most >= product.n()) return product.n();
+  int64_t step = 2 * kCell;
+  while (step > most && step > 1) step /= 2;
+  if (step < kCell) return step;
+  return round_up(ceil_div(product.n(), ceil_div(product.n(), most / step * step)), step);
+}
+
+template <class T>
+T* advanced(T* data, int64_t bytes) {
+  // On integers, since a query's pointers are null.
+  return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) + bytes);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// The part of a product that makes `count` channels from `first` on.
+Product channels_of(Product product, int64_t first, int64_t count) {
+  const Scales& scales = product.scale_w;
+  product.w.rows = product.out.cols = count;
+  product.w.data = advanced(product.w.data, first * product.w.row_stride);
+  product.out.data = advanced(product.out.data, first * product.out.col_stride * bytes_of(product.out.type));
+  product.scale_w.data = advanced(scales.data, (first >> scales.row_shift()) * scales.row_stride * 4);
+  if (product.bias.data != nullptr) {
+    product.bias.data = advanced(product.bias.data, first * product.bias.stride * bytes_of(product.bias.type));
+  }
+  return product;
+}
+
+// How a product is cut and copied. The workspace holds the activation, the panel, then what the subclass asks for.
+class Repacking {
+ public:
+  Repacking(const Product& product, const Hardware& hardware) : product_(product), channels_(product.n()) {
+    if (!product.a.has_aligned_rows()) a_ = packed_like(product.a, product.m());
+    if (!product.w.has_aligned_rows()) {
+      channels_ = panel_channels(product, hardware);
+      w_ = packed_like(product.w, channels_);
+    }
+  }
+
+  bool copies_a() const { return a_.rows > 0; }
+  bool copies_w() const { return w_.rows > 0; }
+  int64_t panels() const { return ceil_div(product_.n(), channels_); }
+  size_t bytes() const { return bytes_for(a_) + bytes_for(w_); }
+
+  Product source(int64_t index) const {
+    return channels_of(product_, index * channels_, std::min(channels_, product_.n() - index * channels_));
+  }
+
+  Product packed(int64_t index, std::byte* workspace = nullptr) const {
+    Product panel = source(index);
+    if (copies_a()) {
+      panel.a = a_;
+      panel.a.data = workspace;
+    }
+    if (copies_w()) {
+      panel.w = w_;
+      panel.w.rows = panel.out.cols;
+      panel.w.data = advanced(workspace, static_cast<int64_t>(bytes_for(a_)));
+      panel.constant_weight = false;
+    }
+    return panel;
+  }
+
+ private:
+  static size_t bytes_for(const Matrix& packed) {
+    return round_up(packed.rows * packed.row_stride, kWorkspaceAlignment);
+  }
+
+  const Product& product_;
+  int64_t channels_;
+  Matrix a_;
+  Matrix w_;
+};
+
+bool is_ready(const Product& product) { return product.a.has_aligned_rows() && product.w.has_aligned_rows(); }
+
+}  // namespace
+
+const char* AlignedKernel::declines(const Product& product, const Hardware& hardware) const {
+  if (product.k() == 0) return "K is zero";
+  return declines_aligned(Repacking(product, hardware).packed(0), hardware);
+}
+
+double AlignedKernel::estimate(const Product& product, const Hardware& hardware) const {
+  const Repacking repacking(product, hardware);
+  const auto copy_time = [&](const Matrix& matrix) {
+    return 1.5 + 1.5 * static_cast<double>(matrix.rows * matrix.cols) / hardware.memory_bytes_per_us;
+  };
+  const auto panel_time = [&](const Product& panel) {
+    return estimate_aligned(panel, hardware) + (repacking.copies_w() ? copy_time(panel.w) : 0);
+  };
+  const int64_t last = repacking.panels() - 1;
+  return (repacking.copies_a() ? copy_time(product.a) : 0) + panel_time(repacking.packed(last)) +
+         (last > 0 ? static_cast<double>(last) * panel_time(repacking.packed(0)) : 0);
+}
+
+size_t AlignedKernel::workspace_bytes(const Product& product, const Hardware& hardware) const {
+  if (is_ready(product)) return workspace_bytes_aligned(product, hardware);
+  const Repacking repacking(product, hardware);
+  return repacking.bytes() + std::max(workspace_bytes_aligned(repacking.packed(0), hardware),
+                                      workspace_bytes_aligned(repacking.packed(repacking.panels() - 1), hardware));
+}
+
+void AlignedKernel::launch(const Product& product, const Context& context) const {
+  if (is_ready(product)) return launch_aligned(product, context);
+  const Repacking repacking(product, context.hardware);
+  const Context rest{context.hardware, context.stream, context.workspace + repacking.bytes()};
+  for (int64_t index = 0; index < repacking.panels(); ++index) {
+    const Product panel = repacking.packed(index, context.workspace);
+    if (repacking.copies_a() && index == 0) copy_codes(product.a, panel.a, context);
+    if (repacking.copies_w()) copy_codes(repacking.source(index).w, panel.w, context);
+    launch_aligned(panel, rest);
+  }
+}
+
+}  // namespace gemm8::impl::gpu
