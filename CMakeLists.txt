@@ -15,7 +15,14 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+option(GEMM8_CLI "Build the gemm8 command" ${PROJECT_IS_TOP_LEVEL})
+option(GEMM8_TESTS "Build the C++ tests" OFF)
+option(GEMM8_BENCH "Build the benchmark programs" OFF)
+option(GEMM8_PYTHON "Build the Python binding" OFF)
+
+include(GNUInstallDirs)
 include(cmake/cuda.cmake)
+include(cmake/dependencies.cmake)
 
 # The library's insides, as one archive that the tests can reach into.
 add_library(gemm8_impl STATIC)
@@ -32,3 +39,27 @@ endfunction()
 target_include_directories(gemm8_impl INTERFACE include src)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/runtime)
+add_subdirectory(src/api)
+
+# The library itself. Only gemm8_* is exported, so its CUDA runtime never meets a framework's.
+add_library(gemm8 SHARED $<TARGET_OBJECTS:gemm8_api>)
+add_library(gemm8::gemm8 ALIAS gemm8)
+target_include_directories(gemm8 INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(gemm8 PRIVATE gemm8_impl)
+target_link_options(gemm8 PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(gemm8 PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+if(NOT SKBUILD) # a wheel cannot hold the links
+  set_target_properties(gemm8 PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+endif()
+
+if(GEMM8_PYTHON)
+  add_subdirectory(python)
+endif()
+if(GEMM8_BENCH)
+  add_subdirectory(bench)
+endif()
+if(GEMM8_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,10 @@
+gemm8_part(gemm8_api boundary.cpp library.cpp lookup.cpp operands.cpp overlap.cpp product.cpp product_call.cpp
+           quantize.cpp)
+target_link_libraries(gemm8_api PRIVATE nlohmann_json::nlohmann_json)
+
+if(GEMM8_CUDA)
+  list(JOIN GEMM8_CUDA_ARCHITECTURES " " architectures)
+endif()
+set_property(SOURCE library.cpp PROPERTY COMPILE_DEFINITIONS
+             GEMM8_BUILD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+             GEMM8_BUILD_CUDA="${CUDAToolkit_VERSION}" GEMM8_BUILD_ARCHITECTURES="${architectures}")

@@ -1,0 +1,47 @@
+// The products and their queries.
+#include <algorithm>
+
+#include "api/product_call.hpp"
+
+using namespace gemm8::impl;
+
+namespace {
+
+// A query's refusal is its operator's.
+const char* operator_of(const gemm8_product_args* args) {
+  const bool readable = args != nullptr && args->size >= sizeof *args;
+  return readable && is_float(static_cast<Type>(args->a.type)) ? "linear" : "scaled_mm";
+}
+
+}  // namespace
+
+gemm8_status gemm8_scaled_mm(const gemm8_product_args* args) {
+  return guarded("scaled_mm", [&] { ProductCall(args, kCodes, Purpose::kRun).run(); });
+}
+
+gemm8_status gemm8_linear(const gemm8_product_args* args) {
+  return guarded("linear", [&] { ProductCall(args, kFloats, Purpose::kRun).run(); });
+}
+
+gemm8_status gemm8_product_workspace(const gemm8_product_args* args, size_t* bytes) {
+  return guarded(operator_of(args), [&] {
+    const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
+    *non_null("bytes", bytes) = call.workspace_bytes(call.choose().workspace_bytes);
+  });
+}
+
+gemm8_status gemm8_product_candidates(const gemm8_product_args* args, gemm8_candidate_visitor visit, void* user) {
+  return guarded(operator_of(args), [&] {
+    non_null("visit", visit);
+    const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
+    const Choice choice = call.choose();
+    std::vector<Candidate> ranked = rank(call.product(), call.device().backend.kernels(), call.device().hardware);
+    std::ranges::stable_partition(ranked, [&](const Candidate& row) { return row.kernel == choice.kernel; });
+    for (const Candidate& row : ranked) {
+      const gemm8_candidate candidate{row.kernel->name().c_str(), row.declined, row.estimate,
+                                      row.declined != nullptr ? 0 : call.workspace_bytes(row.workspace_bytes),
+                                      row.kernel == choice.kernel ? choice.origin : GEMM8_NOT_CHOSEN};
+      visit(&candidate, user);
+    }
+  });
+}

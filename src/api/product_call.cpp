@@ -1,0 +1,112 @@
+#include "api/product_call.hpp"
+
+#include "core/names.hpp"
+
+namespace gemm8::impl {
+namespace {
+
+size_t aligned(size_t bytes) { return round_up(bytes, kWorkspaceAlignment); }
+
+}  // namespace
+
+ProductCall::ProductCall(const gemm8_product_args* args, TypeSet a_types, Purpose purpose)
+    : args_(size_checked("args", args)), operands_(purpose), device_(read(a_types)) {
+  if (!quantization_ || !has_results(*quantization_)) return;
+  offset_ = scratch_offset_ + aligned(device_.backend.workspace_bytes(*quantization_, device_.hardware));
+}
+
+gemm8_device ProductCall::read(TypeSet a_types) {
+  const NamedMatrix a = operands_.matrix("a", args_.a, a_types);
+  const NamedMatrix w = operands_.matrix("w", args_.w, kCodes);
+  if (is_code(a.type) && a.type != w.type) {
+    fail(GEMM8_BAD_TYPE, "a has type ", name_of(a.type), ", but w has ", name_of(w.type), ": expected the same");
+  }
+  if (a.cols != w.cols) fail(GEMM8_BAD_VALUE, a, ", but ", w, ": expected [M, K] and [N, K] with the same K");
+  if (w.type == Type::kInt8 && w.cols > kMaxInt8Depth) {
+    fail(GEMM8_BAD_VALUE, w, ": with int8, expected K of at most ", kMaxInt8Depth, ", so that sums fit 32 bits");
+  }
+  product_.w = w;
+  product_.scale_w = operands_.scales("scale_w", args_.scale_w, w);
+  read_activation(a);
+  if (is_present(args_.bias)) product_.bias = operands_.vector_for("bias", args_.bias, kFloats, w, w.rows);
+  const NamedMatrix out = operands_.matrix("out", args_.out, kFloats, Access::kWrite);
+  if (out.rows != a.rows || out.cols != w.rows) {
+    fail(GEMM8_BAD_VALUE, out, ", but ", a, " and ", w, ": expected [", a.rows, ", ", w.rows, "]");
+  }
+  product_.out = out;
+  read_options();
+  return operands_.device();
+}
+
+void ProductCall::read_activation(const NamedMatrix& a) {
+  const gemm8_scales& scales = args_.scale_a;
+  Quantization problem;
+  problem.dynamic = is_float(a.type) && !is_present(scales.values);
+  if (!problem.dynamic) problem.scales = operands_.scales("scale_a", scales, a);
+  operands_.limits(args_.limits, problem);
+  if (is_code(a.type)) {
+    product_.a = a;
+    product_.scale_a = problem.scales;
+    return;
+  }
+
+  problem.x = a;
+  problem.codes = {nullptr, product_.w.type, a.rows, a.cols, round_up(a.cols, 16), 1};
+  scales_offset_ = scratch_offset_ = aligned(a.rows * problem.codes.row_stride);
+  if (problem.dynamic) {
+    const bool stated = scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0;
+    const Granularity usual = product_.scale_w.grouped() ? Granularity::kGroup : Granularity::kRow;
+    const Granularity granularity = stated ? granularity_of("scale_a", scales) : usual;
+    // The scales of one group of K lie together and start on 16 bytes, which is how a tile of tokens loads them.
+    const Shape grid = grid_of(granularity, a);
+    const int64_t pitch = round_up(grid.rows, 4);
+    problem.scales = {nullptr, granularity, grid.rows > 1 ? 1 : 0, grid.cols > 1 ? pitch : 0};
+    scratch_offset_ += aligned(pitch * grid.cols * sizeof(float));
+  }
+  product_.a = problem.codes;
+  product_.scale_a = problem.scales;
+  quantization_ = problem;
+}
+
+void ProductCall::read_options() {
+  const uint64_t options = args_.options;
+  if ((options & ~uint64_t{GEMM8_FAST_ACCUM | GEMM8_CONSTANT_WEIGHT | GEMM8_BATCH_INVARIANT}) != 0) {
+    fail(GEMM8_UNSUPPORTED, "options is ", options,
+         ": expected only GEMM8_FAST_ACCUM, GEMM8_CONSTANT_WEIGHT and GEMM8_BATCH_INVARIANT");
+  }
+  const bool invariant = (options & GEMM8_BATCH_INVARIANT) != 0;
+  const Granularity granularity = product_.scale_a.granularity;
+  if (invariant && quantization_ && quantization_->dynamic && granularity != Granularity::kRow &&
+      granularity != Granularity::kGroup) {
+    fail(GEMM8_BAD_VALUE, "scale_a is dynamic and by ", name_of(granularity),
+         ", so rows depend on each other: with batch_invariant, expected row or group scales, or static ones");
+  }
+  const bool fp8 = product_.w.type == Type::kFp8;
+  product_.batch_invariant = invariant && (fp8 || product_.grouped());
+  product_.fast_accum = (options & GEMM8_FAST_ACCUM) != 0 && fp8 && !product_.grouped() && !invariant;
+  product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0;
+}
+
+Choice ProductCall::choose() const {
+  const Plan* plan = args_.plan != nullptr ? args_.plan : startup_plan();
+  return select(product_, device_.backend.kernels(), device_.hardware, args_.kernel, plan);
+}
+
+void ProductCall::run() {
+  const Choice choice = choose();
+  if (is_empty()) return;
+  std::byte* workspace = operands_.workspace(args_.queue, offset_ + choice.workspace_bytes);
+  const DeviceGuard guard(device_);
+  if (quantization_) {
+    product_.a.data = quantization_->codes.data = workspace;
+    if (quantization_->dynamic) {
+      product_.scale_a.data = quantization_->scales.data = reinterpret_cast<float*>(workspace + scales_offset_);
+    }
+    if (has_results(*quantization_)) {
+      device_.backend.quantize(*quantization_, {device_.hardware, args_.queue.stream, workspace + scratch_offset_});
+    }
+  }
+  choice.kernel->launch(product_, {device_.hardware, args_.queue.stream, workspace + offset_});
+}
+
+}  // namespace gemm8::impl

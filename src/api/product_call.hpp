@@ -1,0 +1,46 @@
+// The arguments of a product, checked. For gemm8_linear that is two problems, with the workspace between them.
+#pragma once
+
+#include <optional>
+
+#include "api/boundary.hpp"
+#include "api/operands.hpp"
+#include "runtime/selection.hpp"
+
+namespace gemm8::impl {
+
+class ProductCall {
+ public:
+  // `a_types` says which operator is meant: codes for scaled_mm, floats for linear, or either.
+  ProductCall(const gemm8_product_args* args, TypeSet a_types, Purpose purpose);
+
+  const Device& device() const { return device_; }
+  bool is_empty() const { return product_.m() == 0 || product_.n() == 0; }
+
+  // For linear, the pointers into the workspace are null until `run`.
+  const Product& product() const { return product_; }
+
+  Choice choose() const;
+
+  // All that the call needs, given what its kernel does.
+  size_t workspace_bytes(size_t kernel_bytes) const { return is_empty() ? 0 : with_alignment(offset_ + kernel_bytes); }
+
+  void run();
+
+ private:
+  gemm8_device read(TypeSet a_types);
+  void read_activation(const NamedMatrix& a);
+  void read_options();
+
+  const gemm8_product_args& args_;
+  Operands operands_;
+  Product product_;
+  std::optional<Quantization> quantization_;
+  // The workspace holds the codes, then their scales, the quantizer's scratch, and from `offset_` on the kernel's.
+  size_t scales_offset_ = 0;
+  size_t scratch_offset_ = 0;
+  size_t offset_ = 0;
+  Device device_;  // last: it is known only when `read` has filled in the rest
+};
+
+}  // namespace gemm8::impl

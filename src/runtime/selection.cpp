@@ -1,0 +1,143 @@
+#include "runtime/selection.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <string_view>
+
+#include "core/error.hpp"
+
+namespace gemm8::impl {
+namespace {
+
+uint64_t misalignment(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16; }
+
+// Kernels see the same pointers for a query as for its call, so that the two cannot be answered differently.
+Product reduced(Product product) {
+  const auto reduce = []<class T>(T*& data) {
+    data = reinterpret_cast<T*>(kWorkspaceAlignment + misalignment(data));  // NOLINT(performance-no-int-to-ptr)
+  };
+  for (Matrix* matrix : {&product.a, &product.w, &product.out}) {
+    reduce(matrix->data);
+    matrix->rows = std::max<int64_t>(matrix->rows, 1);
+  }
+  product.out.cols = product.w.rows;
+  reduce(product.scale_a.data);
+  reduce(product.scale_w.data);
+  if (product.bias.type != Type::kAbsent) reduce(product.bias.data);
+  return product;
+}
+
+const Kernel* find(const KernelTable& table, std::string_view name) {
+  const auto row = std::ranges::find_if(table, [&](const auto& kernel) { return kernel->name() == name; });
+  return row != table.end() ? row->get() : nullptr;
+}
+
+Choice decide(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
+              const Plan* plan) {
+  const auto chosen = [&](const Kernel* kernel, int32_t origin) {
+    return Choice{kernel, kernel->workspace_bytes(product, hardware), origin};
+  };
+  if (name != nullptr) {
+    const Kernel* kernel = find(table, name);
+    if (kernel == nullptr) {
+      fail(GEMM8_BAD_VALUE, "kernel is '", name, "', which ", hardware.name, " lacks: expected one of the candidates");
+    }
+    if (const char* reason = kernel->declines(product, hardware)) {
+      fail(GEMM8_BAD_VALUE, "kernel is '", name, "', which cannot run this call: ", reason);
+    }
+    return chosen(kernel, GEMM8_CHOSEN_BY_NAME);
+  }
+  if (const auto entry = plan != nullptr ? plan->find(key_of(product, hardware)) : std::nullopt) {
+    const Kernel* kernel = find(table, entry->kernel);
+    if (kernel != nullptr && kernel->declines(product, hardware) == nullptr) {
+      return chosen(kernel, GEMM8_CHOSEN_BY_PLAN);
+    }
+  }
+  const Kernel* best = nullptr;
+  double lowest = INFINITY;
+  for (const auto& kernel : table) {
+    if (kernel->declines(product, hardware) != nullptr) continue;
+    const double estimate = kernel->estimate(product, hardware);
+    if (estimate < lowest) {
+      best = kernel.get();
+      lowest = estimate;
+    }
+  }
+  if (best == nullptr) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
+  return chosen(best, GEMM8_CHOSEN_BY_ESTIMATE);
+}
+
+// All that a decision depends on, but for the text of a kernel's name.
+using Question = std::array<uint64_t, 17>;
+
+Question question_of(const Product& p, const KernelTable& table, const Hardware& hardware, const char* name,
+                     const Plan* plan) {
+  const auto words = [](auto... values) { return Question{static_cast<uint64_t>(values)...}; };
+  const auto nibbles = [](auto... values) {
+    uint64_t word = 0;
+    ((word = word << 4 | static_cast<uint64_t>(values)), ...);
+    return word;
+  };
+  const uint64_t small = nibbles(misalignment(p.a.data), misalignment(p.w.data), misalignment(p.out.data),
+                                 misalignment(p.scale_a.data), misalignment(p.scale_w.data), misalignment(p.bias.data),
+                                 p.w.type, p.out.type, p.bias.type, p.scale_a.granularity, p.scale_w.granularity,
+                                 p.fast_accum, p.constant_weight, p.batch_invariant, name != nullptr);
+  const uint64_t wish = name != nullptr ? std::hash<std::string_view>{}(name) : plan != nullptr ? plan->stamp() : 0;
+  return words(small, p.m(), p.n() << 32 | p.k(), p.a.row_stride, p.a.col_stride, p.w.row_stride, p.w.col_stride,
+               p.out.row_stride, p.out.col_stride, p.scale_a.row_stride, p.scale_a.group_stride, p.scale_w.row_stride,
+               p.scale_w.group_stride, p.bias.stride, reinterpret_cast<uintptr_t>(&table),
+               reinterpret_cast<uintptr_t>(&hardware), wish);
+}
+
+// A set-associative cache: a model's few hundred problems stay in it, and no stream of new ones makes it grow.
+class Answers {
+ public:
+  struct Answer {
+    Question question;
+    Choice choice;
+  };
+  using Set = std::array<Answer, 4>;  // the newest first
+
+  Set& set_of(const Question& question) {
+    uint64_t hash = 0;
+    for (const uint64_t word : question) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15U;
+    return sets_[hash >> (64 - kSetBits)];
+  }
+
+ private:
+  static constexpr int kSetBits = 9;
+  std::vector<Set> sets_ = std::vector<Set>(size_t{1} << kSetBits);
+};
+
+}  // namespace
+
+Choice select(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
+              const Plan* plan) {
+  thread_local Answers answers;
+  // The plan's stamp is read before its entries, so a change in between only files a fresh answer as a stale one.
+  const Question question = question_of(product, table, hardware, name, plan);
+  Answers::Set& set = answers.set_of(question);
+  for (const Answers::Answer& answer : set) {
+    if (answer.question == question && (name == nullptr || answer.choice.kernel->name() == name)) return answer.choice;
+  }
+  const Choice choice = decide(reduced(product), table, hardware, name, plan);
+  std::shift_right(set.begin(), set.end(), 1);
+  set.front() = {question, choice};
+  return choice;
+}
+
+std::vector<Candidate> rank(const Product& product, const KernelTable& table, const Hardware& hardware) {
+  const Product problem = reduced(product);
+  std::vector<Candidate> rows;
+  for (const auto& kernel : table) {
+    Candidate& row = rows.emplace_back(Candidate{kernel.get(), kernel->declines(problem, hardware), INFINITY, 0});
+    if (row.declined != nullptr) continue;
+    row.estimate = kernel->estimate(problem, hardware);
+    row.workspace_bytes = kernel->workspace_bytes(problem, hardware);
+  }
+  std::ranges::stable_sort(rows, {},
+                           [](const Candidate& row) { return std::pair(row.declined != nullptr, row.estimate); });
+  return rows;
+}
+
+}  // namespace gemm8::impl
