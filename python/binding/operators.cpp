@@ -1,0 +1,227 @@
+// Each operator reads the arguments that gemm8/_native.py lists for it. Python has allocated the results.
+#include <initializer_list>
+
+#include "active_plan.hpp"
+#include "arrays.hpp"
+
+namespace gemm8::python {
+namespace {
+
+constexpr Presence kOptional = Presence::kOptional;
+
+void expect_one_device(const Array& first, std::initializer_list<const Array*> others) {
+  for (const Array* other : others) other->expect_device_of(first);
+}
+
+// In C a zero means "none", so one that Python's caller wrote must not get that far.
+float read_bound(Call& call, const char* name) {
+  const auto value = call.number(name);
+  if (!value) return 0;
+  const auto bound = static_cast<float>(*value);
+  if (!(bound > 0)) call.refuse("ValueError", name, " is ", *value, ": expected a positive float32");
+  return bound;
+}
+
+gemm8_scale_limits read_limits(Call& call, const Array& x) {
+  const Array limit(call, "amax_limit", kFloat32, kOptional);
+  limit.expect_device_of(x);
+  gemm8_scale_limits limits{};
+  limits.amax_limit_tensor = limit.vector();
+  limits.amax_limit = read_bound(call, "amax_limit");
+  limits.min_scale = read_bound(call, "min_scale");
+  return limits;
+}
+
+// ---- Quantizers ----
+
+void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
+  const Array out(call, "out", call.flag("fp8") ? kFp8 : kInt8);
+  const Array scale(call, "scale", kFloat32, kOptional);
+  const Array out_scale(call, "out_scale", kFloat32, scale ? kOptional : Presence::kRequired);
+  if (scale && out_scale) call.refuse("ValueError", "both scale and out_scale are given: expected one at most");
+  const auto granularity = read_granularity(call, "granularity");
+  out.expect_device_of(x);
+  out.expect_shape({x.sizes()});
+
+  args.size = sizeof args;
+  args.x = x.matrix();
+  args.codes = out.matrix();
+  args.static_scales = scale ? 1 : 0;
+  // "row" is the default, so beside a static scale it states nothing.
+  args.scales = scale ? scale.over(x, granularity == Granularity::kRow ? std::nullopt : granularity)
+                      : out_scale.over(x, granularity.value_or(Granularity::kRow));
+  args.limits = read_limits(call, x);
+  args.queue = call.queue(x.device());
+  size_t bytes = 0;
+  call.check(gemm8_quantize_workspace(&args, &bytes));
+  call.reserve(args.queue, x.device(), bytes);
+  call.check(gemm8_quantize(&args));
+}
+
+void quantize(Call& call) {
+  gemm8_quantize_args args{};
+  quantize_with(call, Array(call, "x", kFloats), args);
+}
+
+void rms_norm_quantize(Call& call) {
+  const Array x(call, "x", kFloats);
+  const Array weight(call, "weight", kFloats);
+  const Array residual(call, "residual", kFloats, kOptional);
+  expect_one_device(x, {&weight, &residual});
+  weight.expect_shape({{}, x.matrix().sizes[1]});
+  residual.expect_shape({x.sizes()});
+
+  gemm8_quantize_args args{};
+  args.producer = GEMM8_PRODUCER_RMS_NORM;
+  args.norm_weight = weight.vector();
+  args.residual = residual.matrix();
+  const auto epsilon = call.number("eps");
+  if (!epsilon) call.refuse("TypeError", "eps is None: expected a number");
+  args.epsilon = *epsilon;
+  quantize_with(call, x, args);
+}
+
+void silu_mul_quantize(Call& call) {
+  const Array gate(call, "gate", kFloats);
+  const Array up(call, "up", kFloats);
+  up.expect_device_of(gate);
+  up.expect_shape({gate.sizes()});
+
+  gemm8_quantize_args args{};
+  args.producer = GEMM8_PRODUCER_SILU_MUL;
+  args.up = up.matrix();
+  quantize_with(call, gate, args);
+}
+
+void dequantize(Call& call) {
+  const Array codes(call, "codes", kCodes);
+  const Array scale(call, "scale", kFloat32);
+  const Array out(call, "out", kFloats);
+  out.expect_device_of(codes);
+  out.expect_shape({codes.sizes()});
+
+  gemm8_dequantize_args args{};
+  args.size = sizeof args;
+  args.codes = codes.matrix();
+  args.scales = scale.over(codes, read_granularity(call, "granularity"));
+  args.out = out.matrix();
+  args.queue = call.queue(codes.device());
+  call.check(gemm8_dequantize(&args));
+}
+
+// ---- Products ----
+
+bool is_float(const Array& array) { return (kFloats.mask >> array.type() & 1U) != 0; }
+
+gemm8_product_args read_product(Call& call, const Array& a, const char* scale_name) {
+  const Array w(call, "w", kCodes);
+  const Array scale_a(call, scale_name, kFloat32, is_float(a) ? kOptional : Presence::kRequired);
+  const Array scale_w(call, "scale_w", kFloat32);
+  const Array bias(call, "bias", kFloats, kOptional);
+  const Array out(call, "out", kFloats);
+  expect_one_device(a, {&w, &bias, &out});
+
+  gemm8_product_args args{};
+  args.size = sizeof args;
+  args.a = a.matrix();
+  w.expect_rank(2, "[N, K]");
+  args.w = w.matrix();
+  if (args.a.sizes[1] != args.w.sizes[1]) {
+    call.refuse("ValueError", "w has shape ", Shape{w.sizes()}, ", but ", a.name(), " is ", Shape{a.sizes()},
+                ": expected [N, ", args.a.sizes[1], "]");
+  }
+  bias.expect_shape({{}, args.w.sizes[0]});
+  args.bias = bias.vector();
+  out.expect_shape({a.leading(), args.w.sizes[0]});
+  args.out = out.matrix();
+
+  const auto granularity_a = read_granularity(call, "granularity_a");
+  args.scale_w = scale_w.over(w, read_granularity(call, "granularity_w"));
+  const Granularity usual = args.scale_w.cell_cols == GEMM8_WHOLE ? Granularity::kRow : Granularity::kGroup;
+  args.scale_a = scale_a ? scale_a.over(a, granularity_a) : cells(granularity_a.value_or(usual));
+
+  if (call.flag("fast_accum")) args.options |= GEMM8_FAST_ACCUM;
+  if (call.flag("constant_weight")) args.options |= GEMM8_CONSTANT_WEIGHT;
+  if (call.flag("batch_invariant")) args.options |= GEMM8_BATCH_INVARIANT;
+  if (const auto kernel = call.text("kernel")) args.kernel = kernel->data();
+  return args;
+}
+
+void multiply(Call& call, gemm8_product_args& args, gemm8_status (*product)(const gemm8_product_args*)) {
+  const ActivePlan active = active_plan();
+  args.plan = active.plan.get();
+  args.queue = call.queue(args.a.device);
+  if (active.tuning && args.kernel == nullptr) call.check(gemm8_tune(&args, active.plan.get(), nullptr));
+
+  const auto attempt = [&] {
+    size_t bytes = 0;
+    call.check(gemm8_product_workspace(&args, &bytes));
+    call.reserve(args.queue, args.a.device, bytes);
+    return product(&args);
+  };
+  // Between the query and the call, another thread may enter a kernel that needs more.
+  const gemm8_status status = attempt();
+  call.check(status == GEMM8_SMALL_WORKSPACE ? attempt() : status);
+}
+
+void scaled_mm(Call& call) {
+  gemm8_product_args args = read_product(call, Array(call, "a", kCodes), "scale_a");
+  multiply(call, args, gemm8_scaled_mm);
+}
+
+void linear(Call& call) {
+  const Array x(call, "x", kFloats);
+  gemm8_product_args args = read_product(call, x, "scale_x");
+  args.limits = read_limits(call, x);
+  multiply(call, args, gemm8_linear);
+}
+
+// Answers with one name a line.
+void candidates(Call& call) {
+  gemm8_product_args args = read_product(call, Array(call, "a", kFloatsOrCodes), "scale_a");
+  const ActivePlan active = active_plan();
+  args.plan = active.plan.get();
+  std::string names;
+  const auto collect = [](const gemm8_candidate* candidate, void* lines) {
+    if (candidate->declined == nullptr) static_cast<std::string*>(lines)->append(candidate->name).push_back('\n');
+  };
+  call.check(gemm8_product_candidates(&args, collect, &names));
+  call.answer(names);
+}
+
+// ---- Embedding ----
+
+void embedding(Call& call) {
+  const Array ids(call, "ids", kIds);
+  const Array table(call, "table", kFloatsOrCodes);
+  const Array scale(call, "scale", kFloat32, is_float(table) ? kOptional : Presence::kRequired);
+  const Array out(call, "out", kFloats);
+  expect_one_device(table, {&ids, &out});
+  table.expect_rank(2, "[V, D]");
+  out.expect_shape({ids.sizes(), table.sizes().back()});
+
+  gemm8_embedding_args args{};
+  args.size = sizeof args;
+  args.ids = ids.vector();
+  args.table = table.matrix();
+  args.scales = scale.over(table, read_granularity(call, "granularity"));
+  args.out = out.matrix();
+  args.first_id = call.integer("first_id").value_or(0);
+  const auto vocabulary = call.integer("check_ids");
+  args.queue = call.queue(table.device());
+  if (vocabulary) call.check(gemm8_check_ids(&args.ids, *vocabulary, args.queue.stream));
+  call.check(gemm8_embedding(&args));
+}
+
+}  // namespace
+
+GEMM8_PYTHON_EXPORT(quantize)
+GEMM8_PYTHON_EXPORT(rms_norm_quantize)
+GEMM8_PYTHON_EXPORT(silu_mul_quantize)
+GEMM8_PYTHON_EXPORT(dequantize)
+GEMM8_PYTHON_EXPORT(scaled_mm)
+GEMM8_PYTHON_EXPORT(linear)
+GEMM8_PYTHON_EXPORT(candidates)
+GEMM8_PYTHON_EXPORT(embedding)
+
+}  // namespace gemm8::python

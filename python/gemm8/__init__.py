@@ -1,0 +1,41 @@
+"""8-bit operators for LLM inference, on NVIDIA GPUs and on CPUs."""
+
+from ._native import library as _library
+from ._operators import (
+    candidates,
+    dequantize,
+    embedding,
+    linear,
+    quantize,
+    rms_norm_quantize,
+    scaled_mm,
+    silu_mul_quantize,
+)
+from ._plans import Plan, autotune, use_plan
+
+__version__: str = _library.version()
+__all__ = [
+    "Plan",
+    "autotune",
+    "candidates",
+    "dequantize",
+    "embedding",
+    "linear",
+    "quantize",
+    "rms_norm_quantize",
+    "scaled_mm",
+    "set_threads",
+    "silu_mul_quantize",
+    "threads",
+    "use_plan",
+]
+
+
+def set_threads(threads: int) -> None:
+    """Sets how many threads the CPU back end uses; 0 returns to OpenMP's setting. No result depends on it."""
+    _library.set_threads(threads)
+
+
+def threads() -> int:
+    """How many threads the CPU back end uses."""
+    return int(_library.threads())

@@ -1,0 +1,38 @@
+"""Finds the framework that runs a call."""
+
+import sys
+
+from ._frameworks import BY_PACKAGE, UNKNOWN, Array, Framework, framework_of
+
+
+def _by_kind(operator: str, argument: str, first: Array, out: Array) -> tuple[Framework, Array]:
+    if not hasattr(first, "__dlpack__"):
+        raise TypeError(f"{operator}: {argument} is {type(first).__name__}: expected an array")
+    framework = framework_of(first)
+    if framework is not UNKNOWN:
+        return framework, first
+    if out is None:
+        raise TypeError(
+            f"{operator}: {argument} is {type(first).__name__}, not of PyTorch, NumPy, CuPy or Paddle: pass out="
+        )
+    return framework_of(out), out
+
+
+# tvm_ffi has imported PyTorch if it is installed, so the order of a program's imports does not matter.
+if sys.modules.get("torch") is None:
+    dispatch = _by_kind
+else:
+    from torch import Tensor
+    from torch.compiler import is_dynamo_compiling
+
+    from ._torch import EAGER, PLAIN_TYPES, TRACED
+
+    BY_PACKAGE["torch"] = EAGER
+
+    def dispatch(operator: str, argument: str, first: Array, out: Array) -> tuple[Framework, Array]:
+        """The framework of the first array, else that of ``out``; and that array, whose device results share."""
+        if not is_dynamo_compiling() and type(first) in PLAIN_TYPES:
+            return EAGER, first
+        if isinstance(first, Tensor):  # a subclass, such as a fake tensor, may have no memory of its own
+            return TRACED, first
+        return _by_kind(operator, argument, first, out)

@@ -1,0 +1,189 @@
+"""What differs between array libraries: types, allocation, the current stream, and the way into the binding."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import tvm_ffi
+
+from ._native import FUNCTIONS, PARAMETERS
+
+Array = Any
+"""An array of PyTorch, NumPy, CuPy or Paddle, or anything else with ``__dlpack__``."""
+DType = Any
+"""A framework's dtype, or a name such as ``"bfloat16"``."""
+
+FLOATS = ("float16", "bfloat16", "float32")
+CODES = ("float8_e4m3fn", "int8")
+
+_DLPACK_CUDA = (2, 13)  # device and managed memory
+_LEGACY_STREAM = 1  # DLPack's name for stream 0
+
+
+def type_name(dtype: DType) -> str:
+    """The name of a type, however a framework spells it."""
+    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
+    return "float8_e4m3fn" if name == "fp8" else name
+
+
+class Framework:
+    """A library known only by its DLPack arrays: results need ``out=``, and CUDA work goes to the default stream."""
+
+    name = "this array library"
+    types: Sequence[str] = ()
+    default_type: DType = "float32"
+
+    def dtype(self, operator: str, argument: str, dtype: DType, allowed: Sequence[str]) -> DType:
+        """The framework's form of the type that the caller asked for."""
+        name = type_name(dtype)
+        if name not in allowed:
+            raise TypeError(f"{operator}: {argument} is {name}: expected {', '.join(allowed[:-1])} or {allowed[-1]}")
+        if name not in self.types:
+            raise TypeError(f"{operator}: {self.name} has no {name} for the result: choose another type, or pass out=")
+        return name
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        raise NotImplementedError
+
+    def contiguous(self, array: Array) -> Array:
+        raise NotImplementedError
+
+    def assign(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def stream(self, like: Array) -> int:
+        return 0
+
+    def workspace(self, like: Array, size: int) -> tuple[object, int]:
+        """Scratch memory on the device of ``like``: its owner and its address."""
+        if like.__dlpack_device__()[0] in _DLPACK_CUDA:
+            raise TypeError("the call needs a workspace on the GPU: pass an out= of PyTorch, CuPy or Paddle")
+        memory = ctypes.create_string_buffer(size)
+        return memory, ctypes.addressof(memory)
+
+    def export(self, array: Array, stream: int, written: bool) -> object:
+        """The array as the binding takes it, ready to be used on ``stream``."""
+        if hasattr(array, "__dlpack_c_exchange_api__"):
+            return tvm_ffi.from_dlpack(array)
+        options = {"stream": stream or _LEGACY_STREAM} if array.__dlpack_device__()[0] in _DLPACK_CUDA else {}
+        try:
+            capsule = array.__dlpack__(**options)
+        except BufferError:
+            if written:
+                raise
+            capsule = array.__dlpack__(max_version=(1, 0), **options)  # only this version can say "read-only"
+        return tvm_ffi.from_dlpack(capsule)
+
+    def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        """Runs an operator on the current stream of the device of ``like``, one of this framework's arrays."""
+        stream, owners = self.stream(like), []
+
+        def allocate(size: int) -> int:
+            owner, address = self.workspace(like, size)
+            owners.append(owner)
+            return address
+
+        exported = [
+            _export(operator, name, value, stream, written) if hasattr(value, "__dlpack__") else value
+            for value, (name, written) in zip(arguments, PARAMETERS[operator], strict=True)
+        ]
+        answer = FUNCTIONS[operator](*exported, stream, allocate)
+        return self.run_on_copy(operator, like, arguments, answer) if isinstance(answer, int) else answer
+
+    def run_on_copy(self, operator: str, like: Array, arguments: Sequence[Any], position: int) -> Any:
+        """Runs with a copy of the argument whose leading dimensions do not fold into rows."""
+        original, (name, written) = arguments[position], PARAMETERS[operator][position]
+        owner = framework_of(original)
+        if owner is UNKNOWN:
+            raise ValueError(f"{operator}: the leading dimensions of {name} have no single stride: make it contiguous")
+        copy = owner.contiguous(original)
+        answer = self.run(operator, like, *arguments[:position], copy, *arguments[position + 1 :])
+        if written and answer is None:
+            owner.assign(original, copy)
+        return answer
+
+
+def _export(operator: str, name: str, array: Array, stream: int, written: bool) -> object:
+    try:
+        return framework_of(array).export(array, stream, written)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ValueError(f"{operator}: {name} cannot be {'written' if written else 'read'}: {error}") from None
+
+
+class _NumPy(Framework):
+    name = "NumPy"
+    types = ("float16", "float32", "int8")
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        return sys.modules["numpy"].empty(shape, dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.copy(order="C")
+
+    def workspace(self, like: Array, size: int) -> tuple[object, int]:
+        memory = self.empty(like, (size,), "int8")
+        return memory, memory.ctypes.data
+
+    def export(self, array: Array, stream: int, written: bool) -> object:
+        if not written and not array.flags.writeable:  # before 2.1, NumPy exports no read-only array
+            interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+            array = sys.modules["numpy"].asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        return super().export(array, stream, written)
+
+
+class _CuPy(Framework):
+    name = "CuPy"
+    types = _NumPy.types
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.copy(order="C")
+
+    def stream(self, like: Array) -> int:
+        return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+    def workspace(self, like: Array, size: int) -> tuple[object, int]:
+        memory = self.empty(like, (size,), "int8")
+        return memory, memory.data.ptr
+
+    def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        with like.device:  # CuPy's current stream is that of its current device
+            return super().run(operator, like, *arguments)
+
+
+class _Paddle(Framework):
+    name = "Paddle"
+    types = FLOATS + CODES
+    default_type = "bfloat16"
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        return sys.modules["paddle"].empty(list(shape), dtype, device=like.place)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def stream(self, like: Array) -> int:
+        if not like.place.is_gpu_place():
+            return 0
+        return int(sys.modules["paddle"].device.current_stream(like.place).stream_base.cuda_stream)
+
+    def workspace(self, like: Array, size: int) -> tuple[object, int]:
+        memory = self.empty(like, (size,), "int8")
+        return memory, memory.data_ptr()
+
+
+UNKNOWN = Framework()
+BY_PACKAGE: dict[str, Framework] = {"numpy": _NumPy(), "cupy": _CuPy(), "paddle": _Paddle()}
+
+
+def framework_of(array: Array) -> Framework:
+    for base in type(array).__mro__:
+        framework = BY_PACKAGE.get(base.__module__.partition(".")[0])
+        if framework is not None and hasattr(array, "__dlpack__"):
+            return framework
+    return UNKNOWN

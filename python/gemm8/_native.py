@@ -1,0 +1,35 @@
+"""The compiled binding, and the arguments that each of its operators reads."""
+
+from pathlib import Path
+
+import tvm_ffi
+
+tvm_ffi.register_error("OSError", OSError)
+library = tvm_ffi.load_module(str(Path(__file__).with_name("libgemm8_python.so")))
+
+_LIMITS = "Tensor? amax_limit_tensor, float? amax_limit, float? min_scale"
+_QUANTIZE = f"bool fp8, Tensor(a!) out, Tensor? scale, Tensor(b!)? out_scale, str? granularity, {_LIMITS}"
+_PRODUCT = (
+    "Tensor scale_w, Tensor? bias, Tensor(a!) out, str? granularity_a, str? granularity_w, "
+    "bool fast_accum, bool constant_weight, bool batch_invariant, str? kernel"
+)
+
+# In PyTorch's notation, where "!" marks what is written.
+SCHEMAS = {
+    "quantize": f"Tensor x, {_QUANTIZE}",
+    "rms_norm_quantize": f"Tensor x, Tensor weight, Tensor(c!)? residual, float eps, {_QUANTIZE}",
+    "silu_mul_quantize": f"Tensor gate, Tensor up, {_QUANTIZE}",
+    "dequantize": "Tensor codes, Tensor scale, Tensor(a!) out, str? granularity",
+    "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}",
+    "linear": f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}",
+    "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}",
+    "embedding": (
+        "Tensor ids, Tensor table, Tensor? scale, Tensor(a!) out, str? granularity, SymInt first_id, SymInt? check_ids"
+    ),
+}
+FUNCTIONS = {operator: library[operator] for operator in SCHEMAS}
+PARAMETERS = {
+    operator: [(parameter.split()[1], "!" in parameter) for parameter in schema.split(", ")]
+    for operator, schema in SCHEMAS.items()
+}
+"""Each parameter's name, and whether it is written."""

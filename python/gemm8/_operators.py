@@ -1,0 +1,275 @@
+"""The operators. Here results are allocated; the binding checks the arguments and folds their leading dimensions."""
+
+from collections.abc import Sequence
+from math import prod
+from numbers import Real
+from typing import Any, Literal
+
+from ._dispatch import dispatch
+from ._frameworks import CODES, FLOATS, Array, DType, Framework, type_name
+
+Granularity = Literal["tensor", "row", "group", "block"]
+
+_CELL_SIDE = 128
+
+
+def _shape(operator: str, argument: str, array: Array) -> Sequence[int]:
+    try:
+        shape: Sequence[int] = array.shape
+    except AttributeError:
+        raise TypeError(f"{operator}: {argument} is {type(array).__name__}: expected an array") from None
+    return shape or (1,)  # the binding refuses a scalar, with its shape
+
+
+def _scale_shape(shape: Sequence[int], granularity: Granularity) -> Sequence[int]:
+    *leading, k = shape
+    if granularity == "tensor":
+        return (1,)
+    if granularity == "row":
+        return (*leading, 1)
+    groups = (k + _CELL_SIDE - 1) // _CELL_SIDE
+    return (*leading, groups) if granularity == "group" else ((prod(leading) + _CELL_SIDE - 1) // _CELL_SIDE, groups)
+
+
+def _tensor_and_number(limit: float | Array) -> tuple[Array, float | None]:
+    return (None, float(limit)) if isinstance(limit, (float, Real)) else (limit, None)
+
+
+def _float_type(framework: Framework, operator: str, out_dtype: DType, source: Array) -> DType:
+    """``out_dtype``, else the type of a float ``source``, else the framework's default."""
+    if out_dtype is not None:
+        return framework.dtype(operator, "out_dtype", out_dtype, FLOATS)
+    name = type_name(getattr(source, "dtype", None))
+    return framework.dtype(operator, "out_dtype", name, FLOATS) if name in FLOATS else framework.default_type
+
+
+def _product_result(framework: Framework, operator: str, a: Array, w: Array, dtype: DType) -> Array:
+    shape = [*a.shape] or [1]
+    shape[-1] = _shape(operator, "w", w)[0]
+    return framework.empty(a, shape, dtype)
+
+
+def _quantize(
+    operator: str,
+    argument: str,
+    inputs: tuple[Any, ...],
+    dtype: DType,
+    granularity: Granularity,
+    scale: Array,
+    amax_limit: float | Array,
+    min_scale: float | None,
+    out: Array,
+    out_scale: Array,
+) -> tuple[Array, Array]:
+    x = inputs[0]
+    framework, like = dispatch(operator, argument, x, out)
+    name = type_name(dtype)
+    if out is None:
+        out = framework.empty(like, x.shape, framework.dtype(operator, "dtype", dtype, CODES))
+    elif name not in CODES:
+        raise TypeError(f"{operator}: dtype is {name}: expected {' or '.join(CODES)}")
+    if scale is None and out_scale is None:
+        scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
+        out_scale = framework.empty(like, _scale_shape(_shape(operator, argument, x), granularity), scale_type)
+    limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
+    framework.run(operator, like, *inputs, name != "int8", out, scale, out_scale, granularity, *limit, min_scale)
+    return out, out_scale if scale is None else scale
+
+
+def quantize(
+    x: Array,
+    dtype: DType,
+    granularity: Granularity = "row",
+    *,
+    scale: Array | None = None,
+    amax_limit: float | Array | None = None,
+    min_scale: float | None = None,
+    out: Array | None = None,
+    out_scale: Array | None = None,
+) -> tuple[Array, Array]:
+    """Turns ``x`` of ``[..., K]`` into 8-bit codes and float32 scales, so that ``x ≈ codes * scale``.
+
+    ``dtype`` is ``"fp8"`` or ``"int8"``. Each cell of ``granularity`` gets the scale
+    ``max(min(amax, amax_limit) / qmax, min_scale)``. A given ``scale`` is used and returned instead.
+    """
+    return _quantize("quantize", "x", (x,), dtype, granularity, scale, amax_limit, min_scale, out, out_scale)
+
+
+def rms_norm_quantize(
+    x: Array,
+    weight: Array,
+    dtype: DType,
+    granularity: Granularity = "row",
+    *,
+    eps: float = 1e-6,
+    residual: Array | None = None,
+    scale: Array | None = None,
+    amax_limit: float | Array | None = None,
+    min_scale: float | None = None,
+    out: Array | None = None,
+    out_scale: Array | None = None,
+) -> tuple[Array, Array]:
+    """:func:`quantize` of ``h / sqrt(mean(h²) + eps) * weight``, in one pass.
+
+    ``h`` is ``x``, or ``x + residual``, which then replaces the contents of ``residual``.
+    """
+    inputs = x, weight, residual, eps
+    return _quantize("rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale)
+
+
+def silu_mul_quantize(
+    gate: Array,
+    up: Array,
+    dtype: DType,
+    granularity: Granularity = "row",
+    *,
+    scale: Array | None = None,
+    amax_limit: float | Array | None = None,
+    min_scale: float | None = None,
+    out: Array | None = None,
+    out_scale: Array | None = None,
+) -> tuple[Array, Array]:
+    """:func:`quantize` of ``silu(gate) * up``, in one pass. The two may be halves of one array."""
+    return _quantize(
+        "silu_mul_quantize", "gate", (gate, up), dtype, granularity, scale, amax_limit, min_scale, out, out_scale
+    )
+
+
+def dequantize(
+    codes: Array,
+    scale: Array,
+    out_dtype: DType | None = None,
+    *,
+    granularity: Granularity | None = None,
+    out: Array | None = None,
+) -> Array:
+    """``codes * scale``, each code with the scale of its cell."""
+    framework, like = dispatch("dequantize", "codes", codes, out)
+    if out is None:
+        out = framework.empty(like, codes.shape, _float_type(framework, "dequantize", out_dtype, None))
+    framework.run("dequantize", like, codes, scale, out, granularity)
+    return out
+
+
+def scaled_mm(
+    a: Array,
+    w: Array,
+    scale_a: Array,
+    scale_w: Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    fast_accum: bool = False,
+    constant_weight: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+    granularity_a: Granularity | None = None,
+    granularity_w: Granularity | None = None,
+) -> Array:
+    """``(a * scale_a) @ (w * scale_w).T + bias``, for codes ``a`` of ``[..., K]`` and ``w`` of ``[N, K]``.
+
+    Args:
+        out_dtype: The result's type, bfloat16 by default. The type of ``out`` comes first.
+        fast_accum: Allows Hopper's short FP8 accumulator over all of K.
+        constant_weight: Promises that no queued work writes ``w`` or ``scale_w``, so they may be read early.
+        batch_invariant: Makes a row's bits depend on that row alone.
+        kernel: Runs this one of :func:`candidates`, or raises.
+        granularity_a, granularity_w: State what is otherwise read off a scale's shape.
+    """
+    framework, like = dispatch("scaled_mm", "a", a, out)
+    if out is None:
+        dtype = framework.default_type if out_dtype is None else _float_type(framework, "scaled_mm", out_dtype, None)
+        out = _product_result(framework, "scaled_mm", a, w, dtype)
+    framework.run(
+        "scaled_mm", like, a, w, scale_a, scale_w, bias, out,
+        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+    )  # fmt: skip
+    return out
+
+
+def linear(
+    x: Array,
+    w: Array,
+    scale_w: Array,
+    bias: Array | None = None,
+    *,
+    scale_x: Array | None = None,
+    amax_limit: float | Array | None = None,
+    min_scale: float | None = None,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    fast_accum: bool = False,
+    constant_weight: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+    granularity_a: Granularity | None = None,
+    granularity_w: Granularity | None = None,
+) -> Array:
+    """:func:`quantize` of ``x`` and then :func:`scaled_mm`, in one call. The result has ``x``'s type by default.
+
+    ``x`` is quantized with ``scale_x`` if that is given; else by ``granularity_a``; else by group if the weight has
+    group or block scales; else by row.
+    """
+    framework, like = dispatch("linear", "x", x, out)
+    if out is None:
+        dtype = x.dtype if out_dtype is None else _float_type(framework, "linear", out_dtype, None)
+        out = _product_result(framework, "linear", x, w, dtype)
+    limit_tensor, limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
+    framework.run(
+        "linear", like, x, w, scale_x, scale_w, bias, out,
+        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        limit_tensor, limit, min_scale,
+    )  # fmt: skip
+    return out
+
+
+def candidates(
+    a: Array,
+    w: Array,
+    scale_a: Array | None,
+    scale_w: Array,
+    bias: Array | None = None,
+    *,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    fast_accum: bool = False,
+    constant_weight: bool = False,
+    batch_invariant: bool = False,
+    kernel: str | None = None,
+    granularity_a: Granularity | None = None,
+    granularity_w: Granularity | None = None,
+) -> list[str]:
+    """The kernels that can run this :func:`scaled_mm`, or :func:`linear` for a float ``a``; the chosen one first."""
+    framework, like = dispatch("candidates", "a", a, out)
+    if out is None:
+        out = _product_result(framework, "candidates", a, w, _float_type(framework, "candidates", out_dtype, a))
+    names: str = framework.run(
+        "candidates", like, a, w, scale_a, scale_w, bias, out,
+        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+    )  # fmt: skip
+    return names.splitlines()
+
+
+def embedding(
+    ids: Array,
+    table: Array,
+    scale: Array | None = None,
+    *,
+    first_id: int = 0,
+    out_dtype: DType | None = None,
+    out: Array | None = None,
+    check_ids: int | None = None,
+    granularity: Granularity | None = None,
+) -> Array:
+    """The rows of ``table`` for ``ids`` of any shape. A table of 8-bit codes comes with its ``scale``.
+
+    The table holds the ids from ``first_id`` on. Any other id gives zeros, so the shards of a vocabulary sum to the
+    whole lookup. ``check_ids=V`` waits for the device, and raises for an id outside ``0 .. V - 1``.
+    """
+    framework, like = dispatch("embedding", "ids", ids, out)
+    if out is None:
+        shape = *ids.shape, _shape("embedding", "table", table)[-1]
+        out = framework.empty(like, shape, _float_type(framework, "embedding", out_dtype, table))
+    framework.run("embedding", like, ids, table, scale, out, granularity, first_id, check_ids)
+    return out

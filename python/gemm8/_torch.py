@@ -1,0 +1,83 @@
+"""PyTorch. Eager calls go straight to the binding; traced ones go through the operators of ``torch.ops.gemm8``."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ._frameworks import CODES, FLOATS, Array, DType, Framework
+from ._native import FUNCTIONS, SCHEMAS
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_TYPES = {name: getattr(torch, name) for name in FLOATS + CODES}
+_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+class _Eager(Framework):
+    name = "PyTorch"
+    types = FLOATS + CODES
+    default_type = torch.bfloat16
+
+    def dtype(self, operator: str, argument: str, dtype: DType, allowed: Sequence[str]) -> DType:
+        if isinstance(dtype, torch.dtype) and _NAMES.get(dtype) in allowed:
+            return dtype
+        return _TYPES[super().dtype(operator, argument, dtype, allowed)]
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        # Not left to the binding: PyTorch does not own memory that arrives by DLPack, and record_stream ignores it.
+        return like.new_empty(shape, dtype=dtype)
+
+    def contiguous(self, array: Array) -> Array:
+        return array.detach().contiguous()
+
+    def assign(self, target: Array, source: Array) -> None:
+        target.detach().copy_(source)
+
+    def stream(self, like: Array) -> int:
+        return torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
+
+    def workspace(self, like: Array, size: int) -> tuple[object, int]:
+        memory = like.new_empty(size, dtype=torch.int8)
+        return memory, memory.data_ptr()
+
+    def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        try:
+            answer = FUNCTIONS[operator](*arguments)
+        except (BufferError, RuntimeError, MemoryError):
+            pass  # the general path takes more arrays, names one that it cannot take, and raises PyTorch's own errors
+        else:
+            if answer is None or isinstance(answer, str):
+                return answer
+            return self.run_on_copy(operator, like, arguments, answer)
+        return super().run(operator, like, *arguments)
+
+
+class _Traced(_Eager):
+    def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        if operator == "candidates":
+            return EAGER.run(operator, like, *arguments)
+        return getattr(torch.ops.gemm8, operator).default(*arguments)
+
+
+EAGER, TRACED = _Eager(), _Traced()
+
+
+def _implementation(operator: str, *arguments: Any) -> None:
+    EAGER.run(operator, arguments[0], *arguments)
+
+
+def _register() -> torch.library.Library:
+    """Each operator writes into tensors that it is given, so its fake kernel has nothing to do."""
+    library = torch.library.Library("gemm8", "DEF")
+    for operator, schema in SCHEMAS.items():
+        if operator != "candidates":
+            library.define(f"{operator}({schema}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
+            library.impl(operator, partial(_implementation, operator), "CompositeExplicitAutograd")
+            library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+            torch.library.register_fake(f"gemm8::{operator}", lambda *_: None, lib=library)
+    return library
+
+
+_LIBRARY = _register()
