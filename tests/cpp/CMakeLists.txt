@@ -1,0 +1,19 @@
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+gemm8_require(GTest 1.12 https://github.com/google/googletest.git v1.15.2)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
+if(GEMM8_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu)
+endif()
+
+# One program with no data files, so that it can be built here and copied to a machine with a GPU.
+add_executable(gemm8_tests ${sources} ${cuda_sources})
+set_target_properties(gemm8_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(gemm8_tests PRIVATE .)
+target_compile_options(gemm8_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
+                                                                      -ffp-contract=off -O1>)
+set_source_files_properties(support/oracle.cpp support/tensor.cpp PROPERTIES COMPILE_OPTIONS -O3)
+target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::OpenMP_CXX)
+add_test(NAME cpp COMMAND gemm8_tests)

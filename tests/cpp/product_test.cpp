@@ -1,0 +1,249 @@
+// Every row of the kernel table against the oracle.
+#include <algorithm>
+#include <optional>
+
+#include "support/product_case.hpp"
+#include "support/random.hpp"
+
+namespace gemm8::test {
+namespace {
+
+struct Shape {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+};
+
+// What sends a call to different kernels or inner loops.
+const ProductCase kArithmetics[] = {
+    {.type = GEMM8_FLOAT8_E4M3},
+    {.type = GEMM8_FLOAT8_E4M3, .options = GEMM8_FAST_ACCUM},
+    {.type = GEMM8_INT8},
+    {.type = GEMM8_FLOAT8_E4M3, .cell_a = kPerGroup, .cell_w = kPerBlock},
+    {.type = GEMM8_INT8, .cell_a = kPerGroup, .cell_w = kPerBlock},
+};
+
+ProductCase with_shape(ProductCase problem, Shape shape) {
+  problem.m = shape.m, problem.n = shape.n, problem.k = shape.k;
+  return problem;
+}
+
+// Calls `visit` with each arithmetic on each shape. The bias, the result's type and the promise take turns.
+void for_each_case(const std::vector<Shape>& shapes, const std::function<void(ProductCase)>& visit) {
+  uint64_t seed = 0;
+  for (const Shape shape : shapes) {
+    for (const ProductCase& arithmetic : kArithmetics) {
+      ProductCase problem = with_shape(arithmetic, shape);
+      Random random(problem.seed = ++seed);
+      problem.out = random.pick(kFloatTypes);
+      problem.bias = random.one_in(3) ? GEMM8_ABSENT : random.pick(kFloatTypes);
+      problem.options |= random.one_in(2) ? GEMM8_CONSTANT_WEIGHT : 0;
+      visit(problem);
+    }
+  }
+}
+
+void check_shapes(DeviceTest& test, const std::vector<Shape>& shapes) {
+  for_each_case(shapes, [&](const ProductCase& problem) { ProductRun(test, problem).check_all(); });
+}
+
+// Counts the rows of `part` that differ from those of `whole` from `first_row` on.
+std::string differences(const Tensor& part, const Tensor& whole, int64_t first_row = 0) {
+  int64_t different = 0;
+  for (int64_t row = 0; row < part.rows(); ++row) {
+    for (int64_t col = 0; col < part.cols(); ++col) {
+      different += part.bits(row, col) != whole.bits(first_row + row, col) ? 1 : 0;
+    }
+  }
+  return different == 0 ? "" : "  " + std::to_string(different) + " elements differ in their bits\n";
+}
+
+GEMM8_ON_EACH_DEVICE(Product);
+
+TEST_P(Product, WholeTiles) { check_shapes(*this, {{8, 128, 128}, {64, 256, 512}, {256, 256, 256}}); }
+
+TEST_P(Product, FewTokens) {
+  check_shapes(*this, {{1, 1, 16},
+                       {1, 520, 1040},
+                       {2, 63, 144},
+                       {3, 129, 400},
+                       {7, 200, 2064},
+                       {9, 65, 272},
+                       {16, 257, 1168},
+                       {17, 72, 48},
+                       {31, 136, 656},
+                       {33, 264, 1296},
+                       {63, 8, 2176}});
+}
+
+TEST_P(Product, ManyTokens) {
+  check_shapes(*this,
+               {{65, 127, 112}, {127, 264, 400}, {129, 1, 144}, {193, 391, 272}, {300, 136, 1168}, {513, 24, 32}});
+}
+
+TEST_P(Product, OddDepths) {
+  check_shapes(*this, {{1, 1, 1}, {5, 33, 3}, {4, 70, 127}, {2, 19, 1031}, {20, 130, 129}, {140, 67, 250}});
+  for_each_case({{5, 72, 7}, {12, 130, 1031}, {140, 72, 250}}, [&](ProductCase problem) {
+    problem.layout_a = problem.layout_w = Layout::kPadded;  // aligned rows, with NaN codes just past their ends
+    ProductRun(*this, problem).check_all();
+  });
+}
+
+TEST_P(Product, Empty) { check_shapes(*this, {{0, 16, 32}, {16, 0, 32}, {0, 0, 0}, {3, 40, 0}, {130, 136, 0}}); }
+
+// Pipelines wrap several times even in an eighth of K.
+TEST_P(Product, Deep) {
+  check_shapes(*this, {{3, 136, 16400}, {24, 72, 12432}});
+  if (on_gpu()) check_shapes(*this, {{60, 200, 16400}, {200, 264, 12432}});
+}
+
+// More tiles than a GPU has multiprocessors, or than the CPU packs at once.
+TEST_P(Product, Large) {
+  if (on_gpu()) return check_shapes(*this, {{5, 36040, 400}, {50, 18000, 272}, {2200, 2312, 272}, {300, 4616, 1168}});
+  check_shapes(*this, {{2, 4200, 144}, {1100, 70, 144}, {40, 1100, 144}});
+}
+
+TEST_P(Product, EveryPairOfGranularities) {
+  for (const Shape shape : {Shape{6, 264, 528}, Shape{150, 136, 272}}) {
+    for (const gemm8_type type : kCodeTypes) {
+      for (const Cell cell_a : kCells) {
+        for (const Cell cell_w : kCells) {
+          const ProductCase problem{.type = type, .cell_a = cell_a, .cell_w = cell_w, .bias = GEMM8_FLOAT16};
+          ProductRun(*this, with_shape(problem, shape)).check_all();
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Product, EveryBiasAndResultType) {
+  for (const Shape shape : {Shape{6, 136, 144}, Shape{70, 75, 144}}) {
+    for (const gemm8_type type : kCodeTypes) {
+      for (const gemm8_type out : kFloatTypes) {
+        for (const gemm8_type bias : {GEMM8_ABSENT, GEMM8_BFLOAT16, GEMM8_FLOAT16, GEMM8_FLOAT32}) {
+          ProductRun(*this, with_shape({.type = type, .out = out, .bias = bias}, shape)).check_all();
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Product, EveryLayout) {
+  std::vector<Layout> layouts(std::begin(kResultLayouts) + 1, std::end(kResultLayouts));
+  layouts.push_back(Layout::kOneRow);
+  for_each_case({{5, 136, 272}, {70, 136, 144}}, [&](ProductCase plain) {
+    if ((plain.options & GEMM8_FAST_ACCUM) != 0) return;
+    plain.bias = plain.out;
+    for (const Layout layout : layouts) {
+      std::vector<ProductCase> problems(3, plain);
+      problems[0].layout_a = problems[0].layout_scale_w = layout;
+      problems[1].layout_w = problems[1].layout_bias = layout;
+      problems[2].layout_scale_a = layout;
+      problems[2].layout_out = layout == Layout::kOneRow ? Layout::kDense : layout;
+      for (const ProductCase& problem : problems) ProductRun(*this, problem).check_all();
+    }
+  });
+}
+
+TEST_P(Product, EveryKindOfFp8Code) {
+  for_each_case({{7, 300, 1}, {300, 300, 1}, {1, 136, 1040}, {7, 136, 1040}, {130, 136, 400}},
+                [&](ProductCase problem) {
+                  if (problem.type != GEMM8_FLOAT8_E4M3) return;
+                  problem.layout_a = problem.layout_w = Layout::kPadded;
+                  for (const Codes codes : {Codes::kOrdinary, Codes::kAny, Codes::kWithNan}) {
+                    problem.codes = codes;
+                    ProductRun(*this, problem).check_all();
+                  }
+                });
+}
+
+// An int32 is all but full, and Hopper's short FP8 accumulator would have stopped growing.
+TEST_P(Product, LongestSums) {
+  for (const int64_t m : {2, 20}) {
+    ProductCase problem{.m = m, .n = 8, .k = 131071, .out = GEMM8_FLOAT32, .codes = Codes::kConstant};
+    problem.layout_a = problem.layout_w = Layout::kPadded;
+    for (const gemm8_type type : kCodeTypes) {
+      problem.type = type;
+      ProductRun(*this, problem).check_all();
+    }
+  }
+}
+
+TEST_P(Product, BatchInvariantBitsDependOnTheRowAlone) {
+  for_each_case({{on_gpu() ? 300 : 140, 136, 2064}, {140, 40, 203}}, [&](ProductCase problem) {
+    if ((problem.options & GEMM8_FAST_ACCUM) != 0) problem.x = GEMM8_BFLOAT16;
+    problem.options = GEMM8_BATCH_INVARIANT;
+    problem.codes = Codes::kOrdinary;
+    problem.out = GEMM8_FLOAT32;
+    std::optional<Tensor> whole;
+    for (const auto& [first_row, m] :
+         {std::pair<int64_t, int64_t>{0, problem.m}, {77, 1}, {3, 7}, {101, 30}, {60, 65}}) {
+      problem.first_row = first_row, problem.m = m;
+      problem.layout_a = problem.layout_w = m == 7 ? Layout::kOffByOne : Layout::kDense;
+      ProductRun run(*this, problem);
+      for (const std::string& kernel : run.kernels()) {
+        run.check(kernel);
+        if (!whole) whole = run.result();
+        check(kernel, describe(problem), [&] { return differences(run.result(), *whole, problem.first_row); });
+      }
+    }
+  });
+}
+
+TEST_P(Product, BitsRepeatWhateverTheThreads) {
+  for_each_case({{4, 264, 2064}, {150, 136, 1040}}, [&](ProductCase problem) {
+    problem.codes = Codes::kOrdinary;
+    problem.out = GEMM8_FLOAT32;
+    ProductRun run(*this, problem);
+    for (const std::string& kernel : run.kernels()) {
+      gemm8_set_threads(1);
+      run.check(kernel);
+      const Tensor first = run.result();
+      gemm8_set_threads(on_gpu() ? 0 : 5);
+      run.check(kernel);
+      check(kernel, describe(problem), [&] { return differences(run.result(), first); });
+    }
+  });
+  gemm8_set_threads(0);
+}
+
+GEMM8_ON_EACH_DEVICE(Linear);
+
+TEST_P(Linear, EveryWayToQuantize) {
+  uint64_t seed = 0;
+  for (const Shape shape : {Shape{1, 136, 1040}, Shape{13, 72, 403}, Shape{140, 72, 272}, Shape{3, 8, 0}}) {
+    for (const gemm8_type type : kCodeTypes) {
+      for (const Cell cell : kCells) {
+        for (const bool static_scales : {false, true}) {
+          ProductCase problem = with_shape({.type = type, .cell_a = cell, .static_scales = static_scales}, shape);
+          Random random(problem.seed = ++seed);
+          problem.cell_w = cell.grouped() ? kPerBlock : kPerRow;
+          problem.x = random.pick(kFloatTypes);
+          problem.out = problem.bias = random.pick(kFloatTypes);
+          problem.options = random.one_in(2) ? GEMM8_CONSTANT_WEIGHT : 0;
+          if (!static_scales && random.one_in(3)) problem.limits = {2.5F, 0.005F};
+          ProductRun(*this, problem).check_all();
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Linear, EqualsQuantizeThenProduct) {
+  for_each_case({{4, 136, 1040}, {140, 72, 400}}, [&](ProductCase problem) {
+    problem.x = GEMM8_BFLOAT16;
+    problem.codes = Codes::kOrdinary;
+    ProductRun fused(*this, problem);
+    ProductRun apart(*this, problem);
+    apart.use_codes();
+    for (const std::string& kernel : fused.kernels()) {
+      if (std::ranges::count(apart.kernels(), kernel) == 0) continue;
+      fused.check(kernel);
+      apart.check(kernel);
+      check(kernel, describe(problem), [&] { return differences(fused.result(), apart.result()); });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace gemm8::test

@@ -1,0 +1,64 @@
+// A few small launches of each kernel, for tools that slow a GPU a thousandfold:
+//   compute-sanitizer --tool racecheck gemm8_tests --gtest_filter='Sanitizer.*/cuda'
+#include <regex>
+#include <set>
+
+#include "support/elementwise_case.hpp"
+#include "support/product_case.hpp"
+
+namespace gemm8::test {
+namespace {
+
+GEMM8_ON_EACH_DEVICE(Sanitizer);
+
+// A row runs on the first problem that it accepts. Rows that differ only in how many ways they split K are one
+// compiled kernel, so one of them stands for all. The default runs on every problem, for what precedes a kernel.
+TEST_P(Sanitizer, Products) {
+  const ExactAllocations exact;
+  const std::regex ways("split([2-9]|[1-9][0-9])");
+  std::set<std::string> seen;
+  for (const int64_t m : {5, 13, 29, 61, 130}) {
+    for (const gemm8_type type : kCodeTypes) {
+      const ProductCase plain{.m = m, .n = 136, .k = 1296, .type = type, .bias = GEMM8_BFLOAT16};
+      std::vector<ProductCase> problems(4, plain);
+      problems[1].options = GEMM8_FAST_ACCUM | GEMM8_CONSTANT_WEIGHT;
+      problems[2].cell_a = kPerGroup, problems[2].cell_w = kPerBlock;
+      problems[3].n = 67, problems[3].k = 141, problems[3].x = m == 5 ? GEMM8_FLOAT16 : GEMM8_ABSENT;
+      for (const ProductCase& problem : problems) {
+        ProductRun run(*this, problem);
+        for (const std::string& kernel : run.kernels()) {
+          if (seen.insert(std::regex_replace(kernel, ways, "split")).second) run.check(kernel);
+        }
+        if (is_selected("default") && (m == 5 || m == 130)) run.check({});
+      }
+    }
+  }
+}
+
+TEST_P(Sanitizer, Quantizers) {
+  const ExactAllocations exact;
+  for (const int64_t cols : {131, 4104, 40008}) {
+    for (const Cell cell : kCells) {
+      QuantizeCase problem{.rows = cols < 200 ? 130 : 2, .cols = cols, .cell = cell};
+      check_quantize(*this, problem);
+      problem.rows = 2, problem.codes = GEMM8_INT8, problem.static_scales = cell.rows != 1;
+      for (const int32_t producer : {GEMM8_PRODUCER_SILU_MUL, GEMM8_PRODUCER_RMS_NORM}) {
+        problem.producer = producer, problem.residual = producer == GEMM8_PRODUCER_RMS_NORM;
+        check_quantize(*this, problem);
+      }
+    }
+  }
+}
+
+TEST_P(Sanitizer, Lookups) {
+  const ExactAllocations exact;
+  for (const int64_t cols : {131, 1040}) {
+    check_lookup(*this, {.rows = 9, .cols = cols, .cell = kPerGroup});
+    for (const gemm8_type table : {GEMM8_INT8, GEMM8_BFLOAT16, GEMM8_FLOAT32}) {
+      check_lookup(*this, {.rows = 9, .cols = cols, .table = table, .ids = GEMM8_INT64, .tokens = 20});
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gemm8::test

@@ -1,0 +1,153 @@
+#include "support/tensor.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+
+#include "core/backend.hpp"
+
+namespace gemm8::test {
+namespace {
+
+constexpr int64_t kManyElements = 1 << 14;
+
+bool exact_allocations = false;
+
+const impl::Backend& backend_of(gemm8_device device) {
+  return device.kind == GEMM8_CPU ? impl::cpu_backend() : impl::cuda_backend();
+}
+
+int64_t count_clean(const uint8_t* bytes, int64_t count) {
+  int64_t clean = 0;
+#pragma omp simd reduction(+ : clean)
+  for (int64_t i = 0; i < count; ++i) clean += bytes[i] == kPoison ? 1 : 0;
+  return clean;
+}
+
+template <class Word>
+uint64_t read(const uint8_t* bytes) {
+  Word word;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+// Fills memory from a block of poison on the same device, which is much faster than from the host.
+void fill_with_poison(gemm8_device device, std::byte* memory, size_t bytes) {
+  constexpr size_t kBlock = size_t{8} << 20;
+  static auto& blocks = *new std::map<int32_t, std::shared_ptr<std::byte>>;
+  auto& block = blocks[device.kind];
+  if (!block) {
+    block = allocate(device, kBlock);
+    copy(device, block.get(), std::vector<uint8_t>(kBlock, kPoison).data(), kBlock);
+  }
+  for (size_t done = 0; done < bytes; done += kBlock) {
+    copy(device, memory + done, block.get(), std::min(kBlock, bytes - done));
+  }
+}
+
+}  // namespace
+
+ExactAllocations::ExactAllocations() { exact_allocations = true; }
+ExactAllocations::~ExactAllocations() { exact_allocations = false; }
+
+std::shared_ptr<std::byte> allocate(gemm8_device device, size_t bytes) {
+  if (device.kind == GEMM8_CPU || exact_allocations) return backend_of(device).allocate(bytes);
+  static auto& pools = *new std::map<size_t, std::vector<std::byte*>>;
+  const size_t size = std::bit_ceil(bytes);
+  std::vector<std::byte*>& pool = pools[size];
+  if (pool.empty()) pool.push_back(backend_of(device).allocate(size).release());
+  std::byte* memory = pool.back();
+  pool.pop_back();
+  return {memory, [&pool](std::byte* freed) { pool.push_back(freed); }};
+}
+
+void copy(gemm8_device device, void* to, const void* from, size_t bytes) {
+  backend_of(device).copy(to, from, bytes, nullptr);
+}
+
+const char* name_of(Layout layout) {
+  static constexpr std::array kNames{"dense",      "padded",      "odd-stride", "off-by-one", "off-by-eight",
+                                     "transposed", "every-other", "reversed",   "one-row"};
+  return kNames.at(static_cast<size_t>(layout));
+}
+
+Tensor::Tensor(gemm8_type type, int64_t rows, int64_t cols, Layout layout)
+    : type_(type), bytes_(size_of(type)), rows_(rows), cols_(cols), row_stride_((cols + 31) / 16 * 16) {
+  switch (layout) {
+    case Layout::kDense: row_stride_ = cols; break;
+    case Layout::kPadded: break;
+    case Layout::kOddStride: row_stride_ = (cols + 1) | 1; break;
+    case Layout::kOffByOne: origin_ += bytes_; break;
+    case Layout::kOffByEight: origin_ += 8; break;
+    case Layout::kTransposed: row_stride_ = 1, col_stride_ = rows; break;
+    case Layout::kEveryOther: row_stride_ *= 2, col_stride_ = 2; break;
+    case Layout::kReversed: row_stride_ = -cols, col_stride_ = -1; break;
+    case Layout::kOneRow: row_stride_ = 0; break;
+  }
+  const int64_t reach = rows * cols == 0 ? 0 : place(rows - 1, cols - 1) - origin_;
+  image_.assign(origin_ + std::abs(reach) + bytes_ + kGuardBytes, kPoison);
+  origin_ -= std::min<int64_t>(reach, 0);
+}
+
+uint64_t Tensor::bits(int64_t row, int64_t col) const {
+  const uint8_t* element = &image_[place(row, col)];
+  if (bytes_ <= 2) return bytes_ == 1 ? *element : read<uint16_t>(element);
+  return bytes_ == 4 ? read<uint32_t>(element) : read<uint64_t>(element);
+}
+
+Tensor& Tensor::fill(const std::function<double(int64_t, int64_t)>& value) {
+  const int64_t rows = row_stride_ == 0 ? std::min<int64_t>(rows_, 1) : rows_;
+#pragma omp parallel for collapse(2) if (rows * cols_ > kManyElements)
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols_; ++col) set(row, col, value(row, col));
+  }
+  return *this;
+}
+
+gemm8_tensor Tensor::upload(gemm8_device device, size_t bytes) {
+  if (type_ == GEMM8_ABSENT) return {};
+  if (bytes != uploaded_ || device.kind != device_.kind) memory_ = allocate(device, bytes);
+  device_ = device;
+  uploaded_ = bytes;
+  copy(device, memory_.get(), image_.data(), bytes);
+  return {memory_.get() + origin_, type_, device, 2, {rows_, cols_}, {row_stride_, col_stride_}};
+}
+
+void Tensor::download() {
+  if (memory_) copy(device_, image_.data(), memory_.get(), uploaded_);
+}
+
+int64_t Tensor::stray_bytes() const {
+  const int64_t run = col_stride_ == 1 ? cols_ : 1;
+  int64_t clean_inside = 0;
+#pragma omp parallel for reduction(+ : clean_inside) if (rows_ * cols_ > kManyElements)
+  for (int64_t row = 0; row < rows_; ++row) {
+    for (int64_t col = 0; col < cols_; col += run) clean_inside += count_clean(&image_[place(row, col)], run * bytes_);
+  }
+  const int64_t outside = std::ssize(image_) - rows_ * cols_ * bytes_;
+  return outside - (count_clean(image_.data(), std::ssize(image_)) - clean_inside);
+}
+
+gemm8_tensor as_vector(gemm8_tensor row) {
+  if (row.type == GEMM8_ABSENT) return row;
+  return {row.data, row.type, row.device, 1, {row.sizes[1]}, {row.strides[1]}};
+}
+
+Workspace::Workspace(gemm8_device device, size_t bytes) : device_(device), bytes_(bytes) {
+  if (bytes == 0) return;
+  memory_ = allocate(device, kLead + bytes + kGuardBytes);
+  fill_with_poison(device, memory_.get(), kLead + bytes + kGuardBytes);
+}
+
+gemm8_queue Workspace::queue() const { return {nullptr, memory_ ? memory_.get() + kLead : nullptr, bytes_}; }
+
+bool Workspace::guards_are_intact() const {
+  if (!memory_) return true;
+  std::array<uint8_t, kLead + kGuardBytes> guards{};
+  copy(device_, guards.data(), memory_.get(), kLead);
+  copy(device_, &guards[kLead], memory_.get() + kLead + bytes_, kGuardBytes);
+  return count_clean(guards.data(), std::ssize(guards)) == std::ssize(guards);
+}
+
+}  // namespace gemm8::test
