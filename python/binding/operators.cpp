@@ -41,10 +41,10 @@ void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
   if (scale && out_scale) call.refuse("ValueError", "both scale and out_scale are given: expected one at most");
   const auto granularity = read_granularity(call, "granularity");
   out.expect_device_of(x);
-  out.expect_shape({x.sizes()});
 
   args.size = sizeof args;
   args.x = x.matrix();
+  out.expect_shape({x.sizes()});
   args.codes = out.matrix();
   args.static_scales = scale ? 1 : 0;
   // "row" is the default, so beside a static scale it states nothing.
@@ -98,11 +98,11 @@ void dequantize(Call& call) {
   const Array scale(call, "scale", kFloat32);
   const Array out(call, "out", kFloats);
   out.expect_device_of(codes);
-  out.expect_shape({codes.sizes()});
 
   gemm8_dequantize_args args{};
   args.size = sizeof args;
   args.codes = codes.matrix();
+  out.expect_shape({codes.sizes()});
   args.scales = scale.over(codes, read_granularity(call, "granularity"));
   args.out = out.matrix();
   args.queue = call.queue(codes.device());

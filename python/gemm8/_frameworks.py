@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ DType = Any
 
 FLOATS = ("float16", "bfloat16", "float32")
 CODES = ("float8_e4m3fn", "int8")
+TYPE_NAMES: dict[DType, str] = {name: name for name in FLOATS + CODES} | {"fp8": "float8_e4m3fn"}
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
@@ -24,15 +25,14 @@ _LEGACY_STREAM = 1  # DLPack's name for stream 0
 
 def type_name(dtype: DType) -> str:
     """The name of a type, however a framework spells it."""
-    name = getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
-    return "float8_e4m3fn" if name == "fp8" else name
+    return TYPE_NAMES.get(dtype) or getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
 
 
 class Framework:
     """A library known only by its DLPack arrays: results need ``out=``, and CUDA work goes to the default stream."""
 
     name = "this array library"
-    types: Sequence[str] = ()
+    types: Mapping[str, DType] = {}
     default_type: DType = "float32"
 
     def dtype(self, operator: str, argument: str, dtype: DType, allowed: Sequence[str]) -> DType:
@@ -42,7 +42,7 @@ class Framework:
             raise TypeError(f"{operator}: {argument} is {name}: expected {', '.join(allowed[:-1])} or {allowed[-1]}")
         if name not in self.types:
             raise TypeError(f"{operator}: {self.name} has no {name} for the result: choose another type, or pass out=")
-        return name
+        return self.types[name]
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         raise NotImplementedError
@@ -114,7 +114,7 @@ def _export(operator: str, name: str, array: Array, stream: int, written: bool) 
 
 class _NumPy(Framework):
     name = "NumPy"
-    types = ("float16", "float32", "int8")
+    types: Mapping[str, DType] = {name: name for name in ("float16", "float32", "int8")}
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         return sys.modules["numpy"].empty(shape, dtype)
@@ -158,7 +158,7 @@ class _CuPy(Framework):
 
 class _Paddle(Framework):
     name = "Paddle"
-    types = FLOATS + CODES
+    types: Mapping[str, DType] = {name: name for name in FLOATS + CODES}
     default_type = "bfloat16"
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:

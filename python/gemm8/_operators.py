@@ -10,15 +10,17 @@ from ._frameworks import CODES, FLOATS, Array, DType, Framework, type_name
 
 Granularity = Literal["tensor", "row", "group", "block"]
 
-_CELL_SIDE = 128
+
+def cells_along(length: int) -> int:
+    return (length + 127) // 128
 
 
-def _shape(operator: str, argument: str, array: Array) -> Sequence[int]:
+def shape_of(operator: str, argument: str, array: Array) -> Sequence[int]:
     try:
         shape: Sequence[int] = array.shape
     except AttributeError:
         raise TypeError(f"{operator}: {argument} is {type(array).__name__}: expected an array") from None
-    return shape or (1,)  # the binding refuses a scalar, with its shape
+    return shape or (1,)  # where a scalar will not do, the binding refuses it
 
 
 def _scale_shape(shape: Sequence[int], granularity: Granularity) -> Sequence[int]:
@@ -27,8 +29,8 @@ def _scale_shape(shape: Sequence[int], granularity: Granularity) -> Sequence[int
         return (1,)
     if granularity == "row":
         return (*leading, 1)
-    groups = (k + _CELL_SIDE - 1) // _CELL_SIDE
-    return (*leading, groups) if granularity == "group" else ((prod(leading) + _CELL_SIDE - 1) // _CELL_SIDE, groups)
+    groups = cells_along(k)
+    return (*leading, groups) if granularity == "group" else (cells_along(prod(leading)), groups)
 
 
 def _tensor_and_number(limit: float | Array) -> tuple[Array, float | None]:
@@ -45,7 +47,7 @@ def _float_type(framework: Framework, operator: str, out_dtype: DType, source: A
 
 def _product_result(framework: Framework, operator: str, a: Array, w: Array, dtype: DType) -> Array:
     shape = [*a.shape] or [1]
-    shape[-1] = _shape(operator, "w", w)[0]
+    shape[-1] = shape_of(operator, "w", w)[0]
     return framework.empty(a, shape, dtype)
 
 
@@ -63,14 +65,14 @@ def _quantize(
 ) -> tuple[Array, Array]:
     x = inputs[0]
     framework, like = dispatch(operator, argument, x, out)
-    name = type_name(dtype)
+    name, shape = type_name(dtype), shape_of(operator, argument, x)
     if out is None:
-        out = framework.empty(like, x.shape, framework.dtype(operator, "dtype", dtype, CODES))
+        out = framework.empty(like, shape, framework.dtype(operator, "dtype", dtype, CODES))
     elif name not in CODES:
         raise TypeError(f"{operator}: dtype is {name}: expected {' or '.join(CODES)}")
     if scale is None and out_scale is None:
         scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
-        out_scale = framework.empty(like, _scale_shape(_shape(operator, argument, x), granularity), scale_type)
+        out_scale = framework.empty(like, _scale_shape(shape, granularity), scale_type)
     limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
     framework.run(operator, like, *inputs, name != "int8", out, scale, out_scale, granularity, *limit, min_scale)
     return out, out_scale if scale is None else scale
@@ -146,7 +148,8 @@ def dequantize(
     """``codes * scale``, each code with the scale of its cell."""
     framework, like = dispatch("dequantize", "codes", codes, out)
     if out is None:
-        out = framework.empty(like, codes.shape, _float_type(framework, "dequantize", out_dtype, None))
+        shape = shape_of("dequantize", "codes", codes)
+        out = framework.empty(like, shape, _float_type(framework, "dequantize", out_dtype, None))
     framework.run("dequantize", like, codes, scale, out, granularity)
     return out
 
@@ -269,7 +272,7 @@ def embedding(
     """
     framework, like = dispatch("embedding", "ids", ids, out)
     if out is None:
-        shape = *ids.shape, _shape("embedding", "table", table)[-1]
+        shape = *ids.shape, shape_of("embedding", "table", table)[-1]
         out = framework.empty(like, shape, _float_type(framework, "embedding", out_dtype, table))
     framework.run("embedding", like, ids, table, scale, out, granularity, first_id, check_ids)
     return out

@@ -1,33 +1,25 @@
 """PyTorch. Eager calls go straight to the binding; traced ones go through the operators of ``torch.ops.gemm8``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from ._frameworks import CODES, FLOATS, Array, DType, Framework
+from ._frameworks import CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
 from ._native import FUNCTIONS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-_TYPES = {name: getattr(torch, name) for name in FLOATS + CODES}
-_NAMES = {dtype: name for name, dtype in _TYPES.items()}
-
 
 class _Eager(Framework):
     name = "PyTorch"
-    types = FLOATS + CODES
+    types: Mapping[str, DType] = {name: getattr(torch, name) for name in FLOATS + CODES}
     default_type = torch.bfloat16
-
-    def dtype(self, operator: str, argument: str, dtype: DType, allowed: Sequence[str]) -> DType:
-        if isinstance(dtype, torch.dtype) and _NAMES.get(dtype) in allowed:
-            return dtype
-        return _TYPES[super().dtype(operator, argument, dtype, allowed)]
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         # Not left to the binding: PyTorch does not own memory that arrives by DLPack, and record_stream ignores it.
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(*shape, dtype=dtype)
 
     def contiguous(self, array: Array) -> Array:
         return array.detach().contiguous()
@@ -62,6 +54,7 @@ class _Traced(_Eager):
 
 
 EAGER, TRACED = _Eager(), _Traced()
+TYPE_NAMES.update({dtype: name for name, dtype in EAGER.types.items()})
 
 
 def _implementation(operator: str, *arguments: Any) -> None:

@@ -1,0 +1,35 @@
+"""In place of FastDeploy's quantization operators, for Paddle's tensors or any others. Weights are ``[N, K]``."""
+
+from .._frameworks import Array, DType
+from . import _common
+
+__all__ = ["cutlass_scaled_mm", "scaled_fp8_quant"]
+
+
+def cutlass_scaled_mm(
+    a: Array, b: Array, scale_a: Array, scale_b: Array, out_dtype: DType, bias: Array | None = None
+) -> Array:
+    """``(a * scale_a) @ (b * scale_b).T + bias``, with tensor, token or channel scales."""
+    function = "cutlass_scaled_mm"
+    _common.expect_rank(function, "b", b, "N", "K")
+    scale_a = _common.by_row(function, "scale_a", scale_a, 1, _common.rows_of(function, "a", a))
+    scale_b = _common.by_row(function, "scale_b", scale_b, 1, b.shape[0])
+    return _common.product(function, a, b, scale_a, scale_b, bias, out_dtype)
+
+
+def scaled_fp8_quant(
+    input: Array,
+    scale: Array | None = None,
+    num_token_padding: int | None = None,
+    scale_ub: float = 0,
+    use_per_token_if_dynamic: bool = False,
+) -> tuple[Array, Array]:
+    """FP8 codes and their scale: the given one, else one for each token or for the whole tensor."""
+    function = "scaled_fp8_quant"
+    _common.expect_rank(function, "input", input, "M", "K")
+    if scale is not None:
+        static = _common.by_row(function, "scale", scale, 1)
+        return _common.padded_fp8(function, input, "tensor", num_token_padding, scale=static)[0], scale
+    if not use_per_token_if_dynamic:
+        return _common.padded_fp8(function, input, "tensor", num_token_padding)
+    return _common.padded_fp8(function, input, "row", num_token_padding, amax_limit=None if scale_ub <= 0 else scale_ub)
