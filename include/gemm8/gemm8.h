@@ -174,7 +174,7 @@ typedef struct gemm8_product_args {
   gemm8_scale_limits limits; /* gemm8_linear with dynamic scales */
   uint64_t options;          /* GEMM8_FAST_ACCUM | ... */
   const char* kernel;        /* optional: run this candidate, or fail */
-  const gemm8_plan* plan;    /* optional */
+  const gemm8_plan* plan;    /* optional; else the file that the environment's GEMM8_PLAN names, if any */
 } gemm8_product_args;
 
 GEMM8_API gemm8_status gemm8_scaled_mm(const gemm8_product_args* args);
@@ -229,7 +229,7 @@ GEMM8_API void gemm8_plan_destroy(gemm8_plan* plan);
 GEMM8_API gemm8_status gemm8_plan_load(gemm8_plan* plan, const char* path);
 GEMM8_API gemm8_status gemm8_plan_deserialize(gemm8_plan* plan, const char* text, size_t bytes);
 
-/* Merges the plan into the file at `path`, atomically. */
+/* Merges the plan into the file at `path`, atomically. A damaged file is replaced, and kept as `path`.damaged. */
 GEMM8_API gemm8_status gemm8_plan_save(const gemm8_plan* plan, const char* path);
 
 /* `*text` is JSON, valid until the calling thread serializes again. */
@@ -238,15 +238,19 @@ GEMM8_API gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char**
 typedef struct gemm8_tuning {
   size_t size;
   double budget_seconds; /* 0: the default */
-  /* Results. `kernel` stays null if nothing was timed: the plan had the problem, or the stream is being captured. */
+  /* Results. `kernel` stays null if nothing was timed: the plan had the problem, the product is empty or names its
+   * kernel, or the stream is being captured. */
   const char* kernel;
   double kernel_us;
   const char* default_kernel;
   double default_us;
+  int32_t timed;    /* how many candidates the budget had room for */
+  int32_t rejected; /* how many others failed, or gave a wrong result */
 } gemm8_tuning;
 
 /* Times the candidates for a product that `plan` lacks, and enters the fastest. Unlike an operator, it allocates and
- * synchronizes. It writes none of the call's tensors, and needs no workspace. `tuning` may be null. */
+ * synchronizes. It works on operands of its own in the call's layout, so as in a query, pointers may be null and no
+ * workspace is needed. `tuning` may be null. */
 GEMM8_API gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning);
 
 /* ---- The library and its devices ---- */

@@ -1,6 +1,7 @@
 #include "api/product_call.hpp"
 
 #include "core/names.hpp"
+#include "runtime/plan_file.hpp"
 
 namespace gemm8::impl {
 namespace {

@@ -51,6 +51,9 @@ class Kernel {
   // In microseconds. Infinity keeps a kernel from being the default: only a plan or its name selects it.
   virtual double estimate(const Product& product, const Hardware& hardware) const = 0;
 
+  // Whether `declines` may load another library. Only a plan, a name, the tuner or a listing then asks the kernel.
+  virtual bool is_external() const { return false; }
+
   virtual size_t workspace_bytes(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }
 
   virtual void launch(const Product& product, const Context& context) const = 0;

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "core/names.hpp"
+
 namespace gemm8::impl {
 
 int64_t bucket_of(int64_t m) {
@@ -10,14 +12,16 @@ int64_t bucket_of(int64_t m) {
 }
 
 PlanKey key_of(const Product& product, const Hardware& hardware) {
+  std::set<std::string> options;
+  if (product.fast_accum) options.emplace("fast_accum");
+  if (product.constant_weight) options.emplace("constant_weight");
+  if (product.batch_invariant) options.emplace("batch_invariant");
   return {.device = hardware.name,
-          .input = product.w.type,
-          .output = product.out.type,
-          .scale_a = product.scale_a.granularity,
-          .scale_w = product.scale_w.granularity,
-          .fast_accum = product.fast_accum,
-          .constant_weight = product.constant_weight,
-          .batch_invariant = product.batch_invariant,
+          .input = name_of(product.w.type),
+          .output = name_of(product.out.type),
+          .scale_a = name_of(product.scale_a.granularity),
+          .scale_w = name_of(product.scale_w.granularity),
+          .options = std::move(options),
           .aligned = product.a.has_aligned_rows() && product.w.has_aligned_rows() && product.out.has_aligned_rows(),
           .n = product.n(),
           .k = product.k(),
@@ -47,7 +51,5 @@ uint64_t Plan::fresh_stamp() {
   static std::atomic<uint64_t> last = 0;
   return ++last;
 }
-
-const Plan* startup_plan() { return nullptr; }
 
 }  // namespace gemm8::impl

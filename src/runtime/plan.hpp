@@ -5,26 +5,28 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <tuple>
 
 #include "core/kernel.hpp"
 
 namespace gemm8::impl {
 
+// It holds names, so that an entry for a later release's types or options is kept, and simply never matches.
 struct PlanKey {
   std::string device;
-  Type input = Type::kAbsent;
-  Type output = Type::kAbsent;
-  Granularity scale_a = Granularity::kTensor;
-  Granularity scale_w = Granularity::kTensor;
-  bool fast_accum = false;
-  bool constant_weight = false;
-  bool batch_invariant = false;
+  std::string input;
+  std::string output;
+  std::string scale_a;
+  std::string scale_w;
+  std::set<std::string> options;
   bool aligned = true;  // the rows of a, w and out: other layouts favour other kernels
   int64_t n = 0;
   int64_t k = 0;
   int64_t m = 0;  // the top of its bucket
 
-  auto operator<=>(const PlanKey&) const = default;
+  auto fields() const { return std::tie(device, input, output, scale_a, scale_w, options, aligned, n, k, m); }
+  bool operator<(const PlanKey& other) const { return fields() < other.fields(); }
 };
 
 // Powers of two up to 8, multiples of 8 up to 64, then four steps to each doubling. Plans on disk depend on this.
@@ -58,9 +60,6 @@ class Plan {
   PlanEntries entries_;
   std::atomic<uint64_t> stamp_ = fresh_stamp();
 };
-
-// The plan in the file that GEMM8_PLAN names, or null.
-const Plan* startup_plan();
 
 }  // namespace gemm8::impl
 

@@ -56,7 +56,7 @@ Choice decide(const Product& product, const KernelTable& table, const Hardware& 
   const Kernel* best = nullptr;
   double lowest = INFINITY;
   for (const auto& kernel : table) {
-    if (kernel->declines(product, hardware) != nullptr) continue;
+    if (kernel->is_external() || kernel->declines(product, hardware) != nullptr) continue;
     const double estimate = kernel->estimate(product, hardware);
     if (estimate < lowest) {
       best = kernel.get();

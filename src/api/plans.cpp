@@ -1,0 +1,72 @@
+// Plans and the tuner.
+#include "api/product_call.hpp"
+#include "runtime/plan_file.hpp"
+#include "runtime/plan_text.hpp"
+#include "runtime/tuner.hpp"
+
+using namespace gemm8::impl;
+
+gemm8_status gemm8_plan_create(gemm8_plan** plan) {
+  return guarded("plan_create", [&] {
+    non_null("plan", plan);
+    *plan = new gemm8_plan;
+  });
+}
+
+void gemm8_plan_destroy(gemm8_plan* plan) { delete plan; }
+
+gemm8_status gemm8_plan_load(gemm8_plan* plan, const char* path) {
+  return guarded("plan_load", [&] { non_null("plan", plan)->merge(load_plan(non_null("path", path))); });
+}
+
+gemm8_status gemm8_plan_deserialize(gemm8_plan* plan, const char* text, size_t bytes) {
+  return guarded("plan_deserialize", [&] {
+    if (bytes > 0) non_null("text", text);
+    non_null("plan", plan)->merge(parse_plan({text, bytes}, "text"));
+  });
+}
+
+gemm8_status gemm8_plan_save(const gemm8_plan* plan, const char* path) {
+  return guarded("plan_save", [&] { save_plan(non_null("plan", plan)->entries(), non_null("path", path)); });
+}
+
+gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char** text, size_t* bytes) {
+  return guarded("plan_serialize", [&] {
+    non_null("text", text);
+    non_null("bytes", bytes);
+    thread_local std::string printed;
+    printed = print_plan(non_null("plan", plan)->entries());
+    *text = printed.c_str();
+    *bytes = printed.size();
+  });
+}
+
+gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning) {
+  return guarded("tune", [&] {
+    non_null("plan", plan);
+    gemm8_tuning unreported{};
+    gemm8_tuning& report = tuning != nullptr ? size_checked("tuning", tuning) : unreported;
+    const double budget = report.budget_seconds;
+    if (!(budget >= 0)) fail(GEMM8_BAD_VALUE, "budget_seconds is ", budget, ": expected a positive number");
+    const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
+
+    std::optional<Tuning> result;
+    if (args->kernel != nullptr) {
+      call.choose();  // there is nothing to tune, but a bad name is still refused
+    } else if (!call.is_empty() && call.product().k() > 0) {
+      const Device& device = call.device();
+      const DeviceGuard guard(device);
+      result = tune(call.product(), device.backend, device.hardware, args->queue.stream,
+                    budget > 0 ? budget : kDefaultBudgetSeconds, *plan);
+    }
+    const Tuning found = result.value_or(Tuning{});
+    report = {report.size,
+              budget,
+              result ? found.kernel->name().c_str() : nullptr,
+              found.kernel_us,
+              result ? found.default_kernel->name().c_str() : nullptr,
+              found.default_us,
+              found.timed,
+              found.rejected};
+  });
+}

@@ -1,0 +1,148 @@
+#include "runtime/trial.hpp"
+
+#include <algorithm>
+#include <random>
+
+namespace gemm8::impl {
+namespace {
+
+constexpr int64_t kPeriod = 16381;  // a prime, so that rows differ
+constexpr float kCodeDeviation = 32;
+constexpr int kProbes = 24;
+
+int64_t lowest_offset(const Matrix& matrix) {
+  return std::min<int64_t>(matrix.offset(matrix.rows - 1, 0), 0) +
+         std::min<int64_t>(matrix.offset(0, matrix.cols - 1), 0);
+}
+
+// Repeats the first `filled` bytes up to `total`.
+void repeat(std::byte* data, int64_t filled, int64_t total, const Backend& backend, void* stream) {
+  for (; filled < total; filled *= 2) backend.copy(data + filled, data, std::min(filled, total - filled), stream);
+}
+
+// A zero stride makes all cells along a side the same element, so one layout serves every granularity.
+Matrix layout_of(const Scales& scales, const Matrix& owner) {
+  const int64_t rows = ((owner.rows - 1) >> scales.row_shift()) + 1;
+  return {scales.data, Type::kFloat32, rows, ceil_div(owner.cols, kCell), scales.row_stride, scales.group_stride};
+}
+
+Matrix layout_of(const Vector& bias, int64_t length) {
+  return {bias.data, bias.type == Type::kAbsent ? Type::kFloat32 : bias.type, 1, length, 0, bias.stride};
+}
+
+}  // namespace
+
+int64_t RandomMatrix::span_bytes(const Matrix& layout) {
+  const int64_t last =
+      (layout.rows - 1) * std::abs(layout.row_stride) + (layout.cols - 1) * std::abs(layout.col_stride);
+  return (last + 1) * bytes_of(layout.type);
+}
+
+RandomMatrix::RandomMatrix(const Matrix& layout, float mean, float deviation, int copies, const Backend& backend,
+                           void* stream)
+    : matrix_(layout),
+      lowest_(lowest_offset(layout)),
+      pitch_(round_up(span_bytes(layout) + 16, int64_t{kWorkspaceAlignment})),
+      pattern_(std::min(kPeriod * bytes_of(layout.type), span_bytes(layout))),
+      memory_(backend.allocate(pitch_ * copies)) {
+  const int element_bytes = bytes_of(layout.type);
+  std::mt19937 random(bit_cast<uint32_t>(mean) ^ bit_cast<uint32_t>(deviation));
+  std::normal_distribution<float> normal(mean, deviation);
+  for (int64_t index = 0; index < std::ssize(pattern_) / element_bytes; ++index) {
+    store_from_float(pattern_.data(), layout.type, index, normal(random));
+  }
+  std::byte* first = memory_.get() + (reinterpret_cast<uintptr_t>(layout.data) + lowest_ * element_bytes) % 16;
+  matrix_.data = first - lowest_ * element_bytes;
+  backend.copy(first, pattern_.data(), pattern_.size(), stream);
+  repeat(first, std::ssize(pattern_), span_bytes(layout), backend, stream);
+  repeat(memory_.get(), pitch_, pitch_ * copies, backend, stream);
+}
+
+double RandomMatrix::at(int64_t row, int64_t col) const {
+  return load_as_float(pattern_.data(), matrix_.type, (matrix_.offset(row, col) - lowest_) % kPeriod);
+}
+
+// The distributions differ a little, because they seed the patterns. Real values come out near one.
+Trial::Trial(const Product& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware,
+             void* stream)
+    : backend_(backend),
+      hardware_(hardware),
+      stream_(stream),
+      product_(layout),
+      a_(layout.a, 0, kCodeDeviation + 1, 1, backend, stream),
+      w_(layout.w, 0, kCodeDeviation, 1, backend, stream),
+      scale_a_(layout_of(layout.scale_a, layout.a), 0.03F, 0.004F, 1, backend, stream),
+      scale_w_(layout_of(layout.scale_w, layout.w), 0.03F, 0.005F, 1, backend, stream),
+      bias_(layout_of(layout.bias, layout.n()), 0, 16, 1, backend, stream),
+      out_(layout.out, 0, 1, 1, backend, stream),
+      workspace_(backend.allocate(workspace_bytes + 1)) {
+  product_.a.data = a_.data();
+  product_.w.data = w_.data();
+  product_.out.data = out_.data();
+  product_.scale_a.data = static_cast<float*>(scale_a_.data());
+  product_.scale_w.data = static_cast<float*>(scale_w_.data());
+  if (layout.bias.type != Type::kAbsent) product_.bias.data = bias_.data();
+
+  for (const int64_t token : {int64_t{0}, layout.m() - 1}) {
+    for (const int64_t channel : {int64_t{0}, layout.n() - 1}) probes_.push_back(probe(token, channel));
+  }
+  std::mt19937 random(layout.k());
+  std::uniform_int_distribution<int64_t> tokens(0, layout.m() - 1);
+  std::uniform_int_distribution<int64_t> channels(0, layout.n() - 1);
+  while (probes_.size() < kProbes) probes_.push_back(probe(tokens(random), channels(random)));
+}
+
+Trial::Probe Trial::probe(int64_t token, int64_t channel) const {
+  double sum = product_.bias.type != Type::kAbsent ? bias_.at(0, channel) : 0;
+  double magnitude = std::abs(sum);
+  for (int64_t first = 0; first < product_.k(); first += kCell) {
+    const double scale = scale_a_.at(token >> product_.scale_a.row_shift(), first / kCell) *
+                         scale_w_.at(channel >> product_.scale_w.row_shift(), first / kCell);
+    for (int64_t col = first; col < std::min(first + kCell, product_.k()); ++col) {
+      const double term = a_.at(token, col) * w_.at(channel, col) * scale;
+      sum += term;
+      magnitude += std::abs(term);
+    }
+  }
+  const double of_terms = product_.w.type == Type::kInt8 ? 0x1p-18 : product_.fast_accum ? 0x1p-7 : 0x1p-9;
+  const double of_result = product_.out.type == Type::kFloat32 ? 0 : 0x1p-7;
+  return {product_.out.offset(token, channel) * bytes_of(product_.out.type), sum,
+          of_terms * magnitude + of_result * std::abs(sum) + 0x1p-24};
+}
+
+bool Trial::is_right(const Kernel& kernel) const {
+  auto* out = static_cast<std::byte*>(out_.data());
+  const int bytes = bytes_of(product_.out.type);
+  std::array<std::byte, 4> element{};
+  element.fill(std::byte{0xFF});  // NaN in every type, in place of the last candidate's result
+  for (const Probe& probe : probes_) backend_.copy(out + probe.offset, element.data(), bytes, stream_);
+  kernel.launch(product_, {hardware_, stream_, workspace_.get()});
+  return std::ranges::all_of(probes_, [&](const Probe& probe) {
+    alignas(float) std::array<std::byte, 4> result{};
+    backend_.copy(result.data(), out + probe.offset, bytes, stream_);
+    return std::abs(load_as_float(result.data(), product_.out.type, 0) - probe.expected) <= probe.tolerance;
+  });
+}
+
+void Trial::lengthen(int fewest, int most) {
+  constexpr int64_t kMaxBytes = int64_t{256} << 20;
+  const int64_t to_flush = std::min(2 * hardware_.cache_bytes, kMaxBytes);
+  copies_ = static_cast<int>(std::clamp<int64_t>(ceil_div(to_flush, RandomMatrix::span_bytes(product_.w)), 1, most));
+  calls_ = round_up(std::min(fewest, most), copies_);
+  if (copies_ == 1) return;
+  w_ = RandomMatrix(product_.w, 0, kCodeDeviation, copies_, backend_, stream_);
+  product_.w.data = w_.data();
+}
+
+std::function<double()> Trial::stopwatch(const Kernel& kernel) const {
+  const auto watch = backend_.stopwatch(stream_, [this, &kernel](void* stream) {
+    Product product = product_;
+    for (int call = 0; call < calls_; ++call) {
+      product.w.data = w_.data(call % copies_);
+      kernel.launch(product, {hardware_, stream, workspace_.get()});
+    }
+  });
+  return [watch, calls = calls_] { return watch() / calls; };
+}
+
+}  // namespace gemm8::impl
