@@ -22,6 +22,9 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;  // along x
+  // A small kernel between two products keeps their split of L1 and shared memory: only an idle multiprocessor can
+  // change it. The price is a small L1, which would slow a long stream.
+  bool among_products = false;
 };
 
 // Raises the kernel's limit on dynamic shared memory to the device's, once for each device.
@@ -33,11 +36,20 @@ void launch(void (*kernel)(Parameters), const Grid& grid, const Context& context
   const auto* function = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > 48 * 1024) allow_shared_memory(function, context.hardware);
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  std::array<cudaLaunchAttribute, 3> attributes{};
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (context.hardware.capability >= 90) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (grid.cluster > 1)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    if (grid.among_products) {
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
+  }
 
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
@@ -45,7 +57,7 @@ void launch(void (*kernel)(Parameters), const Grid& grid, const Context& context
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = attributes.data();
-  config.numAttrs = context.hardware.capability < 90 ? 0 : grid.cluster > 1 ? 2 : 1;
+  config.numAttrs = count;
   void* argument = const_cast<Parameters*>(&parameters);
   check(cudaLaunchKernelExC(&config, function, &argument), "cannot launch a kernel");
 }

@@ -1,0 +1,141 @@
+// Quantizes rows that are held in registers between their one read and their one write.
+//
+// A team of threads takes a row: a few lanes if it is short, else a block. Before a product of few tokens this kernel
+// is pure latency, and must fit beside two products. So a row of up to 8192 takes four warps and 8K registers, and
+// where multiprocessors are spare several blocks find its scale and each encodes a share.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/common/dependency.cuh"
+#include "cuda/common/launch.hpp"
+#include "cuda/quantize/strip.cuh"
+
+namespace gemm8::impl::gpu {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kUsualThreads = 128;
+
+// As many as fill 32 registers, with a producer's second operand.
+__host__ __device__ constexpr int strips_per_thread(Type type, Producer producer) {
+  return 8 / bytes_of(type) / (producer == Producer::kNone ? 1 : 2);
+}
+
+struct Rows {
+  int team;
+  int team_shift;  // turns a thread's index into its team's
+  int teams;       // in a block
+  bool small;
+  Quantization problem;
+};
+
+template <Type kType, Producer kProducer>
+__global__ void __launch_bounds__(kMostThreads) rows_kernel(const __grid_constant__ Rows rows) {
+  constexpr int kStrips = strips_per_thread(kType, kProducer);
+  let_next_kernel_start();
+  const Quantization& problem = rows.problem;
+  const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
+  const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
+  const Spot first = Strip<kType>::locate(problem.x, row, member);
+  const int step = rows.team * kStripLength;
+  const auto spot = [&](int strip) { return Spot{row, first.col + strip * step, first.end}; };
+  const auto for_each_strip = [&](const auto& work) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      if (i == 0 || i * step < static_cast<int>(problem.x.cols)) work(i);
+    }
+  };
+
+  if (rows.small) {  // takes the misses in the caches and the page tables while there is nothing else to do
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) {
+      const int col = spot(i).col / kCell * kCell + member % kCellLanes * kStripLength;
+      if (col < first.end) prefetch_to_l2(Strip<kType>::address(problem.x, {row, col, first.end}));
+    }
+    if (member == 0 && first.end > 0) {
+      prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
+      prefetch_to_l2(&problem.scales.at(row));
+    }
+  }
+  wait_for_earlier_kernels();
+
+  Strip<kType> strips[kStrips];
+#pragma unroll
+  for (int i = 0; i < kStrips; ++i) strips[i].load(problem.x, spot(i));
+  const float limit = problem.amax_limit_pointer != nullptr ? *problem.amax_limit_pointer : problem.amax_limit;
+
+  if constexpr (kProducer != Producer::kNone) {
+    Strip<kType> others[kStrips];
+    const auto load_others = [&](const Matrix& matrix) {
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) others[i].load(matrix, spot(i));
+    };
+    if constexpr (kProducer == Producer::kSiluMul) {
+      load_others(problem.up);
+      for_each_strip([&](int i) { strips[i].silu_mul(others[i]); });
+    } else {
+      if (problem.residual.type != Type::kAbsent) {
+        load_others(problem.residual);
+        for_each_strip([&](int i) {
+          strips[i].add(others[i]);
+          strips[i].store(problem.residual, spot(i));
+        });
+      }
+      load_others(Matrix{problem.norm_weight.data});
+      float sum = 0;
+      for_each_strip([&](int i) { sum += strips[i].sum_of_squares(); });
+      const float factor = inverse_rms(problem, team_sum(sum, rows.team));
+      for_each_strip([&](int i) { strips[i].produce([=](float h) { return h * factor; }, others[i]); });
+
+      if (!problem.dynamic || problem.scales.grouped()) {
+        for_each_strip(
+            [&](int i) { strips[i].encode(Quotient(strips[i].cell_scale(problem, spot(i))), problem.codes, spot(i)); });
+        return;
+      }
+    }
+  }
+
+  uint32_t largest = 0;
+  for_each_strip([&](int i) { largest = max(largest, strips[i].largest()); });
+  const float amax = __uint_as_float(team_max(largest, rows.team));
+  const float scale = dynamic_scale(amax, problem.codes.type, limit, problem.min_scale);
+  if (member == 0 && blockIdx.y == 0 && first.end > 0) problem.scales.at(row) = scale;
+  const Quotient quotient(scale);
+  for_each_strip([&](int i) {
+    if ((i & (gridDim.y - 1)) == blockIdx.y) strips[i].encode(quotient, problem.codes, spot(i));
+  });
+}
+
+}  // namespace
+
+int64_t longest_held_row(const Quantization& problem) {
+  return int64_t{kMostThreads} * kStripLength * strips_per_thread(problem.x.type, problem.producer);
+}
+
+void quantize_rows(const Quantization& problem, const Context& context) {
+  const Matrix& x = problem.x;
+  const int strips = static_cast<int>(round_up(x.cols, kCell) / kStripLength);
+  int team = ceil_div(strips, strips_per_thread(x.type, problem.producer));
+  // A norm's sum follows its team, which therefore must not depend on the number of rows.
+  const bool norm = problem.producer == Producer::kRmsNorm;
+  if (is_small(x) && !norm) team = std::max(team, std::min(strips, kUsualThreads));
+  team = team > 32 ? round_up(team, 32) : std::max<int>(kCellLanes, std::bit_ceil<unsigned>(team));
+  const int teams = team > 32 ? 1 : kUsualThreads / team;
+  const int64_t blocks = ceil_div(x.rows, teams);
+
+  int shares = 1;  // never with a residual, which one block would overwrite under another
+  while (!norm && 2 * shares <= ceil_div(strips, team) && 2 * shares * blocks <= context.hardware.multiprocessors) {
+    shares *= 2;
+  }
+
+  const auto kernel = with_float_type(x.type, [&](auto type) {
+    if (norm) return rows_kernel<type(), Producer::kRmsNorm>;
+    if (problem.producer == Producer::kSiluMul) return rows_kernel<type(), Producer::kSiluMul>;
+    return rows_kernel<type(), Producer::kNone>;
+  });
+  const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
+  launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_products = is_small(x)}, context,
+         Rows{team, team_shift, teams, is_small(x), problem});
+}
+
+}  // namespace gemm8::impl::gpu
