@@ -11,6 +11,7 @@
 #include "core/error.hpp"
 #include "cpu/common/spans.hpp"
 #include "cpu/portable/product.hpp"
+#include "cpu/x86/instruction_sets.hpp"
 
 namespace gemm8::impl {
 namespace {
@@ -37,7 +38,12 @@ Hardware describe_processor() {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() { kernels_.push_back(cpu::portable_kernel()); }
+  CpuBackend() {
+#ifdef GEMM8_X86
+    if (const cpu::Spans* spans = cpu::add_x86_kernels(kernels_)) spans_ = spans;
+#endif
+    kernels_.push_back(cpu::portable_kernel(spans_ == &cpu::kPortableSpans));
+  }
 
   int device_count() const override { return 1; }
 

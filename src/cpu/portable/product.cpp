@@ -91,9 +91,12 @@ double microseconds(const Product& product) {
 
 class PortableKernel final : public Kernel {
  public:
-  PortableKernel() : Kernel("cpu.portable") {}
+  explicit PortableKernel(bool serves_invariant_calls)
+      : Kernel("cpu.portable"), serves_invariant_calls_(serves_invariant_calls) {}
 
-  const char* declines(const Product& /*product*/, const Hardware& /*hardware*/) const override { return nullptr; }
+  const char* declines(const Product& product, const Hardware& /*hardware*/) const override {
+    return product.batch_invariant && !serves_invariant_calls_ ? kAnotherOrder : nullptr;
+  }
 
   double estimate(const Product& product, const Hardware& hardware) const override {
     return microseconds(product) / hardware.multiprocessors;
@@ -105,10 +108,15 @@ class PortableKernel final : public Kernel {
     parallel_for(row_tiles * ceil_div(product.n(), kTile), microseconds(product),
                  [&](int64_t task) { multiply(product, task % row_tiles * kTile, task / row_tiles * kTile); });
   }
+
+ private:
+  bool serves_invariant_calls_;
 };
 
 }  // namespace
 
-std::unique_ptr<const Kernel> portable_kernel() { return std::make_unique<PortableKernel>(); }
+std::unique_ptr<const Kernel> portable_kernel(bool serves_invariant_calls) {
+  return std::make_unique<PortableKernel>(serves_invariant_calls);
+}
 
 }  // namespace gemm8::impl::cpu

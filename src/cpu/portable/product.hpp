@@ -4,7 +4,9 @@
 
 namespace gemm8::impl::cpu {
 
-// The row that accepts every product, on any processor.
-std::unique_ptr<const Kernel> portable_kernel();
+inline constexpr const char* kAnotherOrder = "sums in another order than the batch-invariant kernel";
+
+// The row that runs every product on any processor. It declines batch-invariant ones if another row serves them.
+std::unique_ptr<const Kernel> portable_kernel(bool serves_invariant_calls);
 
 }  // namespace gemm8::impl::cpu

@@ -1,0 +1,275 @@
+// The product's inner loops, for whichever vector width the including file is compiled for. An arithmetic gives:
+//   Sum               Integers or Floats
+//   kParts            how many vectors of words one vector of codes becomes
+//   widen(codes, i)   the i-th of them
+//   multiply_add(sum, weights, tokens)
+#pragma once
+
+#include <immintrin.h>
+
+#include <type_traits>
+
+#include "cpu/x86/routines.hpp"
+
+#define GEMM8_UNROLL _Pragma("GCC unroll 16")
+
+namespace gemm8::impl::cpu {
+namespace {  // NOLINT(cert-dcl59-cpp, google-build-namespaces): each instruction set needs a copy of its own
+
+#ifdef __AVX512F__
+using Bits = __m512i;
+using Floats = __m512;
+constexpr int kPanelChannels = 12;  // by two vectors of tokens, the sums take three quarters of the registers
+inline Floats fused(Floats a, Floats b, Floats addend) { return _mm512_fmadd_ps(a, b, addend); }
+#else
+using Bits = __m256i;
+using Floats = __m256;
+constexpr int kPanelChannels = 6;
+inline Floats fused(Floats a, Floats b, Floats addend) { return _mm256_fmadd_ps(a, b, addend); }
+#endif
+
+constexpr int kVectorBytes = sizeof(Bits);
+constexpr int kLanes = kVectorBytes / sizeof(Word);
+
+// Unsigned, because sums of offset weights may wrap on their way to a total that fits.
+using Integers [[gnu::vector_size(kVectorBytes)]] = uint32_t;
+using SignedIntegers [[gnu::vector_size(kVectorBytes)]] = int32_t;
+using Halves [[gnu::vector_size(kVectorBytes)]] = uint16_t;
+
+template <class Value>
+GEMM8_HOST_DEVICE Value load(const void* from) {
+  Value value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Value>
+GEMM8_HOST_DEVICE void store(void* to, Value value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+inline Bits splat(Word word) { return bit_cast<Bits>(Integers{} + word); }
+inline Floats as_floats(Floats sum) { return sum; }
+inline Floats as_floats(Integers sum) { return __builtin_convertvector(bit_cast<SignedIntegers>(sum), Floats); }
+
+template <class Sum>
+Word add_lanes(Sum sum) {
+  auto total = sum[0];
+  GEMM8_UNROLL for (int lane = 1; lane < kLanes; ++lane) total += sum[lane];
+  return bit_cast<Word>(total);
+}
+
+// The address may lie outside any array, so it is reckoned as a number.
+inline void prefetch(const uint8_t* codes, int64_t offset) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + offset), 0, 2);
+}
+
+// What an arithmetic may change in one operand after widening it.
+struct PlainOperands {
+  static constexpr bool kOffsetWeights = false;
+  static Bits for_tokens(Bits words) { return words; }
+  static Bits for_weights(Bits words) { return words; }
+};
+
+// VNNI multiplies unsigned bytes by signed ones.
+struct OffsetWeights : PlainOperands {
+  using Sum = Integers;
+  static constexpr int kParts = 1;
+  static constexpr bool kOffsetWeights = true;
+  static Bits widen(const uint8_t* codes, int /*part*/) { return load<Bits>(codes); }
+  static Bits for_weights(Bits words) { return words ^ splat(0x80808080); }
+};
+
+// FP8 by way of fp16. A code's bits, moved into place, are its value / 256, subnormals included.
+struct Fp8AsFp32 : PlainOperands {
+  using Sum = Floats;
+  static constexpr int kParts = 4;
+
+  // From sign-extended codes. The shift leaves a copy of the sign in the exponent's top bit, which should be set for
+  // NaN alone: only NaN's magnitude carries into it.
+  static Bits as_fp16(Bits codes) {
+    const Halves shifted = bit_cast<Halves>(codes) << 7;
+    return bit_cast<Bits>(shifted ^ ((shifted + 0x80) & 0x4000));
+  }
+
+  static Bits widen(const uint8_t* codes, int part) {
+#ifdef __AVX512F__
+    const Bits halves = as_fp16(_mm512_cvtepi8_epi16(load<__m256i>(codes + part / 2 * 32)));
+    // With a mask, GCC 12 does not warn of its own header.
+    const __m256i half = part % 2 == 0 ? load<__m256i>(&halves) : _mm512_maskz_extracti64x4_epi64(0xFF, halves, 1);
+    return bit_cast<Bits>(_mm512_maskz_cvtph_ps(0xFFFF, half));
+#else
+    const Bits halves = as_fp16(_mm256_cvtepi8_epi16(load<__m128i>(codes + part / 2 * 16)));
+    const __m128i half = part % 2 == 0 ? _mm256_castsi256_si128(halves) : _mm256_extracti128_si256(halves, 1);
+    return bit_cast<Bits>(_mm256_cvtph_ps(half));
+#endif
+  }
+
+  static Bits for_tokens(Bits words) { return bit_cast<Bits>(bit_cast<Floats>(words) * 65536.0F); }
+
+  static Sum multiply_add(Sum sum, Bits weights, Bits tokens) {
+    return fused(bit_cast<Floats>(weights), bit_cast<Floats>(tokens), sum);
+  }
+};
+
+template <class Arithmetic>
+class Loops {
+  using Sum = typename Arithmetic::Sum;
+  static constexpr int kParts = Arithmetic::kParts;
+  static constexpr int kWordsPerCell = kCell * kParts / 4;
+
+  template <Bits (*kAdjust)(Bits)>
+  static void widen(const uint8_t* codes, int64_t cells, Word* words) {
+    for (const uint8_t* end = codes + cells * kCell; codes < end; codes += kVectorBytes, words += kParts * kLanes) {
+      Bits parts[kParts];
+      GEMM8_UNROLL for (int part = 0; part < kParts; ++part) parts[part] = kAdjust(Arithmetic::widen(codes, part));
+      GEMM8_UNROLL for (int part = 0; part < kParts; ++part) store(words + part * kLanes, parts[part]);
+    }
+  }
+
+  // Lanes run along K. Offset weights get one more channel, of zeros, whose sums are what the offset adds.
+  template <int kChannels, int kTokens>
+  struct StreamSums {
+    Sum sums[kChannels + 1][kTokens] = {};
+
+    GEMM8_HOST_DEVICE void add_cell(const uint8_t* const* rows, const Word* words, const StreamJob& job) {
+      _Pragma("GCC unroll 1") for (int first = 0; first < kCell; first += kCacheLine) {
+        GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) prefetch(rows[channel], first + job.ahead);
+        _Pragma("GCC unroll 1") for (int code = first; code < first + kCacheLine; code += kVectorBytes) {
+          GEMM8_UNROLL for (int channel = 0; channel < kChannels + int{Arithmetic::kOffsetWeights}; ++channel) {
+            GEMM8_UNROLL for (int part = 0; part < kParts; ++part) {
+              const Bits weights =
+                  Arithmetic::for_weights(channel < kChannels ? Arithmetic::widen(rows[channel] + code, part) : Bits{});
+              GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+                const Word* from = words + token * job.words_per_token + code * kParts / 4 + part * kLanes;
+                sums[channel][token] = Arithmetic::multiply_add(sums[channel][token], weights, load<Bits>(from));
+              }
+            }
+          }
+        }
+      }
+    }
+
+    GEMM8_HOST_DEVICE Sum at(int channel, int token) const {
+      return Arithmetic::kOffsetWeights ? sums[channel][token] - sums[kChannels][token] : sums[channel][token];
+    }
+  };
+
+  template <int kChannels, int kTokens, bool kGrouped>
+  static void stream_channels(const StreamJob& job, int first) {
+    StreamSums<kChannels, kTokens> sums;
+    Floats totals[kChannels][kTokens] = {};
+    for (int64_t cell = 0; cell < job.whole_cells + (job.last_cells != nullptr ? 1 : 0); ++cell) {
+      const uint8_t* rows[kChannels];
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+        rows[channel] = cell < job.whole_cells ? job.rows[first + channel] + cell * kCell
+                                               : job.last_cells + (first + channel) * kCell;
+      }
+      sums.add_cell(rows, job.words + cell * kWordsPerCell, job);
+      if (!kGrouped) continue;
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+        GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+          const float scale = job.token_scales[token][cell * job.token_scale_step] *
+                              job.channel_scales[first + channel][cell * job.channel_scale_step];
+          totals[channel][token] = fused(as_floats(sums.at(channel, token)),
+                                         bit_cast<Floats>(splat(bit_cast<Word>(scale))), totals[channel][token]);
+        }
+      }
+      sums = {};
+    }
+    GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+      GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+        job.totals[token * job.totals_per_token + first + channel] =
+            kGrouped ? add_lanes(totals[channel][token]) : add_lanes(sums.at(channel, token));
+      }
+    }
+  }
+
+  template <int kTokens = StreamJob::kTokens>
+  static void stream(const StreamJob& job) {
+    if constexpr (kTokens > 1) {
+      if (job.tokens < kTokens) return stream<kTokens - 1>(job);
+    }
+    // Sixteen registers hold the sums of fewer channels.
+    constexpr int kChannels = kVectorBytes == 32 && kTokens > 2 ? 2 : StreamJob::kChannels;
+    for (int first = 0; first < StreamJob::kChannels; first += kChannels) {
+      job.token_scales[0] != nullptr ? stream_channels<kChannels, kTokens, true>(job, first)
+                                     : stream_channels<kChannels, kTokens, false>(job, first);
+    }
+  }
+
+  // Lanes run along the tokens, and each weight is broadcast. So the weight is never transposed, and every sum takes
+  // its terms in one order whatever M is.
+  template <int kVectors>
+  GEMM8_HOST_DEVICE static void add_cells(const TileJob& job, int first, int end) {
+    constexpr int kPackedCell = (kWordsPerCell + kPackedExtras) * kLanes;
+    constexpr int kWordsPerLine = kWordsPerCell * kCacheLine / kCell;
+    const auto packed = [&](int vector, int cell, int word) {
+      return job.packed + vector * job.words_per_vector + cell * kPackedCell + word * kLanes;
+    };
+
+    Sum sums[kPanelChannels][kVectors];
+    GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      Sum start{};
+      for (int cell = first; Arithmetic::kOffsetWeights && cell < end; ++cell) {
+        start += load<Sum>(packed(vector, cell, kWordsPerCell + kPackedStart));
+      }
+      GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) sums[channel][vector] = start;
+    }
+
+    for (int line = 2 * first; line < 2 * end; ++line) {
+      for (int row = 0; row < job.next_rows; ++row) prefetch(job.next_codes, row * job.next_stride + line * kCacheLine);
+      const Word* weights = job.panel + line * kWordsPerLine;
+      const Word* tokens = packed(0, line / 2, line % 2 * kWordsPerLine);
+      _Pragma("GCC unroll 1") for (int word = 0; word < kWordsPerLine; ++word, tokens += kLanes) {
+        GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) {
+          const Bits weight = splat(weights[channel * kPanelStride + word]);
+          GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+            Sum& sum = sums[channel][vector];
+            sum = Arithmetic::multiply_add(sum, weight, load<Bits>(tokens + vector * job.words_per_vector));
+          }
+        }
+      }
+    }
+
+    Word* const totals = job.totals;
+    const int64_t totals_per_channel = job.totals_per_channel;
+    const float* const panel_scales = job.panel_scales;
+    GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const auto token_scales = load<Floats>(packed(vector, first, kWordsPerCell + kPackedScale));
+      GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) {
+        Word* total = totals + channel * totals_per_channel + vector * kLanes;
+        if (panel_scales == nullptr) {
+          store(total, load<Sum>(total) + sums[channel][vector]);
+        } else {
+          const Floats scales = token_scales * panel_scales[channel * kMostPanelCells + first];
+          store(total, fused(as_floats(sums[channel][vector]), scales, load<Floats>(total)));
+        }
+      }
+    }
+  }
+
+  static void tile(const TileJob& job) {
+    const int step = job.panel_scales != nullptr ? 1 : job.cells;
+    for (int cell = 0; cell < job.cells; cell += step) {
+      job.vectors == 2 ? add_cells<2>(job, cell, cell + step) : add_cells<1>(job, cell, cell + step);
+    }
+  }
+
+ public:
+  static constexpr Routines routines() {
+    return {.type = std::is_same_v<decltype(Sum{}[0] + 0), float> ? Type::kFp8 : Type::kInt8,
+            .lanes = kLanes,
+            .words_per_cell = kWordsPerCell,
+            .panel_channels = kPanelChannels,
+            .offset_weights = Arithmetic::kOffsetWeights,
+            .widen_tokens = widen<Arithmetic::for_tokens>,
+            .widen_weights = widen<Arithmetic::for_weights>,
+            .stream = stream<>,
+            .tile = tile};
+  }
+};
+
+}  // namespace
+}  // namespace gemm8::impl::cpu

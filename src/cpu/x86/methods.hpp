@@ -1,0 +1,27 @@
+// The two ways to multiply. Each runs on any instruction set's routines.
+#pragma once
+
+#include "cpu/x86/routines.hpp"
+
+namespace gemm8::impl::cpu {
+
+// What one core takes, in cycles. Only the ratios matter: they choose between kernels.
+struct Costs {
+  double multiply;  // a vector of words
+  double widen;     // a cell
+};
+
+struct Method {
+  const char* name;
+  bool is_batch_invariant;
+  const char* (*declines)(const Product& product, const Routines& routines);
+  double (*cycles)(const Product& product, const Routines& routines, Costs costs);
+  size_t (*workspace_bytes)(const Product& product, const Routines& routines);
+  // `microseconds` is the estimate for one thread.
+  void (*run)(const Product& product, const Routines& routines, double microseconds, Word* workspace);
+};
+
+extern const Method kStream;
+extern const Method kTiled;
+
+}  // namespace gemm8::impl::cpu

@@ -1,0 +1,43 @@
+#include "cpu/x86/operands.hpp"
+
+#include <algorithm>
+
+namespace gemm8::impl::cpu {
+
+void gather_cell(const Matrix& matrix, int64_t row, int64_t cell, uint8_t* codes) {
+  const uint8_t* from = codes_at(matrix, row, cell * kCell);
+  const int64_t stride = matrix.col_stride;
+  const int64_t count = std::min<int64_t>(kCell, matrix.cols - cell * kCell);
+  for (int64_t i = 0; i < count; ++i) codes[i] = from[i * stride];
+  std::fill(codes + count, codes + kCell, 0);
+}
+
+void widen_row(const Routines& routines, Operand operand, const Matrix& matrix, int64_t row, int64_t first_cell,
+               int64_t cells, Word* words) {
+  const auto widen = operand == Operand::kTokens ? routines.widen_tokens : routines.widen_weights;
+  const int64_t in_place = matrix.col_stride == 1 ? std::min(cells, matrix.cols / kCell - first_cell) : 0;
+  if (in_place > 0) widen(codes_at(matrix, row, first_cell * kCell), in_place, words);
+  for (int64_t cell = in_place; cell < cells; ++cell) {
+    std::array<uint8_t, kCell> codes;
+    gather_cell(matrix, row, first_cell + cell, codes.data());
+    widen(codes.data(), 1, words + cell * routines.words_per_cell);
+  }
+}
+
+Epilogue::Epilogue(const Product& product, int64_t first_channel, int64_t channels)
+    : product_(product), first_channel_(first_channel), channels_(channels) {
+  for (int64_t i = 0; i < channels; ++i) {
+    scales_[i] = product.grouped() ? 1 : product.scale_w.at(first_channel + i);
+    biases_[i] = product.bias_at(first_channel + i);
+  }
+}
+
+void Epilogue::write(int64_t token, const Word* totals) const {
+  const bool scaled = product_.grouped();
+  std::array<float, kBlockChannels> results;
+  scale_totals(totals, !scaled && product_.w.type == Type::kInt8, scaled ? 1 : product_.scale_a.at(token),
+               scales_.data(), biases_.data(), round_up(channels_, 8), results.data());
+  kAvx2Spans.store(results.data(), product_.out, token, first_channel_, channels_);
+}
+
+}  // namespace gemm8::impl::cpu

@@ -1,0 +1,104 @@
+// Where templates and instruction sets end: each set's file defines constant tables of its inner loops, and the
+// blocking and threads above them are compiled once, for any x86-64.
+//
+// A file that is compiled for a set must define nothing else with external linkage, not even an instance of std::min:
+// the linker keeps one copy of such a function for all its callers, and may keep the one that an old processor lacks.
+//
+// The loops work on words. A word is 32 bits that hold what one lane multiplies at a time: one code as fp32, two as
+// bf16 or int16, or four as they are. A cell's words may come in any order, so long as both operands' agree.
+#pragma once
+
+#include "cpu/common/spans.hpp"
+
+namespace gemm8::impl::cpu {
+
+using Word = uint32_t;
+
+inline constexpr int kCacheLine = 64;
+
+// Unless the scales are grouped, totals are plain sums: int32 for INT8, else fp32. Grouped totals are scaled fp32.
+
+// All of K for a few channels, read in place, and a few tokens.
+struct StreamJob {
+  static constexpr int kChannels = 4;
+  static constexpr int kTokens = 4;
+
+  const uint8_t* rows[kChannels];
+  int64_t whole_cells;
+  const uint8_t* last_cells;  // [kChannels][kCell], padded with zeros; null if K is whole cells
+  int64_t ahead;              // from a code to one that is worth prefetching
+
+  int tokens;
+  const Word* words;  // of the first token
+  int64_t words_per_token;
+
+  const float* token_scales[kTokens];  // of the first cell; null unless grouped
+  const float* channel_scales[kChannels];
+  int64_t token_scale_step;
+  int64_t channel_scale_step;
+
+  Word* totals;  // written: [token][channel]
+  int64_t totals_per_token;
+};
+
+// A panel is this many words of K for a few channels, and stays in the first-level cache.
+inline constexpr int kPanelDepth = 512;
+// The padding keeps a panel's rows in different sets of that cache.
+inline constexpr int kPanelStride = kPanelDepth + kCacheLine / 4;
+inline constexpr int kMostPanelCells = 4 * kPanelDepth / kCell;
+
+// A cell of packed tokens is a vector for each word, with a token in each lane, and then these two vectors.
+enum PackedExtra : int { kPackedScale, kPackedStart, kPackedExtras };
+
+// One panel by one or two vectors of tokens.
+struct TileJob {
+  const Word* panel;          // [channel][kPanelStride]
+  const float* panel_scales;  // [channel][kMostPanelCells]; null unless grouped
+  int cells;
+
+  int vectors;
+  const Word* packed;  // the first vector's first cell
+  int64_t words_per_vector;
+
+  Word* totals;  // added to: [channel][token]
+  int64_t totals_per_channel;
+
+  // Rows of codes to prefetch meanwhile, each `cells` long.
+  const uint8_t* next_codes;
+  int next_rows;
+  int64_t next_stride;
+};
+
+struct Routines {
+  Type type;
+  int lanes;
+  int words_per_cell;
+  int panel_channels;
+  bool offset_weights;  // weights are widened to code + 128, so sums must start from -128 x the token's sum
+
+  // These take whole, contiguous cells.
+  void (*widen_tokens)(const uint8_t* codes, int64_t cells, Word* words);
+  void (*widen_weights)(const uint8_t* codes, int64_t cells, Word* words);
+  void (*stream)(const StreamJob& job);
+  void (*tile)(const TileJob& job);
+};
+
+extern const Routines kAvx2Fp8;
+extern const Routines kAvx2Int8;
+extern const Routines kAvxVnniInt8;
+extern const Routines kAvx512Fp8;
+extern const Routines kAvx512Int8;
+extern const Routines kAvx512Bf16Fp8;
+
+// What follows needs only AVX2, and serves the wider sets too.
+
+extern const Spans kAvx2Spans;
+
+// Both sides are multiples of 8.
+void transpose(const Word* from, int64_t from_stride, int64_t rows, int64_t cols, Word* to, int64_t to_stride);
+
+// scaled_sum of each total. `count` is a multiple of 8.
+void scale_totals(const Word* totals, bool are_integers, float token_scale, const float* channel_scales,
+                  const float* biases, int64_t count, float* results);
+
+}  // namespace gemm8::impl::cpu

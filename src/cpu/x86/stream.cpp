@@ -1,0 +1,84 @@
+// The product for few tokens. The tokens are widened once. The weight is read once, where it lies, and widened in
+// registers.
+#include <algorithm>
+
+#include "cpu/common/threads.hpp"
+#include "cpu/x86/methods.hpp"
+#include "cpu/x86/operands.hpp"
+
+namespace gemm8::impl::cpu {
+namespace {
+
+constexpr int64_t kMostTokens = 32;
+constexpr int64_t kTaskChannels = 32;
+static_assert(kTaskChannels <= kBlockChannels && kTaskChannels % StreamJob::kChannels == 0);
+
+// The padding keeps the tokens in different sets of the cache.
+int64_t words_per_token(const Product& product, const Routines& routines) {
+  return cells_of(product) * routines.words_per_cell + kCacheLine / 4;
+}
+
+void multiply_channels(const Product& product, const Routines& routines, const Word* words, int64_t first_channel) {
+  const int64_t channels = std::min(kTaskChannels, product.n() - first_channel);
+  std::array<Word, kMostTokens * kTaskChannels> totals{};
+  std::array<uint8_t, int64_t{StreamJob::kChannels} * kCell> last_cells;
+  StreamJob job{};
+  job.whole_cells = product.k() / kCell;
+  job.last_cells = product.k() % kCell != 0 ? last_cells.data() : nullptr;
+  job.ahead = StreamJob::kChannels * product.w.row_stride;
+  job.words_per_token = words_per_token(product, routines);
+  job.token_scale_step = product.scale_a.group_stride;
+  job.channel_scale_step = product.scale_w.group_stride;
+  job.totals_per_token = kTaskChannels;
+
+  for (int64_t channel = 0; channel < channels && product.k() > 0; channel += StreamJob::kChannels) {
+    for (int64_t i = 0; i < StreamJob::kChannels; ++i) {
+      const int64_t row = std::min(first_channel + channel + i, product.n() - 1);
+      job.rows[i] = codes_at(product.w, row, 0);
+      job.channel_scales[i] = &product.scale_w.at(row);
+      if (job.last_cells != nullptr) gather_cell(product.w, row, job.whole_cells, &last_cells[i * kCell]);
+    }
+    for (int64_t token = 0; token < product.m(); token += StreamJob::kTokens) {
+      job.tokens = static_cast<int>(std::min<int64_t>(StreamJob::kTokens, product.m() - token));
+      job.words = words + token * job.words_per_token;
+      job.totals = &totals[token * kTaskChannels + channel];
+      for (int i = 0; i < job.tokens && product.grouped(); ++i) job.token_scales[i] = &product.scale_a.at(token + i);
+      routines.stream(job);
+    }
+  }
+  const Epilogue epilogue(product, first_channel, channels);
+  for (int64_t token = 0; token < product.m(); ++token) epilogue.write(token, &totals[token * kTaskChannels]);
+}
+
+const char* declines(const Product& product, const Routines& /*routines*/) {
+  if (product.m() > kMostTokens) return "needs at most 32 tokens";
+  return product.w.col_stride != 1 ? "needs contiguous rows in w" : nullptr;
+}
+
+double cycles(const Product& product, const Routines& routines, Costs costs) {
+  const auto vectors = static_cast<double>(product.m() * routines.words_per_cell) / routines.lanes;
+  const auto passes = static_cast<double>(ceil_div(product.m(), StreamJob::kTokens));
+  const double scaling = product.grouped() ? 1.5 * static_cast<double>(product.m()) : 0;
+  const double cell = 1.25 * vectors * costs.multiply + passes * costs.widen + scaling;
+  const auto adding_lanes = static_cast<double>(product.m() * routines.lanes);
+  return static_cast<double>(product.n()) * (static_cast<double>(cells_of(product)) * cell + adding_lanes);
+}
+
+size_t workspace_bytes(const Product& product, const Routines& routines) {
+  return product.m() * words_per_token(product, routines) * sizeof(Word);
+}
+
+void run(const Product& product, const Routines& routines, double microseconds, Word* words) {
+  for (int64_t token = 0; token < product.m(); ++token) {
+    widen_row(routines, Operand::kTokens, product.a, token, 0, cells_of(product),
+              words + token * words_per_token(product, routines));
+  }
+  parallel_for(ceil_div(product.n(), kTaskChannels), microseconds,
+               [&](int64_t task) { multiply_channels(product, routines, words, task * kTaskChannels); });
+}
+
+}  // namespace
+
+const Method kStream{"stream", false, declines, cycles, workspace_bytes, run};
+
+}  // namespace gemm8::impl::cpu

@@ -1,0 +1,213 @@
+// The product for many tokens, and for any layout. It works on three scales:
+//   slab    as many tokens as the workspace holds, widened and transposed so that each lies in one lane
+//   block   a task's tokens and channels, whose totals stay in the second-level cache
+//   panel   a few channels over a part of K, widened into the first-level cache and used for all the block's tokens
+#include <algorithm>
+#include <numeric>
+
+#include "core/backend.hpp"
+#include "cpu/common/threads.hpp"
+#include "cpu/x86/methods.hpp"
+#include "cpu/x86/operands.hpp"
+
+namespace gemm8::impl::cpu {
+namespace {
+
+constexpr int64_t kSlabBytes = int64_t{16} << 20;
+constexpr int64_t kBlockTokens = 256;
+constexpr int64_t kResidentBytes = int64_t{384} << 10;  // of packed tokens, that the second-level cache can keep
+constexpr int64_t kMostLanes = 16;
+constexpr int64_t kMostPanelChannels = 12;
+constexpr double kPackedCodesPerMicrosecond = 8000;
+
+// Where the packed tokens lie in the workspace.
+struct Packing {
+  Packing(const Product& product, const Routines& routines)
+      : words_per_cell(int64_t{routines.words_per_cell + kPackedExtras} * routines.lanes),
+        words_per_vector(std::max<int64_t>(cells_of(product), 1) * words_per_cell) {
+    const int64_t most_vectors = std::max<int64_t>(kSlabBytes / (words_per_vector * int64_t{sizeof(Word)}), 1);
+    const int64_t vectors = ceil_div(product.m(), routines.lanes);
+    slab_vectors = std::min(vectors, round_up(ceil_div(vectors, ceil_div(vectors, most_vectors)), 2));
+  }
+
+  int64_t words_per_cell;
+  int64_t words_per_vector;
+  int64_t slab_vectors;
+};
+
+// One cell of one vector of tokens. Lanes past the last token hold zeros.
+void pack_cell(const Product& product, const Routines& routines, int64_t first_token, int64_t cell, Word* packed) {
+  const int64_t lanes = routines.lanes;
+  const int64_t depth = routines.words_per_cell;
+  const int64_t tokens = std::min(lanes, product.m() - first_token);
+  Word* const extras = packed + depth * lanes;
+  alignas(kCacheLine) std::array<Word, kMostLanes * kCell> rows;
+  std::fill(rows.begin() + tokens * depth, rows.begin() + lanes * depth, 0);
+  std::fill_n(extras, kPackedExtras * lanes, 0);
+  for (int64_t lane = 0; lane < tokens; ++lane) {
+    widen_row(routines, Operand::kTokens, product.a, first_token + lane, cell, 1, &rows[lane * depth]);
+    extras[kPackedScale * lanes + lane] = bit_cast<Word>(product.scale_a.at(first_token + lane, cell));
+    if (routines.offset_weights) {
+      const auto* codes = reinterpret_cast<const int8_t*>(&rows[lane * depth]);
+      extras[kPackedStart * lanes + lane] = -128 * std::accumulate(codes, codes + kCell, int16_t{0});
+    }
+  }
+  transpose(rows.data(), depth, lanes, depth, packed, lanes);
+}
+
+struct Range {
+  int64_t first;
+  int64_t count;
+};
+
+class Block {
+ public:
+  Block(const Product& product, const Routines& routines, const Word* packed, Range tokens, Range channels)
+      : product_(product),
+        routines_(routines),
+        packing_(product, routines),
+        packed_(packed),
+        tokens_(tokens),
+        channels_(channels),
+        vectors_(ceil_div(tokens.count, routines.lanes)),
+        totals_per_channel_((vectors_ | 1) * routines.lanes),  // odd, so that channels share no set of the cache
+        panel_cells_(kPanelDepth / routines.words_per_cell),
+        panels_across_(ceil_div(channels.count, routines.panel_channels)),
+        panels_deep_(ceil_div(cells_of(product), panel_cells_)) {}
+
+  void run() {
+    std::fill_n(totals_.begin(), kBlockChannels * totals_per_channel_, 0);
+    for (int64_t step = 0; step < panels_across_ * panels_deep_; ++step) {
+      const Panel current = panel(step);
+      widen(current);
+      multiply(current, panel(step + 1));
+    }
+    const Epilogue epilogue(product_, channels_.first, channels_.count);
+    for (int64_t token = 0; token < tokens_.count; token += 8) {
+      alignas(kCacheLine) std::array<Word, 8 * kBlockChannels> rows;
+      transpose(&totals_[token], totals_per_channel_, round_up(channels_.count, 8), 8, rows.data(), kBlockChannels);
+      for (int64_t i = 0; i < std::min<int64_t>(8, tokens_.count - token); ++i) {
+        epilogue.write(tokens_.first + token + i, &rows[i * kBlockChannels]);
+      }
+    }
+  }
+
+ private:
+  struct Panel {
+    Range channels;
+    Range cells;
+  };
+
+  // While the tokens stay in cache, the weight is read along its rows, as memory likes. Else each part of K serves
+  // all the block's channels before the next is fetched. The step after the last is the next block's first.
+  Panel panel(int64_t step) const {
+    const bool along_rows = vectors_ * packing_.words_per_vector * int64_t{sizeof(Word)} <= kResidentBytes ||
+                            step == panels_across_ * panels_deep_;
+    const int64_t channel =
+        channels_.first + (along_rows ? step / panels_deep_ : step % panels_across_) * routines_.panel_channels;
+    const int64_t cell = (along_rows ? step % panels_deep_ : step / panels_across_) * panel_cells_;
+    return {{channel, std::min<int64_t>(routines_.panel_channels, product_.n() - channel)},
+            {cell, std::min(panel_cells_, cells_of(product_) - cell)}};
+  }
+
+  // Past the last channel, that one is repeated.
+  void widen(const Panel& panel) {
+    for (int64_t i = 0; i < routines_.panel_channels; ++i) {
+      const int64_t row = panel.channels.first + std::min(i, panel.channels.count - 1);
+      widen_row(routines_, Operand::kWeights, product_.w, row, panel.cells.first, panel.cells.count,
+                &panel_words_[i * kPanelStride]);
+      for (int64_t cell = 0; cell < panel.cells.count && product_.grouped(); ++cell) {
+        panel_scales_[i * kMostPanelCells + cell] = product_.scale_w.at(row, panel.cells.first + cell);
+      }
+    }
+  }
+
+  void multiply(const Panel& panel, const Panel& next) {
+    TileJob job{};
+    job.panel = panel_words_.data();
+    job.panel_scales = product_.grouped() ? panel_scales_.data() : nullptr;
+    job.cells = static_cast<int>(panel.cells.count);
+    job.words_per_vector = packing_.words_per_vector;
+    job.totals_per_channel = totals_per_channel_;
+    job.next_stride = product_.w.row_stride;
+    // The jobs share the prefetching of the next panel's rows.
+    const int64_t next_rows = product_.w.col_stride == 1 ? next.channels.count : 0;
+    const int64_t share = ceil_div(routines_.panel_channels, ceil_div(vectors_, 2));
+    for (int64_t vector = 0, row = 0; vector < vectors_; vector += 2, row += share) {
+      job.vectors = static_cast<int>(std::min<int64_t>(2, vectors_ - vector));
+      job.packed = packed_ + vector * packing_.words_per_vector + panel.cells.first * packing_.words_per_cell;
+      job.totals = &totals_[(panel.channels.first - channels_.first) * totals_per_channel_ + vector * routines_.lanes];
+      job.next_rows = static_cast<int>(std::min(share, next_rows - row));
+      if (job.next_rows > 0) job.next_codes = codes_at(product_.w, next.channels.first + row, next.cells.first * kCell);
+      routines_.tile(job);
+    }
+  }
+
+  const Product& product_;
+  const Routines& routines_;
+  Packing packing_;
+  const Word* packed_;
+  Range tokens_;
+  Range channels_;
+  int64_t vectors_;
+  int64_t totals_per_channel_;
+  int64_t panel_cells_;
+  int64_t panels_across_;
+  int64_t panels_deep_;
+  alignas(kCacheLine) std::array<Word, kMostPanelChannels * kPanelStride> panel_words_;
+  alignas(kCacheLine) std::array<Word, kBlockChannels*(kBlockTokens + kMostLanes)> totals_;
+  std::array<float, kMostPanelChannels * kMostPanelCells> panel_scales_;
+};
+
+void multiply_slab(const Product& product, const Routines& routines, Range slab, double microseconds, Word* packed) {
+  const Packing packing(product, routines);
+  const int64_t cells = cells_of(product);
+  parallel_for(ceil_div(slab.count, routines.lanes) * cells,
+               static_cast<double>(slab.count * product.k()) / kPackedCodesPerMicrosecond, [&](int64_t task) {
+                 pack_cell(product, routines, slab.first + task / cells * routines.lanes, task % cells,
+                           packed + task * packing.words_per_cell);
+               });
+
+  const int64_t height = round_up(ceil_div(slab.count, ceil_div(slab.count, kBlockTokens)), 2 * routines.lanes);
+  const int64_t blocks_down = ceil_div(slab.count, height);
+  // Narrow blocks keep many threads busy on a small product.
+  const bool is_small = blocks_down * ceil_div(product.n(), kBlockChannels) < 4 * int64_t{cpu_threads()};
+  const int64_t width = is_small ? 2 * kMostPanelChannels : kBlockChannels;
+  const int64_t blocks_across = ceil_div(product.n(), width);
+  parallel_for(blocks_down * blocks_across, microseconds, [&](int64_t task) {
+    const int64_t token = task / blocks_across * height;
+    const int64_t channel = task % blocks_across * width;
+    Block(product, routines, packed + token / routines.lanes * packing.words_per_vector,
+          {slab.first + token, std::min(height, slab.count - token)}, {channel, std::min(width, product.n() - channel)})
+        .run();
+  });
+}
+
+const char* declines(const Product& /*product*/, const Routines& /*routines*/) { return nullptr; }
+
+double cycles(const Product& product, const Routines& routines, Costs costs) {
+  const auto vectors = static_cast<double>(ceil_div(product.m(), routines.lanes));
+  const auto passes = static_cast<double>(ceil_div(product.m(), kBlockTokens));
+  const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.grouped() ? 1.5 : 0));
+  const double storing = static_cast<double>(routines.words_per_cell) / routines.lanes;
+  return static_cast<double>(product.n() * cells_of(product)) * (multiplying + passes * (costs.widen + storing)) +
+         static_cast<double>(product.m() * product.n());
+}
+
+size_t workspace_bytes(const Product& product, const Routines& routines) {
+  const Packing packing(product, routines);
+  return packing.slab_vectors * packing.words_per_vector * sizeof(Word);
+}
+
+void run(const Product& product, const Routines& routines, double microseconds, Word* packed) {
+  const int64_t slab_tokens = Packing(product, routines).slab_vectors * routines.lanes;
+  for (int64_t token = 0; token < product.m(); token += slab_tokens) {
+    multiply_slab(product, routines, {token, std::min(slab_tokens, product.m() - token)}, microseconds, packed);
+  }
+}
+
+}  // namespace
+
+const Method kTiled{"tiled", true, declines, cycles, workspace_bytes, run};
+
+}  // namespace gemm8::impl::cpu
