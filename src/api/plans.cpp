@@ -55,7 +55,6 @@ gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_
       call.choose();  // there is nothing to tune, but a bad name is still refused
     } else if (!call.is_empty() && call.product().k() > 0) {
       const Device& device = call.device();
-      const DeviceGuard guard(device);
       result = tune(call.product(), device.backend, device.hardware, args->queue.stream,
                     budget > 0 ? budget : kDefaultBudgetSeconds, *plan);
     }

@@ -97,7 +97,6 @@ void ProductCall::run() {
   const Choice choice = choose();
   if (is_empty()) return;
   std::byte* workspace = operands_.workspace(args_.queue, offset_ + choice.workspace_bytes);
-  const DeviceGuard guard(device_);
   if (quantization_) {
     product_.a.data = quantization_->codes.data = workspace;
     if (quantization_->dynamic) {

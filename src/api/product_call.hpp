@@ -1,4 +1,5 @@
 // The arguments of a product, checked. For gemm8_linear that is two problems, with the workspace between them.
+// The call's device is current for as long as the object lives.
 #pragma once
 
 #include <optional>
@@ -40,7 +41,8 @@ class ProductCall {
   size_t scales_offset_ = 0;
   size_t scratch_offset_ = 0;
   size_t offset_ = 0;
-  Device device_;  // last: it is known only when `read` has filled in the rest
+  Device device_;  // after the rest, which `read` fills in on its way to the device
+  DeviceGuard guard_{device_};
 };
 
 }  // namespace gemm8::impl

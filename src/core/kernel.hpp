@@ -51,7 +51,7 @@ class Kernel {
   // In microseconds. Infinity keeps a kernel from being the default: only a plan or its name selects it.
   virtual double estimate(const Product& product, const Hardware& hardware) const = 0;
 
-  // Whether `declines` may load another library. Only a plan, a name, the tuner or a listing then asks the kernel.
+  // Whether `declines` may load another library, and ask it about the current device. The default choice skips these.
   virtual bool is_external() const { return false; }
 
   virtual size_t workspace_bytes(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }

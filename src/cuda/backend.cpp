@@ -8,6 +8,7 @@
 
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
+#include "cuda/cublaslt/kernel.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl {
@@ -100,6 +101,7 @@ class CudaBackend final : public Backend {
   CudaBackend() {
     // sm90::add_kernels(table_);
     gpu::add_general_kernel(table_);
+    cublaslt::add_kernel(table_);
   }
 
   int device_count() const override { return static_cast<int>(devices().size()); }
