@@ -59,6 +59,11 @@ if(NOT SKBUILD) # a wheel cannot hold the links
   set_target_properties(gemm8 PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 endif()
 
+include(cmake/install.cmake)
+
+if(GEMM8_CLI)
+  add_subdirectory(cli)
+endif()
 if(GEMM8_PYTHON)
   add_subdirectory(python)
 endif()

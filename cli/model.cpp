@@ -1,0 +1,87 @@
+#include "model.hpp"
+
+#include <filesystem>
+#include <fstream>
+#include <gemm8/gemm8.hpp>
+#include <nlohmann/json.hpp>
+
+namespace gemm8::cli {
+namespace {
+
+class Config {
+ public:
+  explicit Config(const std::filesystem::path& path)
+      : path_(std::filesystem::is_directory(path) ? path / "config.json" : path) {
+    if (!std::filesystem::is_regular_file(path_)) refuse("is not a file: expected a model's config.json");
+    try {
+      fields_ = nlohmann::json::parse(std::ifstream(path_));
+    } catch (const nlohmann::json::exception& error) {
+      refuse(std::string("is not JSON: ") + error.what());
+    }
+    if (has("text_config"))
+      fields_ = nlohmann::json(std::move(fields_["text_config"]));  // a multimodal model's language part
+  }
+
+  bool has(const char* name) const { return fields_.contains(name) && !fields_[name].is_null(); }
+
+  // Without a fallback the field must be there.
+  int64_t size(const char* name, int64_t fallback = 0) const {
+    if (!has(name) && fallback > 0) return fallback;
+    if (!has(name) || !fields_[name].is_number_integer() || fields_[name] < 1 || fields_[name] > 1 << 24) {
+      const bool shown = has(name) && fields_[name].is_primitive();
+      refuse(std::string("has ") + (shown ? fields_[name].dump() : "no number") + " for \"" + name +
+             "\": expected a whole number from 1 to 2^24; for other kinds of model, give shapes as MxNxK");
+    }
+    return fields_[name];
+  }
+
+  int64_t share(int64_t total, const char* what, int64_t ranks) const {
+    if (total % ranks == 0) return total / ranks;
+    refuse("has " + std::to_string(total) + " " + what + ": expected a multiple of --ranks, " + std::to_string(ranks));
+  }
+
+  [[noreturn]] void refuse(const std::string& fault) const {
+    throw Error(GEMM8_BAD_VALUE, path_.string() + " " + fault);
+  }
+
+ private:
+  std::filesystem::path path_;
+  nlohmann::json fields_;
+};
+
+std::set<WeightShape> gpt2_projections(const Config& config, int64_t ranks) {
+  const int64_t width = config.size("n_embd");
+  const int64_t heads = config.size("n_head");
+  const int64_t attention = config.share(heads, "attention heads", ranks) * (width / heads);
+  const int64_t inner = config.share(config.size("n_inner", 4 * width), "inner channels", ranks);
+  return {{3 * attention, width}, {width, attention}, {inner, width}, {width, inner}};
+}
+
+}  // namespace
+
+std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, bool fused) {
+  const Config config(path);
+  if (config.has("n_embd")) return gpt2_projections(config, ranks);
+  if (config.has("kv_lora_rank"))
+    config.refuse("describes latent attention, whose shapes vary by engine: give them as MxNxK");
+
+  const int64_t width = config.size("hidden_size");
+  const int64_t heads = config.size("num_attention_heads");
+  const int64_t head_size = config.size("head_dim", width / heads);
+  const int64_t key_heads = config.size("num_key_value_heads", heads);
+  const int64_t queries = config.share(heads, "attention heads", ranks) * head_size;
+  // With fewer key heads than ranks, each rank has a copy of one.
+  const int64_t keys = config.share(std::max(key_heads, ranks), "key-value heads", ranks) * head_size;
+
+  std::set<WeightShape> shapes{{width, queries}, {fused ? queries + 2 * keys : queries, width}};
+  if (!fused) shapes.insert({keys, width});
+  const auto add_mlp = [&](const char* field) {
+    const int64_t inner = config.share(config.size(field), "inner channels", ranks);
+    shapes.insert({{fused ? 2 * inner : inner, width}, {width, inner}});
+  };
+  add_mlp("intermediate_size");
+  if (config.has("moe_intermediate_size")) add_mlp("moe_intermediate_size");
+  return shapes;
+}
+
+}  // namespace gemm8::cli

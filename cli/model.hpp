@@ -1,0 +1,21 @@
+// The shapes of a transformer's projections, from its Hugging Face config.json.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+
+namespace gemm8::cli {
+
+struct WeightShape {
+  int64_t n;
+  int64_t k;
+
+  auto operator<=>(const WeightShape&) const = default;
+};
+
+// Those of one rank under tensor parallelism. `fused` joins q, k and v, and gate and up, as serving engines do.
+// `path` is the file, or its folder.
+std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, bool fused);
+
+}  // namespace gemm8::cli

@@ -1,0 +1,48 @@
+// A product as the command line describes it.
+#pragma once
+
+#include <gemm8/gemm8.hpp>
+#include <map>
+#include <optional>
+
+namespace gemm8::cli {
+
+struct Granularities {
+  Cell a;
+  Cell w;
+};
+
+inline const std::map<std::string, gemm8_type> kInputs{{"fp8", GEMM8_FLOAT8_E4M3}, {"int8", GEMM8_INT8}};
+inline const std::map<std::string, gemm8_type> kOutputs{{"bf16", GEMM8_BFLOAT16},   {"fp16", GEMM8_FLOAT16},
+                                                        {"fp32", GEMM8_FLOAT32},    {"bfloat16", GEMM8_BFLOAT16},
+                                                        {"float16", GEMM8_FLOAT16}, {"float32", GEMM8_FLOAT32}};
+inline const std::map<std::string, Granularities> kScales{{"tensor", {kTensor, kTensor}},
+                                                          {"token", {kRow, kTensor}},
+                                                          {"channel", {kTensor, kRow}},
+                                                          {"token-channel", {kRow, kRow}},
+                                                          {"block", {kGroup, kBlock}}};
+
+struct Problem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  std::string input = "fp8";
+  std::string output = "bf16";
+  std::string scales = "token-channel";
+  bool bias = false;
+  bool fast_accum = false;
+  bool constant_weight = false;
+  bool batch_invariant = false;
+  std::string kernel;  // empty: the library chooses
+  std::string plan_path;
+
+  // Row-major tensors with null pointers, which is enough for a query or the tuner. It points into `kernel`.
+  ProductArgs args(gemm8_device device) const;
+
+  std::optional<Plan> load_plan() const;
+
+  std::string shape() const;    // 16 x 4096 x 4096
+  std::string summary() const;  // fp8 to bf16, token-channel scales, bias
+};
+
+}  // namespace gemm8::cli
