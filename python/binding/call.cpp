@@ -40,6 +40,17 @@ std::optional<std::string_view> characters(const TVMFFIAny& value, int small_typ
   return std::string_view(array->data, array->size);
 }
 
+// Without the native backtrace, which takes milliseconds and tells Python's caller nothing.
+void set_exception(std::string_view kind, std::string_view message) {
+  const TVMFFIByteArray kind_bytes{kind.data(), kind.size()};
+  const TVMFFIByteArray message_bytes{message.data(), message.size()};
+  const TVMFFIByteArray backtrace{"", 0};
+  TVMFFIObjectHandle error = nullptr;
+  if (TVMFFIErrorCreate(&kind_bytes, &message_bytes, &backtrace, &error) != 0) return;
+  TVMFFIErrorSetRaised(error);
+  TVMFFIObjectDecRef(error);
+}
+
 }  // namespace
 
 Argument Call::next(const char* name) {
@@ -154,11 +165,11 @@ int guard(Call call, void (*body)(Call&)) noexcept {
     call.answer(request.position);
     return 0;
   } catch (const Refusal& refusal) {
-    if (refusal.kind != nullptr) TVMFFIErrorSetRaisedFromCStr(refusal.kind, refusal.message.c_str());
+    if (refusal.kind != nullptr) set_exception(refusal.kind, refusal.message);
   } catch (const std::bad_alloc&) {
-    TVMFFIErrorSetRaisedFromCStr("MemoryError", "out of host memory");
+    set_exception("MemoryError", "out of host memory");
   } catch (const std::exception& error) {
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    set_exception("RuntimeError", error.what());
   }
   return -1;
 }

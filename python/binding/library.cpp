@@ -17,7 +17,7 @@ SharedPlan* read_plan(Call& call) { return static_cast<SharedPlan*>(call.next("p
 void plan_create(Call& call) {
   gemm8_plan* plan = nullptr;
   call.check(gemm8_plan_create(&plan));
-  call.answer(reinterpret_cast<intptr_t>(new SharedPlan(plan, [](gemm8_plan* last) { gemm8_plan_destroy(last); })));
+  call.answer(reinterpret_cast<intptr_t>(new SharedPlan(plan, gemm8_plan_destroy)));
 }
 
 void plan_release(Call& call) { delete read_plan(call); }

@@ -2,7 +2,7 @@
 
 import sys
 
-from ._frameworks import BY_PACKAGE, UNKNOWN, Array, Framework, framework_of
+from ._frameworks import UNKNOWN, Array, Framework, framework_of
 
 
 def _by_kind(operator: str, argument: str, first: Array, out: Array) -> tuple[Framework, Array]:
@@ -26,8 +26,6 @@ else:
     from torch.compiler import is_dynamo_compiling
 
     from ._torch import EAGER, PLAIN_TYPES, TRACED
-
-    BY_PACKAGE["torch"] = EAGER
 
     def dispatch(operator: str, argument: str, first: Array, out: Array) -> tuple[Framework, Array]:
         """The framework of the first array, else that of ``out``; and that array, whose device results share."""

@@ -63,7 +63,7 @@ class Framework:
         memory = ctypes.create_string_buffer(size)
         return memory, ctypes.addressof(memory)
 
-    def export(self, array: Array, stream: int, written: bool) -> object:
+    def export(self, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
         """The array as the binding takes it, ready to be used on ``stream``."""
         if hasattr(array, "__dlpack_c_exchange_api__"):
             return tvm_ffi.from_dlpack(array)
@@ -98,6 +98,9 @@ class Framework:
         owner = framework_of(original)
         if owner is UNKNOWN:
             raise ValueError(f"{operator}: the leading dimensions of {name} have no single stride: make it contiguous")
+        layout = _export(operator, name, original, self.stream(like), written)
+        if written and any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides, strict=True)):
+            raise ValueError(f"{operator}: {name} has strides {list(layout.strides)}: expected no shared elements")
         copy = owner.contiguous(original)
         answer = self.run(operator, like, *arguments[:position], copy, *arguments[position + 1 :])
         if written and answer is None:
@@ -105,7 +108,7 @@ class Framework:
         return answer
 
 
-def _export(operator: str, name: str, array: Array, stream: int, written: bool) -> object:
+def _export(operator: str, name: str, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
     try:
         return framework_of(array).export(array, stream, written)
     except (BufferError, RuntimeError, TypeError) as error:
@@ -126,7 +129,7 @@ class _NumPy(Framework):
         memory = self.empty(like, (size,), "int8")
         return memory, memory.ctypes.data
 
-    def export(self, array: Array, stream: int, written: bool) -> object:
+    def export(self, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
         if not written and not array.flags.writeable:  # before 2.1, NumPy exports no read-only array
             interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
             array = sys.modules["numpy"].asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ._frameworks import CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
+from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
 from ._native import FUNCTIONS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class _Eager(Framework):
+class _Torch(Framework):
     name = "PyTorch"
     types: Mapping[str, DType] = {name: getattr(torch, name) for name in FLOATS + CODES}
     default_type = torch.bfloat16
@@ -34,19 +34,23 @@ class _Eager(Framework):
         memory = like.new_empty(size, dtype=torch.int8)
         return memory, memory.data_ptr()
 
+
+class _Eager(_Torch):
+    """tvm-ffi finds PyTorch's stream and allocator by itself."""
+
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         try:
             answer = FUNCTIONS[operator](*arguments)
-        except (BufferError, RuntimeError, MemoryError):
-            pass  # the general path takes more arrays, names one that it cannot take, and raises PyTorch's own errors
+        except (BufferError, RuntimeError, MemoryError) as error:
+            if str(error).startswith(f"{operator}: "):
+                raise
         else:
-            if answer is None or isinstance(answer, str):
-                return answer
-            return self.run_on_copy(operator, like, arguments, answer)
+            return self.run_on_copy(operator, like, arguments, answer) if type(answer) is int else answer
+        # Nothing has run. The general path takes more arrays, names one that it cannot, and raises PyTorch's errors.
         return super().run(operator, like, *arguments)
 
 
-class _Traced(_Eager):
+class _Traced(_Torch):
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         if operator == "candidates":
             return EAGER.run(operator, like, *arguments)
@@ -54,6 +58,7 @@ class _Traced(_Eager):
 
 
 EAGER, TRACED = _Eager(), _Traced()
+BY_PACKAGE["torch"] = _Torch()
 TYPE_NAMES.update({dtype: name for name, dtype in EAGER.types.items()})
 
 

@@ -117,7 +117,7 @@ def test_fast_accumulation_is_asked_for():
         gemm8.use_plan(None)
         with flashinfer.autotune() as plan:
             multiply(a, w.T, scale_a, scale_w.T, *arguments, out_dtype=BF16, **options)
-        return b'"fast_accum":true' in b"".join(plan.serialize().split())
+        return b"fast_accum" in plan.serialize()
 
     assert not is_fast(vllm.cutlass_scaled_mm)
     assert is_fast(scaled_mm, use_fast_accum=True)

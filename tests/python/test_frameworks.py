@@ -17,7 +17,13 @@ class Foreign:
     """An array of a library that gemm8 does not know."""
 
     def __init__(self, array):
-        self.shape, self.__dlpack__, self.__dlpack_device__ = array.shape, array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 @pytest.fixture

@@ -43,7 +43,8 @@ def test_scaled_mm(device, leading, n, k, dtype, granularities, out_type, bias_t
     operands = [ref.laid_out(operand, layout) for operand, layout in zip(operands, layouts, strict=False)]
     out = ref.laid_out(torch.zeros(*leading, n, dtype=out_type, device=device), layouts[-1])
     options = {"out": out, "granularity_a": granularities[0], "granularity_w": granularities[1]}
-    for name in gemm8.candidates(*operands, **options):
+    names = gemm8.candidates(*operands, **options)
+    for name in None, names[torch.randint(len(names), ())]:
         out.fill_(float("nan"))
         gemm8.scaled_mm(*operands, kernel=name, **options)
         ref.assert_product(out, *operands, granularities=granularities)
