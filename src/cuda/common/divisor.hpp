@@ -13,7 +13,7 @@ struct Place {
 
 class Divisor {
  public:
-  explicit Divisor(int64_t value) : inverse_(UINT64_MAX / value), value_(static_cast<int>(value)) {}
+  explicit Divisor(int64_t value = 1) : inverse_(UINT64_MAX / value), value_(static_cast<int>(value)) {}
 
   GEMM8_HOST_DEVICE int value() const { return value_; }
 

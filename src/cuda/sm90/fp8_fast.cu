@@ -1,0 +1,13 @@
+// The kernels for FP8 under fast_accum.
+#include "cuda/sm90/families.cuh"
+
+namespace gemm8::impl::sm90 {
+
+void add_fp8_fast(std::vector<Instance>& list) {
+  using Fast = Instances<Type::kFp8, Sums::kDirect>;
+  Fast::decode<64, 16, 32, 64, 128>(list);
+  Fast::decode<128, 16, 32, 64, 128>(list);
+  Fast::tile<64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
+}
+
+}  // namespace gemm8::impl::sm90

@@ -1,0 +1,88 @@
+// The table's rows for Hopper: each compiled kernel, with each way of forming clusters that is worth having.
+#include "cuda/sm90/kernels.hpp"
+
+#include "core/error.hpp"
+#include "cuda/common/repack.hpp"
+#include "cuda/sm90/cost.hpp"
+#include "cuda/sm90/parameters.hpp"
+
+namespace gemm8::impl::sm90 {
+namespace {
+
+// As in sm90.decode.fp8.64x16.split4: wgmma's rows by its columns, then the cluster.
+std::string name_of(const Variant& variant) {
+  const Shape& shape = variant.shape;
+  const bool integer = shape.format == Type::kInt8;
+  const char* sums = shape.sums == Sums::kGrouped ? "-block" : shape.sums == Sums::kDirect && !integer ? "-fast" : "";
+  const char* multicast = variant.multicast == Multicast::kNone     ? ""
+                          : variant.multicast == Multicast::kWeight ? ".share-w"
+                                                                    : ".share-a";
+  return concat("sm90.", shape.swapped() ? "decode." : "tile.", integer ? "int8" : "fp8", sums, ".", shape.height(), "x",
+                shape.width, variant.split > 1 ? concat(".split", variant.split) : "", multicast);
+}
+
+class Row final : public gpu::AlignedKernel {
+ public:
+  Row(const Instance& instance, const Variant& variant)
+      : AlignedKernel(name_of(variant)), instance_(instance), variant_(variant) {}
+
+ private:
+  const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
+    const Shape& shape = variant_.shape;
+    if (hardware.capability != 90) return "needs compute capability 9.0";
+    if (product.w.type != shape.format) return "is for the other 8-bit format";
+    if (product.grouped() != (shape.sums == Sums::kGrouped)) {
+      return product.grouped() ? "takes tensor and row scales only" : "is for group and block scales";
+    }
+    if (shape.format == Type::kFp8 && shape.sums == Sums::kDirect && !product.fast_accum) return "needs fast_accum";
+    const Granularity weight = product.scale_w.granularity;
+    if (shape.scale_span() > 1 && product.grouped() && (weight == Granularity::kRow || weight == Granularity::kGroup)) {
+      return "needs block or tensor scales on the weight";
+    }
+    if (variant_.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";
+    if (variant_.split > ceil_div(product.k(), kStageDepth)) return "K is too short for its split";
+    if (hardware.clusters[variant_.split * (variant_.multicast == Multicast::kNone ? 1 : 2)] == 0) {
+      return "its cluster does not fit this device";
+    }
+    if (ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels()) > (1 << 27)) return "too many tiles";
+    return nullptr;
+  }
+
+  double estimate_aligned(const Product& product, const Hardware& hardware) const override {
+    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware);
+  }
+
+  void launch_aligned(const Product& product, const Context& context) const override {
+    sm90::launch(instance_, schedule_for(variant_, product, context.hardware), product, context);
+  }
+
+  Instance instance_;
+  Variant variant_;
+};
+
+}  // namespace
+
+std::vector<Instance> all_instances() {
+  std::vector<Instance> instances;
+  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped}) add(instances);
+  return instances;
+}
+
+void add_kernels(KernelTable& table) {
+  for (const Instance& instance : all_instances()) {
+    const Shape& shape = instance.shape;
+    const auto add = [&](Multicast multicast, std::initializer_list<int> splits) {
+      for (const int split : splits) table.push_back(std::make_unique<Row>(instance, Variant{shape, split, multicast}));
+    };
+    if (shape.swapped()) {
+      add(Multicast::kNone, {1, 2, 3, 4, 6, 8});
+      if (shape.width >= 64) add(Multicast::kActivation, {1, 2});
+    } else {
+      add(Multicast::kNone, {1, 2, 3});
+      add(Multicast::kActivation, {1});
+      add(Multicast::kWeight, {1, 2});
+    }
+  }
+}
+
+}  // namespace gemm8::impl::sm90

@@ -1,0 +1,194 @@
+// The consumers' main loop: multiplies a tile's stages as they land.
+#pragma once
+
+#include "cuda/sm90/block.cuh"
+#include "cuda/sm90/wgmma.cuh"
+
+namespace gemm8::impl::sm90 {
+
+template <Shape kShape>
+using Partial = std::conditional_t<kShape.format == Type::kInt8, int32_t, float>;
+
+template <Shape kShape>
+using Total = std::conditional_t<kShape.sums == Sums::kDirect, Partial<kShape>, float>;
+
+template <Shape kShape>
+using Totals = Total<kShape>[kShape.width / 2];
+
+// A total's result. Group scales have been applied by now.
+template <Shape kShape>
+__device__ __forceinline__ float result_of(Total<kShape> total, float token_scale, float channel_scale, float bias) {
+  if constexpr (kShape.sums == Sums::kGrouped) return __fadd_rn(total, bias);
+  return scaled_sum(static_cast<float>(total), token_scale, channel_scale, bias);
+}
+
+template <Shape kShape>
+class Multiplier {
+ public:
+  __device__ __forceinline__ explicit Multiplier(const Block<kShape>& block) : block_(block), p_(block.p) {
+    const uint32_t weight = block.ring() % (1U << 18) / 16;  // the higher bits are the block's rank in its cluster
+    const uint32_t activation = weight + p_.layout.activation / 16;
+    rows_ = (kShape.swapped() ? weight : activation) + block.warp / 4 * (64 * kStageDepth / 16);
+    cols_ = kShape.swapped() ? activation : weight;
+    // Lane i signals block i of the pair.
+    empty_ = in_block(block.empty(0), block.rank_of(block.split_rank, lane() & (p_.schedule.pair() - 1)));
+    if (ordered() && block.warp >= 4) pass_turn();
+  }
+
+  // `meanwhile(step)` runs while the tensor cores work, and only for direct sums.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply(Totals<kShape>& totals, Meanwhile meanwhile) {
+    const int depth = block_.depth.count;
+    if constexpr (kShape.sums == Sums::kDirect) {
+      int previous = 0;
+      const bool eager = p_.schedule.flags & kEager;
+#pragma unroll 1
+      for (int step = 0; step < depth; ++step) {
+        const int stage = next_stage();
+        start(totals, stage, 0, step > 0);
+        meanwhile(step);
+        if (eager) {
+          wait_for_wgmma<0>();
+          release(stage);
+        } else {
+          wait_for_wgmma<1>();
+          if (step > 0) release(previous);
+        }
+        previous = stage;
+      }
+      wait_for_wgmma<0>();
+      if (!eager) release(previous);
+      claim(totals);
+    } else {
+#pragma unroll
+      for (float& total : totals) total = 0;
+      int step = 0;
+      if constexpr (kShape.width <= 32) {
+        if (p_.schedule.flags & kPairs) {
+#pragma unroll 1
+          for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
+        }
+      }
+#pragma unroll 1
+      for (; step < depth; ++step) promote_stage(totals);
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {
+    if (ordered() && block_.warp < 4) take_turn();
+  }
+
+ private:
+  // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
+  static constexpr int kPieces = kShape.width > 192 ? 2 : 1;
+  static constexpr int kPieceWidth = kShape.width / kPieces;
+  using Partials = Partial<kShape>[kPieceWidth / 2];
+
+  // A stage's group scales for this thread. The decode family has too many column scales to keep in registers.
+  struct StageScales {
+    static constexpr int kKept = kShape.swapped() ? 1 : kShape.width / kShape.scale_span();
+    float rows[2];
+    float kept[kKept];
+    const float* cols;
+
+    __device__ __forceinline__ float col(int column) const {
+      return kShape.swapped() ? cols[column] : kept[column / kShape.scale_span()];
+    }
+  };
+
+  __device__ __forceinline__ bool ordered() const { return !kShape.swapped() && (p_.schedule.flags & kOrdered); }
+  __device__ __forceinline__ void take_turn() const { sync_named(2 + block_.warp / 4, 256); }
+  __device__ __forceinline__ void pass_turn() const { arrive_named(3 - block_.warp / 4, 256); }
+
+  __device__ __forceinline__ int next_stage() {
+    const int stage = cursor_.stage;
+    wait_for_phase(block_.full(stage), cursor_.parity);
+    cursor_.advance(p_.schedule.stages);
+    return stage;
+  }
+
+  __device__ __forceinline__ void release(int stage) const {
+    if constexpr (kShape.sums == Sums::kGrouped) __syncwarp();  // every lane has read its scales
+    if (lane() < p_.schedule.pair()) arrive_in_cluster(empty_ + 8 * stage);
+  }
+
+  template <class Sums>
+  __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add) const {
+    const uint32_t offset = stage * (p_.layout.stage_bytes >> 4);
+    if (ordered()) take_turn();
+    start_wgmma(sums, rows_ + offset, cols_ + offset + first_col * (kStageDepth / 16), add);
+    if (ordered()) pass_turn();
+  }
+
+  __device__ __forceinline__ StageScales read_scales(int stage) const {
+    StageScales scales{};
+    if constexpr (kShape.sums == Sums::kGrouped) {
+      const float* staged = block_.stage_scales(stage);
+      scales.rows[0] = staged[16 * block_.warp + lane() / 4];
+      scales.rows[1] = staged[16 * block_.warp + lane() / 4 + 8];
+      scales.cols = staged + kShape.height() + 2 * (lane() % 4);
+      if constexpr (!kShape.swapped()) {
+#pragma unroll
+        for (int i = 0; i < StageScales::kKept; ++i) scales.kept[i] = staged[kShape.height() + i];
+      }
+    }
+    return scales;
+  }
+
+  // Adds finished partial sums to the totals. The stage is released as early as its scales allow.
+  __device__ __forceinline__ void promote(Totals<kShape>& totals, Partials& partials, const StageScales& scales, int stage,
+                                          int piece) const {
+    constexpr bool kReadsStage = kShape.sums == Sums::kGrouped && kShape.swapped();
+    if (!kReadsStage && piece == kPieces - 1) release(stage);
+    claim(partials);
+#pragma unroll
+    for (int i = 0; i < kPieceWidth / 2; ++i) {
+      const int index = piece * kPieceWidth / 2 + i;
+      const auto partial = static_cast<float>(partials[i]);
+      if constexpr (kShape.sums == Sums::kGrouped) {
+        totals[index] = scaled_sum(partial, scales.rows[i / 2 % 2], scales.col(8 * (index / 4) + i % 2), totals[index]);
+      } else {
+        totals[index] += partial;
+      }
+    }
+    if (kReadsStage) release(stage);
+  }
+
+  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals) {
+    const int stage = next_stage();
+    StageScales scales;
+#pragma unroll
+    for (int piece = 0; piece < kPieces; ++piece) {
+      Partials partials;
+      start(partials, stage, piece * kPieceWidth, false);
+      if (piece == 0) scales = read_scales(stage);
+      wait_for_wgmma<0>();
+      promote(totals, partials, scales, stage, piece);
+      claim(totals);
+    }
+  }
+
+  // A narrow wgmma is mostly latency, which two at once halve.
+  __device__ __forceinline__ void promote_two_stages(Totals<kShape>& totals) {
+    Partials first, second;
+    const int first_stage = next_stage();
+    const int second_stage = next_stage();
+    start(first, first_stage, 0, false);
+    start(second, second_stage, 0, false);
+    const StageScales first_scales = read_scales(first_stage);
+    const StageScales second_scales = read_scales(second_stage);
+    wait_for_wgmma<1>();
+    promote(totals, first, first_scales, first_stage, 0);
+    wait_for_wgmma<0>();
+    promote(totals, second, second_scales, second_stage, 0);
+  }
+
+  const Block<kShape>& block_;
+  const Parameters& p_;
+  Cursor cursor_;
+  uint32_t rows_;  // where this warpgroup's operands lie in stage 0, as wgmma's descriptors count
+  uint32_t cols_;
+  uint32_t empty_;
+};
+
+}  // namespace gemm8::impl::sm90

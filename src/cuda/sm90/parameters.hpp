@@ -1,0 +1,47 @@
+// What the host hands to a Hopper kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include <vector>
+
+#include "core/kernel.hpp"
+#include "cuda/sm90/schedule.hpp"
+
+namespace gemm8::impl::sm90 {
+
+struct Parameters {
+  CUtensorMap activation;
+  CUtensorMap weight;
+  CUtensorMap slab;       // of the result, with `stores_by_tma`
+  CUtensorMap last_slab;  // the same, for what a tile's width leaves over
+  Schedule schedule;
+  Layout layout;
+  TileOrder order;
+  Shares depth_shares;  // of K's stages, among the blocks of a split
+  Shares token_shares;  // of a tile's results
+  bool stores_by_tma;
+  bool stores_quads;  // four channels of a token can be written at once
+  uint64_t weight_policy;
+  uint64_t prefetch_policy;
+  uint64_t activation_policy;
+  uint64_t store_policy;
+  Product product;
+};
+
+struct Instance {
+  Shape shape;
+  void (*kernel)(Parameters);
+};
+
+// Each of these is compiled in a file of its own.
+void add_fp8(std::vector<Instance>& list);
+void add_fp8_fast(std::vector<Instance>& list);
+void add_int8(std::vector<Instance>& list);
+void add_grouped(std::vector<Instance>& list);
+
+std::vector<Instance> all_instances();
+
+void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context);
+
+}  // namespace gemm8::impl::sm90

@@ -1,0 +1,175 @@
+// Ends a tile through shared memory: transposes it if need be, adds up a split, and writes whole runs of channels.
+//
+// Every block of a split lays out its sums as [token][channel]. Each then takes a share of the tokens, reads all
+// blocks' sums for them, and adds these in rank order. A thread keeps to one quad of four channels.
+#pragma once
+
+#include "cuda/sm90/multiplier.cuh"
+
+namespace gemm8::impl::sm90 {
+
+template <Shape kShape>
+class Reducer {
+ public:
+  __device__ __forceinline__ Reducer(const Block<kShape>& block, Tile tile)
+      : block_(block), p_(block.p), out_(block.p.product.out), tile_(tile) {
+    const Share share = p_.token_shares[block.split_rank];
+    first_token_ = share.first;
+    end_token_ = min(share.first + share.count, static_cast<int>(out_.rows) - tile.token);
+    channels_ = min(p_.schedule.channels, static_cast<int>(out_.cols) - tile.channel);
+  }
+
+  __device__ __forceinline__ void store(const Totals<kShape>& totals, uint32_t parity) const {
+    const int split = p_.schedule.split;
+    block_.sync_consumers();  // the space is the ring that other warps still multiply from, or the last tile's sums
+    lay_out(totals);
+    if (split > 1) {
+      release_shared_to_cluster();
+      cluster_arrive();
+    }
+    wait_for_phase(block_.factors_full(), parity);
+    const Walk walk = start_walk();
+    if (split == 1) {
+      block_.sync_consumers();
+      add_up<1>(walk);
+    } else {
+      cluster_wait();
+      split == 2 ? add_up<2>(walk) : split <= 4 ? add_up<4>(walk) : add_up<kMaxCluster>(walk);
+    }
+    arrive(block_.factors_empty());
+    if (!p_.stores_quads) [[unlikely]] {
+      store_elements();
+    }
+  }
+
+ private:
+  using Sum = Total<kShape>;
+  static constexpr int kThreads = Block<kShape>::kConsumerThreads;
+  static constexpr int kPitch = kShape.sums_pitch();
+  static constexpr int kQuads = kShape.channels() / 4;
+  static constexpr int kTokensAtOnce = kThreads / kQuads;
+
+  // A thread's way down its quad.
+  struct Walk {
+    int token;
+    int end;
+    uint32_t sums;
+    std::byte* out;
+    int64_t out_step;
+    ChannelPair factors[2];
+  };
+
+  __device__ __forceinline__ Sum* sums() const { return reinterpret_cast<Sum*>(block_.memory() + p_.layout.results); }
+
+  __device__ __forceinline__ void lay_out(const Totals<kShape>& totals) const {
+    const int row = 16 * block_.warp + lane() / 4;
+    const int col = 2 * (lane() % 4);
+    Sum* mine = sums() + (kShape.swapped() ? col * kPitch + row : row * kPitch + col);
+#pragma unroll
+    for (int i = 0; i < kShape.width / 2; i += 2) {
+      const int down = 8 * (i / 2 % 2);
+      const int across = 8 * (i / 4);
+      if constexpr (kShape.swapped()) {
+        mine[across * kPitch + down] = totals[i];
+        mine[(across + 1) * kPitch + down] = totals[i + 1];
+      } else {
+        *reinterpret_cast<uint2*>(mine + down * kPitch + across) = {bit_cast<uint32_t>(totals[i]),
+                                                                    bit_cast<uint32_t>(totals[i + 1])};
+      }
+    }
+  }
+
+  __device__ __forceinline__ Walk start_walk() const {
+    const int channel = 4 * static_cast<int>(threadIdx.x % kQuads);
+    const int token = first_token_ + static_cast<int>(threadIdx.x / kQuads);
+    const bool busy = threadIdx.x < kTokensAtOnce * kQuads && channel < channels_;
+    const int bytes = out_.type == Type::kFloat32 ? 4 : 2;
+    const ChannelPair* factors = block_.control().channels + channel / 2;
+    return {token,
+            busy ? end_token_ : 0,
+            shared_address(sums() + token * kPitch + channel),
+            static_cast<std::byte*>(out_.data) + ((tile_.token + token) * out_.row_stride + tile_.channel + channel) * bytes,
+            out_.row_stride * bytes * kTokensAtOnce,
+            {factors[0], factors[1]}};
+  }
+
+  // For a split of up to kRanks. Another block's memory is far, so a thread keeps several loads in flight.
+  template <int kRanks>
+  __device__ __forceinline__ void add_up(Walk walk) const {
+    constexpr int kStep = 4 * kTokensAtOnce * kPitch;
+    constexpr int kBatch = std::clamp(ceil_div(kShape.tokens(), kRanks * kTokensAtOnce), 1, std::min(4, kMaxCluster / kRanks));
+#pragma unroll 1
+    for (; walk.token < walk.end; walk.token += kBatch * kTokensAtOnce, walk.sums += kBatch * kStep) {
+      uint4 parts[kBatch][kRanks];
+      float token_scales[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const bool inside = walk.token + i * kTokensAtOnce < walk.end;
+        const uint32_t address = walk.sums + (inside ? i * kStep : 0);
+        token_scales[i] = block_.control().token_scales[walk.token + (inside ? i * kTokensAtOnce : 0)];
+#pragma unroll
+        for (int rank = 0; rank < kRanks; ++rank) {
+          parts[i][rank] = {};
+          if constexpr (kRanks == 1) {
+            parts[i][rank] = load_shared(address);
+          } else if (inside && (2 * rank <= kRanks || rank < p_.schedule.split)) {
+            parts[i][rank] = load_from_cluster(in_block(address, block_.rank_of(rank, block_.pair_rank)));
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, walk.out += walk.out_step) {
+        const auto result = [&](uint32_t uint4::*member, int index) {
+          Sum total = bit_cast<Sum>(parts[i][0].*member);
+#pragma unroll
+          for (int rank = 1; rank < kRanks; ++rank) total += bit_cast<Sum>(parts[i][rank].*member);
+          const ChannelPair& pair = walk.factors[index / 2];
+          return result_of<kShape>(total, token_scales[i], pair.scale[index % 2], pair.bias[index % 2]);
+        };
+        const float4 results{result(&uint4::x, 0), result(&uint4::y, 1), result(&uint4::z, 2), result(&uint4::w, 3)};
+        if (walk.token + i * kTokensAtOnce < walk.end) write(results, walk.out, walk.sums + i * kStep);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write(float4 results, std::byte* out, uint32_t own_sums) const {
+    if (!p_.stores_quads) [[unlikely]] {
+      store_shared(own_sums, results);  // no other block reads this one's tokens
+    } else if (out_.type == Type::kBFloat16) {
+      store_global(out, pack<Type::kBFloat16>(results.x, results.y), pack<Type::kBFloat16>(results.z, results.w));
+    } else if (out_.type == Type::kFloat16) {
+      store_global(out, pack<Type::kFloat16>(results.x, results.y), pack<Type::kFloat16>(results.z, results.w));
+    } else {
+      store_global(out, results);
+    }
+  }
+
+  // For a result of any strides and alignment.
+  __device__ __forceinline__ void store_elements() const {
+    block_.sync_consumers();
+    const auto* results = reinterpret_cast<const float*>(sums());
+#pragma unroll 1
+    for (int token = first_token_ + block_.warp; token < end_token_; token += kThreads / 32) {
+      const int64_t row = out_.offset(tile_.token + token, tile_.channel);
+#pragma unroll
+      for (int i = 0; i < ceil_div(kShape.channels(), 32); ++i) {
+        const int channel = 32 * i + lane();
+        const float result = results[token * kPitch + min(channel, kShape.channels() - 1)];
+        const int64_t offset = row + channel * out_.col_stride;
+        const uint16_t narrow = out_.type == Type::kBFloat16 ? to_bfloat16(result) : to_float16(result);
+        if (channel < channels_ && out_.type == Type::kFloat32) static_cast<float*>(out_.data)[offset] = result;
+        if (channel < channels_ && out_.type != Type::kFloat32) static_cast<uint16_t*>(out_.data)[offset] = narrow;
+      }
+    }
+  }
+
+  const Block<kShape>& block_;
+  const Parameters& p_;
+  const Matrix& out_;
+  Tile tile_;
+  int first_token_;  // of those in the tile that this block stores
+  int end_token_;
+  int channels_;
+};
+
+}  // namespace gemm8::impl::sm90

@@ -1,0 +1,124 @@
+// What is fixed when a Hopper kernel is compiled (Shape), and what is chosen for each launch (Schedule).
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/problems.hpp"
+#include "numeric/tile_order.hpp"
+
+namespace gemm8::impl::sm90 {
+
+// A pipeline stage is one cell of K deep: 128 bytes, which is also the span of the widest swizzle.
+inline constexpr int kStageDepth = kCell;
+inline constexpr int kMaxStages = 24;
+inline constexpr int kMaxCluster = 8;
+inline constexpr int kSlabBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
+
+enum class Family { kDecode, kTile };
+
+enum class Sums {
+  kDirect,    // wgmma's own accumulator over all of K: INT8, and FP8 under fast_accum
+  kPromoted,  // each stage's sum is added to fp32 totals
+  kGrouped,   // the same, times that stage's scales
+};
+
+// wgmma multiplies 64 rows by up to 256 columns. The tile family puts tokens on the rows. The decode family puts
+// channels there, so that the rows are full even for one token.
+struct Shape {
+  Family family;
+  Type format;
+  Sums sums;
+  int warpgroups;  // that multiply, 64 rows each
+  int width;
+
+  constexpr bool swapped() const { return family == Family::kDecode; }
+  constexpr int height() const { return 64 * warpgroups; }
+  constexpr int tokens() const { return swapped() ? width : height(); }
+  constexpr int channels() const { return swapped() ? height() : width; }
+  constexpr int consumer_warps() const { return 4 * warpgroups; }
+  // setmaxnreg, which only the tile family needs, works on whole warpgroups.
+  constexpr int threads() const { return 32 * (consumer_warps() + (swapped() ? 2 : 4)); }
+
+  // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
+  constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }
+  constexpr int stage_scale_bytes() const {
+    return sums == Sums::kGrouped ? round_up(4 * (height() + width / scale_span()), 16) : 0;
+  }
+
+  // Floats from one token's sums to the next in shared memory, padded so that writing fragments has no bank conflicts.
+  constexpr int sums_pitch() const { return channels() + (swapped() ? 4 : 8); }
+
+  // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
+  constexpr bool holds_results() const { return !swapped() && sums == Sums::kDirect && width > 192; }
+
+  constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 1) + 8 * channels() + 4 * tokens(), 1024); }
+};
+
+// The operand that two blocks of a cluster both need. Each loads half of it and multicasts that to both.
+enum class Multicast { kNone, kActivation, kWeight };
+
+struct Schedule {
+  // The decode family may fill its shape only in part. The rest of wgmma's result is garbage, and is dropped.
+  int tokens;
+  int channels;
+  int split;  // blocks of a cluster that share a tile's K
+  Multicast multicast;
+  int stages;
+  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several; not with a split
+  int band;
+  int prefetch;  // stages of weights that are fetched into L2 ahead of the ring
+  int lead;      // the next kernel may start when this many stages are left to load
+  int half_staging;
+  int flags;
+
+  constexpr int pair() const { return multicast == Multicast::kNone ? 1 : 2; }
+  constexpr int cluster() const { return pair() * split; }
+  constexpr int tokens_per_cluster() const { return tokens * (multicast == Multicast::kWeight ? 2 : 1); }
+  constexpr int channels_per_cluster() const { return channels * (multicast == Multicast::kActivation ? 2 : 1); }
+  constexpr int tokens_per_load() const { return tokens / (multicast == Multicast::kActivation ? 2 : 1); }
+  constexpr int channels_per_load() const { return channels / (multicast == Multicast::kWeight ? 2 : 1); }
+};
+
+enum Flags { kEager = 1, kPairs = 2, kOrdered = 4, kRolling = 8, kRowPrefetch = 16, kEvictFirst = 32, kPromote128 = 64, kPrefetchEvictFirst = 128, kStoreEvictFirst = 256, kKeepActivation = 512 };
+
+inline TileOrder tile_order(const Product& product, const Schedule& schedule) {
+  const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens_per_cluster()));
+  return {rows, static_cast<int>(ceil_div(product.n(), schedule.channels_per_cluster())), std::min(schedule.band, rows)};
+}
+
+// Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; the ring of
+// stages, each a weight tile and then an activation tile; space for results; and each stage's group scales.
+struct Layout {
+  int stage_bytes;
+  int activation;  // within a stage
+  int results;
+  int results_per_warp;  // where each warp stages its own
+  int stage_scales;
+  int total;
+};
+
+constexpr Layout layout_of(const Shape& shape, const Schedule& schedule, bool persistent) {
+  const int ring = shape.control_bytes();
+  Layout layout{};
+  layout.activation = round_up(schedule.channels, 8) * kStageDepth;
+  layout.stage_bytes = layout.activation + round_up(schedule.tokens, 8) * kStageDepth;
+  const int ring_end = ring + schedule.stages * layout.stage_bytes;
+
+  int result_bytes = 4 * shape.tokens() * shape.sums_pitch();
+  layout.results = persistent ? ring_end : ring;  // after a block's only tile, the ring is free
+  if (!shape.swapped() && schedule.split == 1) {
+    layout.results = ring_end;
+    layout.results_per_warp = schedule.half_staging ? 2 * kSlabBytes : round_up(32 * shape.width, 1024);
+    result_bytes = shape.consumer_warps() * layout.results_per_warp;
+  }
+  layout.stage_scales = std::max(ring_end, layout.results + result_bytes);
+
+  // wgmma reads its whole shape, however little of it was loaded.
+  const int read_bytes = std::max(shape.channels() * kStageDepth, layout.activation + shape.tokens() * kStageDepth);
+  layout.total = std::max(layout.stage_scales + schedule.stages * shape.stage_scale_bytes(),
+                          ring_end - layout.stage_bytes + read_bytes);
+  return layout;
+}
+
+}  // namespace gemm8::impl::sm90
