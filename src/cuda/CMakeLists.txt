@@ -8,3 +8,4 @@ gemm8_part(gemm8_cuda backend.cpp common/copy_codes.cu common/device.cu common/g
 target_include_directories(gemm8_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(gemm8_impl PRIVATE CUDA::cudart_static)
 add_subdirectory(cublaslt)
+add_subdirectory(sm90)

@@ -99,7 +99,7 @@ class Stopwatch {
 class CudaBackend final : public Backend {
  public:
   CudaBackend() {
-    // sm90::add_kernels(table_);
+    sm90::add_kernels(table_);
     gpu::add_general_kernel(table_);
     cublaslt::add_kernel(table_);
   }

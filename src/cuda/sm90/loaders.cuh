@@ -108,12 +108,11 @@ class ScaleColumn {
     }
   }
 
-  // `address_of` maps a row's index to its place. Each call moves on by `stride`, to the next group.
-  template <class AddressOf>
-  __device__ __forceinline__ void copy(AddressOf address_of, int64_t stride = 0) {
+  // Each call moves on by `stride`, to the next group.
+  __device__ __forceinline__ void copy(float* to, int64_t stride) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (32 * i + lane() < kCount) copy_float(shared_address(address_of(32 * i + lane())), from_[i]);
+      if (32 * i + lane() < kCount) copy_float(shared_address(to + 32 * i + lane()), from_[i]);
       from_[i] += stride;
     }
   }
@@ -134,10 +133,19 @@ __device__ __forceinline__ void load_group_scales(const Block<kShape>& block, Ti
     float* rows = block.stage_scales(cursor.stage);
     float* cols = rows + kShape.height();
     wait_for_phase(block.empty(cursor.stage), cursor.parity ^ 1);
-    tokens.copy([&](int i) { return (kShape.swapped() ? cols : rows) + i; }, product.scale_a.group_stride);
-    channels.copy([&](int i) { return (kShape.swapped() ? rows : cols) + i; }, product.scale_w.group_stride);
+    tokens.copy(kShape.swapped() ? cols : rows, product.scale_a.group_stride);
+    channels.copy(kShape.swapped() ? rows : cols, product.scale_w.group_stride);
     arrive_when_copied(block.full(cursor.stage));
   }
+}
+
+// Tensor or row scales. A lane's first goes `to`, and its others `step` floats further each.
+template <int kCount>
+__device__ __forceinline__ void copy_scales(const Scales& scales, int first_row, int64_t rows, float* to, int step) {
+  const int count = min(kCount, static_cast<int>(rows) - first_row);
+  const float* from = scales.data + (first_row + lane()) * scales.row_stride;
+#pragma unroll 1
+  for (int i = lane(); i < count; i += 32, to += step, from += 32 * scales.row_stride) copy_float(shared_address(to), from);
 }
 
 // Every load is issued before the first is used: a short product waits for them.
@@ -177,12 +185,9 @@ __device__ __forceinline__ void load_factors(const Block<kShape>& block) {
     if constexpr (kShape.sums == Sums::kGrouped) load_group_scales(block, tile, cursor);
     wait_for_phase(block.factors_empty(), parity ^ 1);
     if constexpr (kShape.sums != Sums::kGrouped) {
-      ScaleColumn<kShape.tokens()>(product.scale_a, tile.token, product.m(), 0).copy([&](int i) {
-        return &control.token_scales[i];
-      });
-      ScaleColumn<kShape.channels()>(product.scale_w, tile.channel, product.n(), 0).copy([&](int i) {
-        return &control.channels[i / 2].scale[i % 2];
-      });
+      copy_scales<kShape.tokens()>(product.scale_a, tile.token, product.m(), control.token_scales + lane(), 32);
+      copy_scales<kShape.channels()>(product.scale_w, tile.channel, product.n(),
+                                     &control.channels[lane() / 2].scale[lane() % 2], 64);
     }
     if (product.bias.type == Type::kFloat32) {
       load_bias<float>(block, tile);
