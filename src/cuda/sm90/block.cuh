@@ -10,8 +10,6 @@
 // A cluster meets at its start under multicast, after the partial sums are written under a split, and at its end.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "cuda/common/dependency.cuh"
 #include "cuda/sm90/parameters.hpp"
 #include "cuda/sm90/ptx.cuh"
@@ -59,9 +57,8 @@ struct Block {
 
   const Parameters& p;
   int warp = warp_index();
-  int first_unit = static_cast<int>(__clusterIdx().x);  // a unit is a tile, or under multicast a pair of them
-  int pair_rank = static_cast<int>(__clusterRelativeBlockRank()) & (p.schedule.pair() - 1);
-  int split_rank = static_cast<int>(__clusterRelativeBlockRank()) >> (p.schedule.pair() - 1);
+  int pair_rank = rank_in_cluster() & (p.schedule.pair() - 1);
+  int split_rank = rank_in_cluster() >> (p.schedule.pair() - 1);
   Share depth = p.depth_shares[split_rank];
 
   __device__ __forceinline__ static std::byte* memory() {
@@ -83,6 +80,9 @@ struct Block {
   __device__ __forceinline__ int rank_of(int split_index, int pair_index) const {
     return split_index * p.schedule.pair() + pair_index;
   }
+
+  // A unit of work is a tile, or under multicast a pair of them.
+  __device__ __forceinline__ static int first_unit() { return cluster_index(); }
 
   // The second tile of a pair may lie wholly outside the product. It multiplies zeros and stores nothing.
   __device__ __forceinline__ Tile tile(int unit) const {

@@ -17,7 +17,7 @@ __device__ __forceinline__ void run_decode(const Parameters& p) {
 
   Multiplier<kShape> multiplier(block);
   uint32_t parity = 0;
-  for (int unit = block.first_unit; unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
+  for (int unit = block.first_unit(); unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
     const Reducer<kShape> reducer(block, block.tile(unit));
     gpu::wait_for_earlier_kernels();
     Totals<kShape> totals{};  // left unset, they would hold their registers all through the last tile's end
@@ -43,7 +43,7 @@ __device__ __forceinline__ void run_tile(const Parameters& p) {
     const int flush_step = min(3, block.depth.count - 1);
     uint32_t parity = 0;
     gpu::wait_for_earlier_kernels();
-    for (int unit = block.first_unit; unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
+    for (int unit = block.first_unit(); unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
       const Tile tile = block.tile(unit);
       Totals<kShape> totals;
       multiplier.multiply(totals, [&](int step) {

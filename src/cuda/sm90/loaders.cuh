@@ -14,7 +14,7 @@ class OperandLoader {
 
   __device__ __forceinline__ void run() {
     const int depth = block_.depth.count;
-    int unit = block_.first_unit;
+    int unit = block_.first_unit();
     aim_at(unit);
     if (schedule_.lead < 0) gpu::let_next_kernel_start();
 
@@ -179,7 +179,7 @@ __device__ __forceinline__ void load_factors(const Block<kShape>& block) {
   Control<kShape>& control = block.control();
   Cursor cursor;
   uint32_t parity = 0;
-  for (int unit = block.first_unit; unit < block.p.order.count(); unit += block.p.schedule.clusters, parity ^= 1) {
+  for (int unit = block.first_unit(); unit < block.p.order.count(); unit += block.p.schedule.clusters, parity ^= 1) {
     const Tile tile = block.tile(unit);
     gpu::wait_for_earlier_kernels();
     if constexpr (kShape.sums == Sums::kGrouped) load_group_scales(block, tile, cursor);

@@ -27,6 +27,19 @@ __device__ __forceinline__ bool elect_one() {
 
 // ---- Clusters ----
 
+// Volatile, so that each role reads it anew: a register that is kept across setmaxnreg may be spilled.
+__device__ __forceinline__ int cluster_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ int rank_in_cluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // The same place in the shared memory of another block of the cluster.
 __device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
   uint32_t mapped;
