@@ -9,3 +9,4 @@ target_include_directories(gemm8_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS}
 target_link_libraries(gemm8_impl PRIVATE CUDA::cudart_static)
 add_subdirectory(cublaslt)
 add_subdirectory(sm90)
+add_subdirectory(sm80)

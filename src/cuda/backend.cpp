@@ -9,6 +9,7 @@
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernel.hpp"
+#include "cuda/sm80/kernels.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl {
@@ -100,6 +101,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend() {
     sm90::add_kernels(table_);
+    sm80::add_kernels(table_);
     gpu::add_general_kernel(table_);
     cublaslt::add_kernel(table_);
   }

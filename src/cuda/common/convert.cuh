@@ -23,6 +23,15 @@ __host__ auto with_float_type(Type type, const Work& work) {
   return work(std::integral_constant<Type, Type::kFloat32>{});
 }
 
+// An element of any float type, in two steps, so that several loads can be under way before the first is used.
+__device__ __forceinline__ uint32_t load_float_bits(const void* data, Type type, int64_t index) {
+  return type == Type::kFloat32 ? static_cast<const uint32_t*>(data)[index] : static_cast<const uint16_t*>(data)[index];
+}
+
+__device__ __forceinline__ float from_float_bits(uint32_t bits, Type type) {
+  return type == Type::kFloat16 ? from_float16(bits) : __uint_as_float(type == Type::kFloat32 ? bits : bits << 16);
+}
+
 __device__ __forceinline__ float2 widen(float2 pair) { return pair; }
 __device__ __forceinline__ float2 widen(__half2 pair) { return __half22float2(pair); }
 __device__ __forceinline__ float2 widen(__nv_bfloat162 pair) {

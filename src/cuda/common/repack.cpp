@@ -8,7 +8,7 @@ namespace gemm8::impl::gpu {
 namespace {
 
 constexpr int64_t kLine = 128;
-constexpr int64_t kMostPanelBytes = 28 << 20;
+constexpr int64_t kMostPanelBytes = 26 << 20;  // with padding and a subclass's needs, under 32 MB
 
 // Rows start on cache lines, unless there are so many that the padding would count.
 Matrix packed_like(const Matrix& matrix, int64_t rows) {

@@ -1,6 +1,7 @@
 // The quantizer for any strides, alignment and length, an element at a time. It reads a row once for each step.
 #include <algorithm>
 
+#include "cuda/common/convert.cuh"
 #include "cuda/common/dependency.cuh"
 #include "cuda/common/divisor.hpp"
 #include "cuda/common/launch.hpp"
@@ -18,19 +19,11 @@ class Cell {
  public:
   __device__ __forceinline__ Cell(const Matrix& matrix, int64_t row, int64_t group)
       : row_(row), col_(group * kCell + threadIdx.x % 32) {
-    // Every load is issued before any is converted.
     uint32_t bits[kPerLane] = {};
-    for_each(matrix, [&](int i, int64_t col) {
-      const int64_t offset = matrix.offset(row, col);
-      bits[i] = matrix.type == Type::kFloat32 ? static_cast<const uint32_t*>(matrix.data)[offset]
-                                              : static_cast<const uint16_t*>(matrix.data)[offset];
-    });
+    for_each(matrix,
+             [&](int i, int64_t col) { bits[i] = load_float_bits(matrix.data, matrix.type, matrix.offset(row, col)); });
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      values_[i] = matrix.type == Type::kFloat32   ? __uint_as_float(bits[i])
-                   : matrix.type == Type::kFloat16 ? from_float16(bits[i])
-                                                   : from_bfloat16(bits[i]);
-    }
+    for (int i = 0; i < kPerLane; ++i) values_[i] = from_float_bits(bits[i], matrix.type);
   }
 
   // Each value becomes function(value, the other's), rounded to `type`.

@@ -1,0 +1,7 @@
+#include "cuda/sm80/tile_kernel.cuh"
+
+namespace gemm8::impl::sm80 {
+
+template void launch_tiles<Sums::kExact>(size_t, const Job&, const Context&);
+
+}  // namespace gemm8::impl::sm80

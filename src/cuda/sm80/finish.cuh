@@ -1,0 +1,74 @@
+// From raw sums to results, four neighbouring channels at a time.
+#pragma once
+
+#include "cuda/common/convert.cuh"
+#include "cuda/sm80/tiles.hpp"
+
+namespace gemm8::impl::sm80 {
+
+// What a thread needs of its channels, for any number of tokens.
+class Finisher {
+ public:
+  __device__ __forceinline__ void load(const Product& product, int64_t channel) {
+    offset_ = channel * product.out.col_stride;
+    count_ = static_cast<int>(product.n() - channel);
+    vector_ = count_ >= kQuad &&
+              (product.out.type == Type::kFloat32 ? product.out.has_aligned_rows(16) : product.out.has_aligned_rows(8));
+    const Vector& bias = product.bias;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int64_t index = min(channel + i, product.n() - 1);
+      scales_[i] = product.grouped() ? 1 : product.scale_w.at(index);
+      bias_bits_[i] = bias.data != nullptr ? gpu::load_float_bits(bias.data, bias.type, index * bias.stride) : 0;
+    }
+  }
+
+  // `sums` are int32 if `exact`, else fp32. With group or block scales they are scaled already, and `scale_a` is one.
+  __device__ __forceinline__ void store(const Product& product, int64_t token, uint4 sums, bool exact,
+                                        float scale_a) const {
+    const uint32_t bits[kQuad] = {sums.x, sums.y, sums.z, sums.w};
+    float values[kQuad];
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const float sum = exact ? static_cast<float>(static_cast<int32_t>(bits[i])) : __uint_as_float(bits[i]);
+      values[i] = scaled_sum(sum, scale_a, scales_[i], gpu::from_float_bits(bias_bits_[i], product.bias.type));
+    }
+    const Matrix& out = product.out;
+    const int64_t offset = token * out.row_stride + offset_;
+    if (out.type == Type::kFloat32) {
+      write(static_cast<float*>(out.data) + offset, out.col_stride, float4{values[0], values[1], values[2], values[3]});
+    } else {
+      write(static_cast<uint16_t*>(out.data) + offset, out.col_stride,
+            out.type == Type::kFloat16 ? packed<Type::kFloat16>(values) : packed<Type::kBFloat16>(values));
+    }
+  }
+
+ private:
+  template <class Element, class Quad>
+  __device__ __forceinline__ void write(Element* first, int64_t stride, Quad quad) const {
+    if (vector_) {
+      *reinterpret_cast<Quad*>(first) = quad;
+      return;
+    }
+    Element elements[kQuad];
+    memcpy(elements, &quad, sizeof quad);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (i < count_) first[i * stride] = elements[i];
+    }
+  }
+
+  template <Type kType>
+  static __device__ __forceinline__ uint2 packed(const float (&values)[kQuad]) {
+    return {bit_cast<uint32_t>(gpu::narrow<kType>(values[0], values[1])),
+            bit_cast<uint32_t>(gpu::narrow<kType>(values[2], values[3]))};
+  }
+
+  int64_t offset_;
+  int count_;
+  bool vector_;
+  float scales_[kQuad];
+  uint32_t bias_bits_[kQuad];
+};
+
+}  // namespace gemm8::impl::sm80

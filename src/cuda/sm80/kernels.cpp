@@ -1,0 +1,125 @@
+// The family's rows: a tile and a split of K each, for both formats and every granularity.
+#include "cuda/sm80/kernels.hpp"
+
+#include "core/error.hpp"
+#include "cuda/common/repack.hpp"
+#include "cuda/sm80/tiles.hpp"
+
+namespace gemm8::impl::sm80 {
+namespace {
+
+constexpr int kHopper = 90;
+constexpr int64_t kMostPartialBytes = 4 << 20;
+constexpr int kSystemSharedBytes = 1024;  // of each block
+
+int resident_blocks(const Tile& tile, const Hardware& hardware) {
+  return hardware.multiprocessors *
+         std::max(1, hardware.shared_bytes_per_multiprocessor / (tile.shared_bytes() + kSystemSharedBytes));
+}
+
+// What mma.sync gives a multiprocessor in a clock. The figures follow the cards' data sheets.
+double multiply_adds_per_clock(Sums sums, int capability) {
+  const bool large = capability == 80 || capability == kHopper || capability / 10 == 10;
+  const double int8 = capability == kHopper ? 2600 : large ? 2048 : 1024;
+  if (sums != Sums::kFp8Cells) return int8;
+  return large || capability < 89 ? int8 / 4 : int8;  // widened to fp16 first
+}
+
+class TileKernel final : public gpu::AlignedKernel {
+ public:
+  TileKernel(size_t index, int splits)
+      : AlignedKernel(concat("sm80.", kTiles[index].decodes() ? "decode." : "prefill.", kTiles[index].channels, "x",
+                             kTiles[index].tokens, splits > 1 ? concat(".split", splits) : "")),
+        index_(index),
+        tile_(kTiles[index]),
+        splits_(splits) {}
+
+ private:
+  const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
+    if (!tile_.serves(sums_of(product))) return "it takes only INT8 with tensor or row scales";
+    if (tile_.shared_bytes() > hardware.shared_bytes_per_block) return "the device has too little shared memory";
+    if (product.batch_invariant && hardware.capability == kHopper) {
+      return "its bits differ from wgmma's, which batch_invariant forbids";
+    }
+    if (splits_ == 1) return nullptr;
+    if (product.batch_invariant) return "splitting K changes the bits, which batch_invariant forbids";
+    if (ceil_div(product.k(), tile_.depth) < splits_) return "K is too short for this split";
+    if (product.m() * round_up(product.n(), kQuad) > kMostPartialBytes / 4 / splits_) {
+      return "the result is too large to split K";
+    }
+    return nullptr;
+  }
+
+  double estimate_aligned(const Product& product, const Hardware& hardware) const override {
+    constexpr double kClocksPerUs = 1600;
+    constexpr double kLatencyUs = 0.9;  // of memory under load
+    const Sums sums = sums_of(product);
+    const auto blocks =
+        static_cast<double>(ceil_div(product.m(), tile_.tokens) * ceil_div(product.n(), tile_.channels) * splits_);
+    const auto depth = static_cast<double>(ceil_div(ceil_div(product.k(), tile_.depth), splits_) * tile_.depth);
+
+    // Clocks for one element of K: the tensor cores, the way from L2, or shared memory.
+    const double area = tile_.channels * tile_.tokens;
+    const double fetched = tile_.channels + static_cast<double>(std::min<int64_t>(tile_.tokens, product.m()));
+    const double shared = fetched + tile_.threads(sums) / 32.0 * (tile_.warp_channels + tile_.warp_tokens(sums));
+    const double clocks =
+        std::max({area / multiply_adds_per_clock(sums, hardware.capability), fetched / 32, shared / 100});
+    const double work = std::ceil(blocks / hardware.multiprocessors) * (depth * clocks + area / 8) / kClocksPerUs;
+
+    const auto weight_bytes = static_cast<double>(product.n() * product.k());
+    const double in_flight =
+        std::min<double>(blocks, resident_blocks(tile_, hardware)) * (tile_.stages - 1) * tile_.channels * tile_.depth;
+    const double stream = weight_bytes / std::min(0.88 * hardware.memory_bytes_per_us, in_flight / kLatencyUs);
+
+    const auto partial_bytes = static_cast<double>(workspace_bytes_aligned(product, hardware));
+    const double reduction = splits_ > 1 ? 1.5 + partial_bytes / hardware.memory_bytes_per_us : 0;
+    const double time = 1.5 + std::max(work, stream) + 0.15 * std::min(work, stream) + reduction;
+    return hardware.capability == kHopper ? 10 + 4 * time : time;  // there, only what wgmma declines
+  }
+
+  size_t workspace_bytes_aligned(const Product& product, const Hardware& /*hardware*/) const override {
+    return splits_ > 1 ? sizeof(uint32_t) * splits_ * product.m() * round_up(product.n(), kQuad) : 0;
+  }
+
+  void launch_aligned(const Product& product, const Context& context) const override {
+    Job job = make_job(product, tile_, splits_, context.hardware);
+    job.partials = reinterpret_cast<uint32_t*>(context.workspace);
+    switch (sums_of(product)) {
+      case Sums::kExact: launch_tiles<Sums::kExact>(index_, job, context); break;
+      case Sums::kInt8Cells: launch_tiles<Sums::kInt8Cells>(index_, job, context); break;
+      case Sums::kFp8Cells: launch_tiles<Sums::kFp8Cells>(index_, job, context); break;
+    }
+    if (splits_ > 1) launch_reduction(job, context);
+  }
+
+  size_t index_;
+  Tile tile_;
+  int splits_;
+};
+
+}  // namespace
+
+Job make_job(const Product& product, const Tile& tile, int splits, const Hardware& hardware) {
+  Job job{};
+  job.product = product;
+  job.token_tiles = static_cast<int>(ceil_div(product.m(), tile.tokens));
+  job.channel_tiles = static_cast<int>(ceil_div(product.n(), tile.channels));
+  job.steps = static_cast<int>(ceil_div(product.k(), tile.depth));
+  job.splits = splits;
+  if (tile.decodes() && job.token_tiles == 1) {
+    job.early_blocks = std::min(job.channel_tiles, ceil_div(resident_blocks(tile, hardware), splits));
+    const int64_t rows = int64_t{job.early_blocks} * splits * tile.channels;
+    job.early_bytes = static_cast<int>(hardware.cache_bytes / 4 / rows / tile.depth * tile.depth);
+  }
+  return job;
+}
+
+void add_kernels(KernelTable& table) {
+  for (size_t index = 0; index < kTiles.size(); ++index) {
+    const int most_splits = !kTiles[index].decodes() ? 1 : kTiles[index].channels < 64 ? kMostSplits / 2 : kMostSplits;
+    for (int splits = 1; splits <= most_splits; splits *= 2)
+      table.push_back(std::make_unique<TileKernel>(index, splits));
+  }
+}
+
+}  // namespace gemm8::impl::sm80

@@ -1,0 +1,55 @@
+// Adds the splits' partial sums, always in the same order, and finishes the product.
+#include "cuda/common/dependency.cuh"
+#include "cuda/common/divisor.hpp"
+#include "cuda/common/launch.hpp"
+#include "cuda/sm80/finish.cuh"
+
+namespace gemm8::impl::sm80 {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Reduction {
+  gpu::Divisor quads_per_token;
+  Job job;
+};
+
+__global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant__ Reduction reduction) {
+  gpu::let_next_kernel_start();
+  const Job& job = reduction.job;
+  const Product& product = job.product;
+  const gpu::Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
+  if (place.row >= product.m()) return;
+  gpu::wait_for_earlier_kernels();
+
+  uint4 parts[kMostSplits] = {};
+#pragma unroll
+  for (int split = 0; split < kMostSplits; ++split) {
+    const uint32_t* part = job.partials + job.partial_offset(split, place.row, place.piece * kQuad);
+    if (split < job.splits) parts[split] = *reinterpret_cast<const uint4*>(part);
+  }
+  const float scale_a = product.grouped() ? 1 : product.scale_a.at(place.row);
+  Finisher finisher;
+  finisher.load(product, place.piece * kQuad);
+
+  const bool exact = sums_of(product) == Sums::kExact;
+  const auto add = [&](uint32_t x, uint32_t y) {
+    return exact ? x + y : __float_as_uint(__uint_as_float(x) + __uint_as_float(y));
+  };
+  uint4 sums{};
+#pragma unroll
+  for (const uint4& part : parts)
+    sums = {add(sums.x, part.x), add(sums.y, part.y), add(sums.z, part.z), add(sums.w, part.w)};
+  finisher.store(product, place.row, sums, exact, scale_a);
+}
+
+}  // namespace
+
+void launch_reduction(const Job& job, const Context& context) {
+  const int64_t quads = ceil_div(job.product.n(), kQuad);
+  const dim3 blocks(ceil_div(job.product.m() * quads, kThreads));
+  gpu::launch(reduce_kernel, {.blocks = blocks, .threads = kThreads, .among_products = true}, context,
+              Reduction{gpu::Divisor(quads), job});
+}
+
+}  // namespace gemm8::impl::sm80
