@@ -109,14 +109,27 @@ class Answers {
   std::vector<Set> sets_ = std::vector<Set>(size_t{1} << kSetBits);
 };
 
+// Null once the thread is ending: a destructor of the caller's may still make a call then.
+Answers* thread_answers() {
+  thread_local bool ended = false;
+  struct Owner {
+    ~Owner() { ended = true; }
+    Answers answers;
+  };
+  if (ended) return nullptr;
+  thread_local Owner owner;
+  return &owner.answers;
+}
+
 }  // namespace
 
 Choice select(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
               const Plan* plan) {
-  thread_local Answers answers;
+  Answers* answers = thread_answers();
+  if (answers == nullptr) return decide(reduced(product), table, hardware, name, plan);
   // The plan's stamp is read before its entries, so a change in between only files a fresh answer as a stale one.
   const Question question = question_of(product, table, hardware, name, plan);
-  Answers::Set& set = answers.set_of(question);
+  Answers::Set& set = answers->set_of(question);
   for (const Answers::Answer& answer : set) {
     if (answer.question == question && (name == nullptr || answer.choice.kernel->name() == name)) return answer.choice;
   }

@@ -17,3 +17,9 @@ target_compile_options(gemm8_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wext
 set_source_files_properties(support/oracle.cpp support/tensor.cpp PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::OpenMP_CXX)
 add_test(NAME cpp COMMAND gemm8_tests)
+
+# The command's check of a result is tested too, and the plan that every release must open is compiled in.
+target_sources(gemm8_tests PRIVATE ../../cli/operands.cpp ../../cli/problem.cpp ../../cli/reference.cpp)
+file(READ plan_format_1.json plan)
+file(CONFIGURE OUTPUT plan_format_1.hpp CONTENT [[inline constexpr char kPlanFormat1[] = R"json(@plan@)json";]] @ONLY)
+target_include_directories(gemm8_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,0 +1,200 @@
+// The tuner's decisions, on a device whose clock the kernels set; then the real thing on each device.
+#include "runtime/tuner.hpp"
+
+#include "core/error.hpp"
+#include "support/device_test.hpp"
+#include "support/fake_kernel.hpp"
+#include "support/small_product.hpp"
+
+namespace gemm8::test {
+namespace {
+
+using impl::Context;
+using impl::Product;
+
+void multiply(const Product& product) {
+  for (int64_t token = 0; token < product.m(); ++token) {
+    for (int64_t channel = 0; channel < product.n(); ++channel) {
+      float sum = 0;
+      for (int64_t col = 0; col < product.k(); ++col) sum += product.a.at(token, col) * product.w.at(channel, col);
+      product.out.set(token, channel, sum * product.scale_a.at(token) * product.scale_w.at(channel));
+    }
+  }
+}
+
+class Tuner : public ::testing::Test, public impl::Backend {
+ public:
+  int device_count() const override { return 1; }
+  const impl::Hardware& hardware(int /*device*/) const override { return hardware_; }
+  int exchange_device(int /*device*/) const override { return 0; }
+  const impl::KernelTable& kernels() const override { return table_; }
+  size_t workspace_bytes(const impl::Quantization& /*problem*/, const impl::Hardware& /*hardware*/) const override {
+    return 0;
+  }
+  void quantize(const impl::Quantization& /*problem*/, const Context& /*context*/) const override {}
+  void look_up(const impl::Lookup& /*problem*/, const Context& /*context*/) const override {}
+  bool is_capturing(void* /*stream*/) const override { return capturing_; }
+  impl::Buffer allocate(size_t bytes) const override { return impl::cpu_backend().allocate(bytes); }
+  void copy(void* to, const void* from, size_t bytes, void* /*stream*/) const override { std::memcpy(to, from, bytes); }
+
+  std::function<double()> stopwatch(void* /*stream*/, std::function<void(void*)> work) const override {
+    return [this, work] {
+      clock_us_ = 0;
+      work(nullptr);
+      return clock_us_;
+    };
+  }
+
+ protected:
+  FakeKernel& add(const std::string& name, double estimated_us, double true_us) {
+    FakeKernel& kernel = add_fake(table_, name, estimated_us);
+    kernel.run = [this, true_us](const Product& product, const Context&) {
+      multiply(product);
+      weights_.insert(product.w.data);
+      clock_us_ += true_us;
+    };
+    return kernel;
+  }
+
+  // The real clock, which the budget follows, is given time enough for any machine.
+  std::optional<impl::Tuning> tune(double seconds = 1000) {
+    return impl::tune(product_, *this, hardware_, nullptr, seconds, plan_);
+  }
+
+  std::string entered() const {
+    return plan_.find(impl::key_of(product_, hardware_)).value_or(impl::PlanEntry{}).kernel;
+  }
+
+  const Product product_ = plain_product(3, 16, 64);
+  const impl::Hardware hardware_{.name = "Test card", .cache_bytes = int64_t{5} * 16 * 64};
+  impl::KernelTable table_;
+  impl::Plan plan_;
+  std::set<const void*> weights_;
+  bool capturing_ = false;
+  mutable double clock_us_ = 0;
+};
+
+TEST_F(Tuner, EntersTheFastestOnceAndOnColdWeights) {
+  add("usual", 10, 100);
+  for (int rival = 0; rival < 8; ++rival) add("rival" + std::to_string(rival), 11 + rival, rival == 6 ? 70 : 90);
+  add("hopeless", 1000, 1);
+  const impl::Tuning tuning = tune().value();
+  EXPECT_EQ(entered(), "rival6");
+  EXPECT_EQ(tuning.default_kernel->name(), "usual");
+  EXPECT_EQ(tuning.kernel_us, 70);
+  EXPECT_EQ(tuning.default_us, 100);
+  EXPECT_EQ(tuning.timed, 9);
+  EXPECT_GE(weights_.size(), 10);  // twice the cache
+  EXPECT_FALSE(tune());
+}
+
+TEST_F(Tuner, TheDefaultWinsANearTie) {
+  add("usual", 10, 100);
+  add("rival", 11, 99);
+  tune();
+  EXPECT_EQ(entered(), "usual");
+}
+
+TEST_F(Tuner, OneLuckyTimeDoesNotWin) {
+  add("usual", 10, 100);
+  add("lucky", 11, 0).run = [this, calls = 0](const Product& product, const Context&) mutable {
+    multiply(product);
+    clock_us_ += ++calls < 25 ? 50 : 110;  // its heat, and a round of the final
+  };
+  tune();
+  EXPECT_EQ(entered(), "usual");
+}
+
+TEST_F(Tuner, AKernelWithoutAnEstimateMayWin) {
+  add("usual", 10, 100);
+  add("external", INFINITY, 50);
+  tune();
+  EXPECT_EQ(entered(), "external");
+}
+
+TEST_F(Tuner, WrongAndFailingCandidatesAreLeftOut) {
+  add("usual", 10, 100);
+  add("idle", 11, 0).run = [](const Product&, const Context&) {};
+  add("failing", 12, 0).run = [](const Product&, const Context&) { impl::fail(GEMM8_DEVICE_ERROR, "no"); };
+  add("short", 13, 0).run = [](Product product, const Context&) {
+    product.w.cols -= 16;
+    multiply(product);
+  };
+  EXPECT_EQ(tune().value().rejected, 3);
+  EXPECT_EQ(entered(), "usual");
+}
+
+TEST_F(Tuner, AWrongDefaultIsAnError) {
+  add("usual", 10, 0).run = [](const Product&, const Context&) {};
+  EXPECT_THROW(tune(), impl::Error);
+  EXPECT_EQ(entered(), "");
+}
+
+TEST_F(Tuner, ASpentBudgetLeavesTheDefault) {
+  add("usual", 10, 100);
+  add("rival", 11, 50);
+  EXPECT_EQ(tune(1e-9).value().timed, 1);
+  EXPECT_EQ(entered(), "usual");
+}
+
+TEST_F(Tuner, DoesNothingDuringCapture) {
+  add("usual", 10, 100);
+  capturing_ = true;
+  EXPECT_FALSE(tune());
+  EXPECT_TRUE(weights_.empty());
+}
+
+GEMM8_ON_EACH_DEVICE(Tuning);
+
+TEST_P(Tuning, LeavesTheCallsTensorsAloneAndDecidesItsKernel) {
+  SmallProduct product(device(), 20, 256, 512, GEMM8_FLOAT8_E4M3);
+  Plan plan;
+  const gemm8_tuning tuning = plan.tune(product.args, 0.05);
+  ASSERT_NE(tuning.kernel, nullptr);
+  EXPECT_STREQ(tuning.default_kernel, candidates(product.args).front().name);
+  EXPECT_LE(tuning.kernel_us, tuning.default_us);
+  EXPECT_EQ(tuning.rejected, 0);
+  EXPECT_TRUE(product.is_untouched());
+  EXPECT_EQ(plan.tune(product.args).kernel, nullptr);
+
+  const Plan shipped = Plan::deserialize(plan.serialize());
+  product.args.plan = shipped.get();
+  EXPECT_STREQ(candidates(product.args).front().name, tuning.kernel);
+  EXPECT_EQ(candidates(product.args).front().chosen, GEMM8_CHOSEN_BY_PLAN);
+  scaled_mm(product.args);
+  EXPECT_TRUE(product.is_right());
+}
+
+TEST_P(Tuning, FollowsAnyLayout) {
+  int round = 0;
+  for (const Layout layout : kResultLayouts) {
+    const gemm8_type type = kCodeTypes[++round % 2];
+    Tensor x(GEMM8_FLOAT16, 5, 300, layout);
+    Tensor w(type, 130, 300, layout);
+    Tensor scale_w(GEMM8_FLOAT32, 2, 3, layout);
+    Tensor bias(GEMM8_BFLOAT16, 1, 130, layout);
+    Tensor out(kFloatTypes[round % 3], 5, 130, layout);
+    ProductArgs args;
+    args.a = x.input_on(device());
+    args.w = w.input_on(device());
+    args.scale_w = {scale_w.input_on(device()), 128, 128};
+    args.bias = as_vector(bias.input_on(device()));
+    args.out = out.result_on(device());
+    const gemm8_tuning tuning = Plan().tune(args, 0.02);
+    EXPECT_GE(tuning.timed, 1) << name_of(layout);
+    EXPECT_EQ(tuning.rejected, 0) << name_of(layout);
+  }
+}
+
+TEST_P(Tuning, HasNothingToDoForAnEmptyOrNamedProduct) {
+  SmallProduct product(device(), 4, 16, 32);
+  Plan plan;
+  product.args.kernel = candidates(product.args).front().name;
+  EXPECT_EQ(plan.tune(product.args).kernel, nullptr);
+  EXPECT_EQ(plan.tune(SmallProduct(device(), 0, 16, 32).args).kernel, nullptr);
+  EXPECT_THROW(plan.tune(product.args, NAN), Error);
+  EXPECT_EQ(plan.serialize(), Plan().serialize());
+}
+
+}  // namespace
+}  // namespace gemm8::test
