@@ -1,0 +1,158 @@
+"""The `gemm8-model` command."""
+
+import argparse
+import codecs
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from gemm8.models import _checkpoint, _evaluate, _formats, _save, load, quantize_
+from gemm8.models._checkpoint import Checkpoint
+from gemm8.nn import _schemes
+
+
+def _read_text(path: Path) -> str:
+    encoding = "utf-16" if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return path.read_text(encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+
+
+def _windows(source: Checkpoint, path: Path, arguments: argparse.Namespace) -> list[torch.Tensor]:
+    """The text's first tokens, in [1, context] pieces that do not overlap."""
+    if not any((source.folder / name).exists() for name in _checkpoint.TOKENIZER):
+        raise FileNotFoundError(f"{arguments.model} has no tokenizer")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
+    ids = tokenizer(_read_text(path), add_special_tokens=False, verbose=False)["input_ids"][: arguments.tokens]
+    if len(ids) < 2:
+        raise ValueError(f"{path} holds {len(ids)} tokens: expected at least 2")
+    positions = source.config.get("max_position_embeddings") or source.config.get("n_positions") or arguments.context
+    context = min(arguments.context, positions)
+    # A model that was trained with a first token of its own scores badly without it.
+    start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    step = context - len(start)
+    pieces = (start + ids[at : at + step] for at in range(0, len(ids), step))
+    return [torch.tensor([piece], device=arguments.device) for piece in pieces if len(piece) > 1]
+
+
+def _float_checkpoint(name: str) -> Checkpoint:
+    source = Checkpoint(name)
+    if _formats.recipes(source.config, source.json(_checkpoint.MODELOPT)):
+        raise ValueError(f"{name} is quantized already: expected a float model")
+    return source
+
+
+def _quantize(arguments: argparse.Namespace) -> None:
+    if (arguments.static or arguments.smooth is not None) != (arguments.calibration is not None):
+        raise ValueError("--static and --smooth need --calibration, and --calibration needs one of them")
+    with _checkpoint.new_folder(arguments.output) as draft:
+        source = _float_checkpoint(arguments.model)
+        if arguments.calibration is None:
+            names = _save.stream(source, draft, arguments.scheme, arguments.skip)
+        else:
+            windows = _windows(source, arguments.calibration, arguments)
+            model = load(source.folder, arguments.device)
+            names = quantize_(
+                model,
+                arguments.scheme,
+                arguments.skip,
+                calibration=tqdm(windows, "calibrating", unit="window"),
+                static=arguments.static,
+                smoothing=arguments.smooth,
+            )
+            _save.write(model, draft)
+        _save.copy_companions(source, draft)
+        megabytes = sum(file.stat().st_size for file in draft.iterdir()) / 1e6
+    print(f"{arguments.output}: {len(names)} layers in {arguments.scheme}, {megabytes:.0f} MB")
+
+
+def _eval(arguments: argparse.Namespace) -> None:
+    if arguments.plot and not arguments.plot.parent.is_dir():
+        raise FileNotFoundError(f"--plot: {arguments.plot.parent} is not a folder")
+    source = _float_checkpoint(arguments.model)
+    windows = _windows(source, arguments.text, arguments)
+    reference = load(source.folder, arguments.device, arguments.dtype and getattr(torch, arguments.dtype))
+    if not reference.can_generate() or reference.config.is_encoder_decoder:
+        raise ValueError(f"{arguments.model} is a {type(reference).__name__}: expected a causal language model")
+    models: dict[str, torch.nn.Module] = {}
+    for name in arguments.quantized:
+        models[name] = load(name, arguments.device, reference.dtype)
+        if _formats.describe(models[name]) is None:
+            raise ValueError(f"{name} has no 8-bit layer")
+        if arguments.imitate:
+            models[f"{name} (imitated)"] = _evaluate.imitate(models[name])
+    report = _evaluate.compare(reference, models, tqdm(windows, "evaluating", unit="window"))
+    print(json.dumps(report, indent=2) if arguments.json else _evaluate.table(report))
+    if arguments.plot:
+        _evaluate.plot(report, arguments.model, arguments.plot)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number from 2 up")
+    return int(text)
+
+
+def _device(text: str) -> torch.device:
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if text not in present and f"{text}:0" not in present:
+        raise argparse.ArgumentTypeError(f"{text!r}: this machine has {', '.join(present)}")
+    return torch.device(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("gemm8-model", description="Takes Hugging Face models to 8 bits, and checks them.")
+    commands = parser.add_subparsers(required=True, metavar="quantize | eval")
+
+    def command(name: str, summary: str, tokens: int) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.add_argument("model", help="the float model: a folder or a Hub id")
+        added.add_argument("--tokens", type=_count, default=tokens, help="how much text to read (default %(default)s)")
+        added.add_argument("--context", type=_count, default=1024, help="tokens in one pass (default %(default)s)")
+        added.add_argument("--device", type=_device, default="cpu", help="where the text runs (default %(default)s)")
+        return added
+
+    quantize = command("quantize", "write a model as a compressed-tensors checkpoint", 8192)
+    quantize.set_defaults(run=_quantize)
+    quantize.add_argument("output", type=Path, help="a new or empty folder")
+    quantize.add_argument("--scheme", choices=list(_schemes.SCHEMES), default="fp8", help="default %(default)s")
+    quantize.add_argument(
+        "--skip", nargs="*", default=["lm_head"], metavar="NAME", help="float layers (default lm_head)"
+    )
+    quantize.add_argument("--calibration", type=Path, metavar="TEXT", help="a text file, for --static and --smooth")
+    quantize.add_argument("--static", action="store_true", help="fix one activation scale for each layer")
+    quantize.add_argument(
+        "--smooth", type=float, nargs="?", const=0.5, metavar="ALPHA", help="SmoothQuant, for int8 (default alpha 0.5)"
+    )
+
+    evaluate = command("eval", "compare quantized checkpoints with their float model on a text", 16384)
+    evaluate.set_defaults(run=_eval)
+    evaluate.add_argument("quantized", nargs="+", help="folders or Hub ids")
+    evaluate.add_argument("--text", type=Path, required=True, help="a text file")
+    evaluate.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], help="default: the float model's")
+    evaluate.add_argument("--imitate", action="store_true", help="also run each scheme in plain PyTorch")
+    evaluate.add_argument("--plot", type=Path, metavar="IMAGE", help="draw the error by layer (.png, .svg or .pdf)")
+    evaluate.add_argument("--json", action="store_true", help="print JSON, with the error by layer")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (OSError, TypeError, ValueError) as error:
+        print(f"gemm8-model: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

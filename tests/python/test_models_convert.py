@@ -1,0 +1,211 @@
+"""quantize_ and fuse_."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from model_support import IDS, SCHEMES, error, held_bytes, logits, same_state, tiny_llama, typical_error
+
+import gemm8
+from gemm8.models import fuse_, load, quantize_, save
+from gemm8.nn import Embedding, Linear
+
+
+def tiny_gpt2():
+    torch.manual_seed(0)
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=300, n_embd=64, n_layer=2, n_head=2)).eval()
+
+
+def quantized(scheme="fp8", **changes):
+    model = tiny_llama(**changes)
+    quantize_(model, scheme)
+    return model
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("make", "layers"), [(tiny_llama, 14), (tiny_gpt2, 8)])
+def test_a_converted_model_is_close_and_generates(make, layers, scheme):
+    model = make()
+    dense = logits(model)
+    names = quantize_(model, scheme)
+    assert names == [name for name, module in model.named_modules() if isinstance(module, Linear)]
+    assert len(names) == layers
+    assert 0 < error(logits(model), dense) < (0.04 if scheme == "int8" else 0.12)
+    assert model.generate(IDS, max_new_tokens=3, min_new_tokens=3, do_sample=False).shape == (2, 15)
+
+
+def test_skip_takes_whole_parts_of_names():
+    names = quantize_(tiny_llama(), skip=["lm_head", "layers.0", "mlp", "[qk]_proj", "proj"])
+    assert names == ["model.layers.1.self_attn.v_proj", "model.layers.1.self_attn.o_proj"]
+
+
+def test_tied_weights_are_converted_together_or_not_at_all(device):
+    model = tiny_llama(tie_word_embeddings=True)
+    dense = logits(model)
+    assert "lm_head" not in quantize_(model, skip=["embed_tokens"])
+    assert quantize_(model, skip=()) == ["model.embed_tokens", "lm_head"]
+    model.to(device)
+    assert isinstance(model.model.embed_tokens, Embedding)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert error(logits(model), dense) < 0.12
+
+
+def test_any_module_will_do():
+    shared = torch.nn.Linear(32, 32)
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1)
+    model, x = torch.nn.Sequential(shared, encoder, shared).eval().requires_grad_(False), torch.randn(2, 5, 32)
+    dense = model(x)
+    assert quantize_(model, "int8") == ["0", "2", "1.layers.0.linear1", "1.layers.0.linear2"]
+    assert model[0] is model[2]
+    assert 0 < error(model(x), dense) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scheme": "fp4"}, "scheme is 'fp4'"),
+        ({"skip": "*"}, "holds no float nn.Linear"),
+        ({"static": True}, "need calibration"),
+        ({"static": True, "calibration": []}, "calibration is empty"),
+        ({"static": True, "calibration": [IDS], "scheme": "fp8-block"}, "cannot be static"),
+        ({"smoothing": 2, "calibration": [IDS]}, "smoothing is 2"),
+    ],
+)
+def test_a_refusal_leaves_the_model_alone(arguments, message):
+    model = tiny_llama()
+    with pytest.raises(ValueError, match=message):
+        quantize_(model, **arguments)
+    same_state(model, tiny_llama())
+
+
+def test_a_weight_that_is_not_finite_is_named():
+    model = tiny_llama()
+    model.model.layers[0].mlp.up_proj.weight[3, 4] = torch.nan
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.up_proj\.weight holds a NaN"):
+        quantize_(model)
+    assert not any(isinstance(module, Linear) for module in model.modules())
+
+
+def test_static_scales_cover_all_the_calibration():
+    model, seen = tiny_llama(), []
+    model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].abs().max()))
+    quantize_(model, calibration=iter([IDS[:1], IDS[1:]]), static=True)
+    assert len(seen) == 2
+    assert model.model.layers[1].mlp.down_proj.input_scale == max(seen) / 448
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_smoothing_rescues_int8_from_outliers(static):
+    model = tiny_llama()
+    for layer in model.model.layers:  # the same function, with a few channels a hundred times the rest
+        layer.input_layernorm.weight[:3] *= 100
+        layer.mlp.up_proj.weight[:3] *= 100
+        for reader in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj, layer.mlp.down_proj):
+            reader.weight[:, :3] /= 100
+    dense, plain = logits(model), copy.deepcopy(model)
+    quantize_(plain, "int8")
+    quantize_(model, "int8", calibration=[IDS], smoothing=0.5, static=static)
+    assert error(logits(model), dense) < 0.06
+    assert error(logits(plain), dense) > 0.3
+
+
+def test_smoothing_leaves_a_norm_that_others_read():
+    class Residual(torch.nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            return x + self[1](x)
+
+    model = Residual(torch.nn.LayerNorm(16), torch.nn.Linear(16, 16))
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="smoothing found no norm"):
+        quantize_(model, "int8", calibration=[torch.randn(4, 16)], smoothing=0.5)
+    same_state(model, before)
+
+
+FUSED = [
+    ("int8", {}),
+    ("fp8", {"kind": "qwen2"}),  # q, k and v have biases
+    ("fp8", {"kind": "qwen3"}),  # q and k have norms
+    ("fp8-block", {"kind": "mistral"}),
+    ("fp8-block", {"num_key_value_heads": 1, "intermediate_size": 208}),  # no block may straddle two layers
+]
+
+
+@pytest.mark.parametrize(("scheme", "changes"), FUSED)
+def test_fusing_keeps_results_state_and_memory(scheme, changes, device):
+    plain = quantized(scheme, **changes).to(device)
+    model = quantized(scheme, **changes)
+    assert fuse_(model) == ["model.layers.0", "model.layers.1"]
+    model.to(device)
+    # On a GPU the joined product may run on another kernel, whose FP8 sums are truncated elsewhere.
+    assert typical_error(logits(model), logits(plain)) < (1e-5 if device == "cpu" or scheme == "int8" else 0.06)
+    same_state(model, plain)
+    assert held_bytes(model) == held_bytes(plain)
+    attention, whole = model.model.layers[0].self_attn, model.model.layers[0].qkv.whole
+    assert whole is None or whole.weight.data_ptr() == attention.q_proj.weight.data_ptr()
+
+
+def test_a_fused_layer_runs_four_products_and_keeps_its_input(monkeypatch):
+    model, calls = quantized(), []
+    expected = model(IDS, output_hidden_states=True).hidden_states
+    tokens = model.generate(IDS, max_new_tokens=4, do_sample=False)
+    fuse_(model)
+    assert torch.equal(model.generate(IDS, max_new_tokens=4, do_sample=False), tokens)
+    for name in ("linear", "scaled_mm"):
+        real = getattr(gemm8, name)
+        monkeypatch.setattr(gemm8, name, lambda *a, real=real, **k: calls.append(real.__name__) or real(*a, **k))
+    states = model(IDS, output_hidden_states=True).hidden_states
+    assert calls == ["scaled_mm", "linear", "scaled_mm", "scaled_mm"] * 2
+    assert max(typical_error(*pair) for pair in zip(states, expected, strict=True)) < 1e-5
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_fused_model_loads_copies_casts_and_saves(assign, tmp_path):
+    model, other = quantized(kind="qwen2"), quantized(kind="qwen2", seed=1)
+    fuse_(model)
+    torch.save(model, tmp_path / "whole.pt")
+    model = copy.deepcopy(model) if assign else torch.load(tmp_path / "whole.pt", weights_only=False)
+    model.load_state_dict(other.state_dict(), assign=assign)
+    assert typical_error(logits(model), logits(other)) < 1e-5
+    assert error(logits(model.bfloat16()), logits(other.bfloat16())) < 0.03
+    save(model, tmp_path / "saved")
+    same_state(load(tmp_path / "saved"), other)
+
+
+def test_a_fused_model_compiles_whole():
+    model = quantized(num_hidden_layers=1)
+    fuse_(model)
+    assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
+
+
+@pytest.mark.parametrize("make", [tiny_llama, lambda: quantized(kind="gemma"), lambda: quantized(hidden_act="gelu")])
+def test_fusing_refuses_what_it_would_change(make):
+    with pytest.raises(ValueError, match="no layer to fuse"):
+        fuse_(make())
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_gpu_gives_the_logits_of_the_cpu(scheme, tmp_path):
+    model = quantized(scheme)
+    save(model, tmp_path)
+    on_gpu = load(tmp_path, "cuda")
+    same_state(on_gpu, model)
+    # Hopper truncates FP8 sums, which moves some codes of the next layer's input to their neighbours.
+    assert typical_error(logits(on_gpu), logits(model)) < (0.01 if scheme == "int8" else 0.06)
+    assert on_gpu.generate(IDS.cuda(), max_new_tokens=3, min_new_tokens=3, do_sample=False).shape == (2, 15)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_fused_model_replays_in_a_graph():
+    model, ids = quantized(dtype=torch.bfloat16).cuda(), torch.zeros(2, 1, dtype=torch.int64, device="cuda")
+    fuse_(model)
+    mask = torch.ones(2, 1, 1, 1, dtype=torch.bool, device="cuda")  # ready made, so that transformers does not wait
+    model(ids, attention_mask=mask, use_cache=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = model(ids, attention_mask=mask, use_cache=False).logits
+    ids.copy_(IDS[:, :1])
+    model.load_state_dict(quantized(dtype=torch.bfloat16, seed=1).state_dict())
+    graph.replay()
+    assert torch.equal(replayed, model(ids, attention_mask=mask, use_cache=False).logits)

@@ -1,0 +1,73 @@
+"""Checkpoints to and from the real compressed-tensors package, through transformers."""
+
+import pytest
+import torch
+import transformers
+from model_support import IDS, logits, tiny_llama, typical_error
+
+from gemm8.models import load, quantize_, save
+from gemm8.nn import Linear
+
+compressed_tensors = pytest.importorskip("compressed_tensors")
+
+# In INT8 they divide a token's largest magnitude by 127.5, and we by 127, so many codes differ by one.
+TOLERANCE = {torch.float8_e4m3fn: 1e-5, torch.int8: 0.025}
+
+
+def assert_both_agree(folder):
+    ours = load(folder)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert typical_error(logits(ours), logits(theirs)) < TOLERANCE[ours.model.layers[0].mlp.up_proj.weight.dtype]
+    layers = [name for name, module in ours.named_modules() if isinstance(module, Linear)]
+    assert len(layers) >= 14
+    for name in layers:
+        assert getattr(theirs.get_submodule(name), "quantization_scheme", None) is not None, name
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"scheme": "fp8"},
+        {"scheme": "fp8-block"},
+        {"scheme": "int8"},
+        {"scheme": "fp8", "static": True, "calibration": [IDS]},
+        {"scheme": "int8", "static": True, "smoothing": 0.5, "calibration": [IDS]},
+        {"scheme": "fp8", "skip": ()},
+    ],
+    ids=lambda arguments: "-".join([arguments["scheme"], *list(arguments)[1:]]),
+)
+def test_they_load_ours(arguments, tmp_path):
+    model = tiny_llama(tie_word_embeddings=True)
+    quantize_(model, **arguments)
+    save(model, tmp_path)
+    assert_both_agree(tmp_path)
+
+
+def test_they_load_a_mixture_of_schemes(tmp_path):
+    model = tiny_llama()
+    quantize_(model, "fp8-block", skip=["lm_head", "mlp"])
+    quantize_(model, "fp8", static=True, calibration=[IDS])
+    save(model, tmp_path)
+    assert_both_agree(tmp_path)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"])
+def test_we_load_theirs(preset, tmp_path):
+    quantization = compressed_tensors.quantization
+    model = tiny_llama()
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for module in model.modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            rows, columns = module.weight.shape
+            cell = {"tensor": (rows, columns), "channel": (1, columns), "block": (128, 128)}[scheme.weights.strategy]
+            amax = torch.nn.functional.max_pool2d(module.weight.abs()[None], cell)[0]
+            scale, _ = quantization.utils.calculate_qparams(-amax, amax, scheme.weights)
+            module.weight_scale.copy_(scale.view_as(module.weight_scale))
+            if not scheme.input_activations.dynamic:
+                module.input_scale.fill_(0.0123)
+    compressor = compressed_tensors.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    assert_both_agree(tmp_path)
