@@ -1,0 +1,81 @@
+# Each target installs what it needs: Debian's packages into the system, Python's into .venv.
+#
+#   make demo    quantize a Llama-sized layer; print its error, kernel and speed
+#   make test    the C++ and Python tests, and the examples; GPU tests are skipped without a GPU
+#   make lint    clang-format, clang-tidy, ruff and mypy
+#   make build   the library and command in build/, the Python package in build/python/
+#   make test-sanitizers, test-aarch64, test-package    what else CI runs
+
+SHELL := bash
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+CLANG_FORMAT ?= clang-format-14
+CMAKE_FLAGS ?=
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PYTHONPATH := $(CURDIR)/build/python
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export CMAKE_GENERATOR := Ninja
+export CMAKE_CXX_COMPILER_LAUNCHER = $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER = $(shell command -v ccache)
+
+SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu')
+HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
+
+.PHONY: demo test lint build build-all test-sanitizers test-aarch64 test-package clean
+.NOTPARALLEL:
+
+demo: $(VENV)/.demo build
+	python examples/python/demo.py
+
+test: $(VENV)/.test build-all
+	ctest --test-dir build --output-on-failure
+	pytest -q
+
+# clang-tidy takes the sources that this build compiles (no CUDA without nvcc), and the examples.
+lint: $(VENV)/.lint build-all
+	scripts/install-packages clang-format-14 clang-tidy-22 libomp-22-dev
+	$(CLANG_FORMAT) --dry-run --Werror $(SOURCES) $(HEADERS)
+	ruff format --check
+	ruff check
+	mypy
+	for source in $(SOURCES); do grep -q "/$$source\"" build/compile_commands.json && echo $$source; done | \
+	  { cat; printf '%s\n' $(filter examples/%,$(SOURCES)); } | xargs -n 1 -P $(JOBS) scripts/tidy
+
+build: $(VENV)/.build
+	cmake -B build -DGEMM8_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_FLAGS)
+	cmake --build build --target gemm8_package gemm8_cli
+
+build-all: build
+	scripts/install-packages libgtest-dev
+	cmake -B build -DGEMM8_TESTS=ON
+	cmake --build build
+
+test-sanitizers: $(VENV)/.build
+	scripts/install-packages libgtest-dev
+	cmake -B build-sanitizers -DGEMM8_CUDA=OFF -DGEMM8_CLI=OFF -DGEMM8_TESTS=ON -DGEMM8_SANITIZE=ON
+	cmake --build build-sanitizers --target gemm8_tests
+	ctest --test-dir build-sanitizers --output-on-failure -R '^cpp$$'
+
+test-aarch64: $(VENV)/.build
+	scripts/install-packages g++-aarch64-linux-gnu googletest qemu-user
+	cmake -B build-aarch64 --toolchain cmake/aarch64.cmake -DGEMM8_CUDA=OFF -DGEMM8_CLI=OFF -DGEMM8_TESTS=ON
+	cmake --build build-aarch64 --target gemm8_tests
+	ctest --test-dir build-aarch64 --output-on-failure -R '^cpp$$'
+
+test-package: $(VENV)/.test
+	scripts/check-package
+
+clean:
+	rm -rf build build-* dist
+
+$(VENV)/bin/pip:
+	scripts/install-packages g++ git ccache python3-venv nlohmann-json3-dev libcli11-dev
+	$(PYTHON) -m venv $(VENV)
+	$@ install --quiet 'pip>=25.1'
+
+# A stamp for each of pyproject.toml's dependency groups.
+$(addprefix $(VENV)/.,build demo test lint): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --group $*
+	touch $@
