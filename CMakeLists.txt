@@ -74,3 +74,7 @@ if(GEMM8_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+if(GEMM8_TESTS AND NOT GEMM8_SANITIZE) # a sanitized library loads only into a sanitized program
+  add_test(NAME installed COMMAND ${PROJECT_SOURCE_DIR}/tests/installed.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
+                                  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=$<NOT:$<BOOL:${GEMM8_CUDA}>>)
+endif()

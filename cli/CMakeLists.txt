@@ -8,7 +8,8 @@ if(GEMM8_CUDA)
   target_compile_definitions(gemm8_cli PRIVATE GEMM8_WITH_CUDA)
   target_link_libraries(gemm8_cli PRIVATE CUDA::cudart_static)
 endif()
-set_target_properties(gemm8_cli PROPERTIES OUTPUT_NAME gemm8 RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set_target_properties(gemm8_cli PROPERTIES OUTPUT_NAME gemm8 RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                                           BUILD_RPATH_USE_ORIGIN ON)
 
 if(SKBUILD)
   set_target_properties(gemm8_cli PROPERTIES INSTALL_RPATH $ORIGIN)

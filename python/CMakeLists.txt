@@ -21,6 +21,10 @@ add_custom_target(gemm8_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/gemm8 ${package}
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:gemm8> ${package}/$<TARGET_SONAME_FILE_NAME:gemm8>
   DEPENDS gemm8 gemm8_python COMMENT "Assembling the Python package")
+if(GEMM8_CLI)
+  add_custom_command(TARGET gemm8_package POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:gemm8_cli> ${package})
+endif()
 
 if(SKBUILD)
   install(TARGETS gemm8 gemm8_python LIBRARY DESTINATION gemm8 COMPONENT wheel)

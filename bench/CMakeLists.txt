@@ -1,0 +1,5 @@
+if(GEMM8_CUDA)
+  add_executable(host_cost host_cost.cu)
+  target_link_libraries(host_cost PRIVATE gemm8 CUDA::cudart_static)
+  set_target_properties(host_cost PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} BUILD_RPATH_USE_ORIGIN ON)
+endif()

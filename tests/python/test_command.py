@@ -1,0 +1,176 @@
+"""The gemm8 command, as a user runs it."""
+
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gemm8
+
+PROGRAM = Path(gemm8.__file__).with_name("gemm8")
+LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "num_key_value_heads": 2}
+
+
+def run(*arguments, status=0, **environment):
+    result = subprocess.run(
+        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment, timeout=120
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def report(*arguments, **environment):
+    return json.loads(run(*arguments, "--json", **environment).stdout)
+
+
+def tune(plan, *arguments):
+    run("tune", "--plan", plan, "--budget", 0.005, *arguments)
+    return json.loads(plan.read_text())["entries"]
+
+
+def test_info_lists_devices_and_kernels():
+    facts = report("info")
+    assert facts["version"] == gemm8.__version__
+    assert facts["cpu"]["kernels"]
+    assert facts["cuda"]["devices"] or facts["cuda"]["unavailable"]
+    assert facts["cpu"]["devices"][0]["name"] in run("info").stdout
+
+
+@pytest.mark.parametrize(
+    "codes, output, scales",
+    [
+        ("fp8", "bf16", "token-channel"),
+        ("fp8", "fp32", "block"),
+        ("int8", "fp16", "token"),
+        ("int8", "fp32", "channel"),
+    ],
+)
+def test_bench_dumps_what_numpy_can_check(device, tmp_path, codes, output, scales):
+    kind = "--input", codes, "--output", output, "--scales", scales, "--bias", "--device", device
+    result = report("bench", 5, 130, 300, *kind, "--iters", 3, "--dump", tmp_path / "dump")
+    assert (result["correct"], result["compared"], result["iters"]) == (True, 5 * 130, 3)
+    assert result["tops"] == pytest.approx(2e-6 * 5 * 130 * 300 / result["us"])
+
+    def real(name):
+        values, grid = (np.load(tmp_path / f"dump/{file}.npy").astype(float) for file in (name, f"scale_{name}"))
+        rows, cols = np.indices(values.shape)
+        row_cells = rows if len(grid) == len(values) else rows // 128 % len(grid)
+        return values * grid[row_cells, cols // 128 % grid.shape[1]]
+
+    a, w, bias = real("a"), real("w"), np.load(tmp_path / "dump/bias.npy")
+    expected = a @ w.T + bias
+    bound = 2**-9 * abs(a) @ abs(w).T + 2**-8 * abs(expected)
+    assert (abs(np.load(tmp_path / "dump/out.npy") - expected) <= bound).all()
+    if codes == "int8":
+        assert {-128, 127} <= set(np.load(tmp_path / "dump/w.npy").flat)
+
+
+@pytest.mark.parametrize("dtype, mode", [(0, 0), (1, 1), (0, 2), (1, 3)])
+def test_int8_gemm_test_is_exact(device, dtype, mode):
+    printed = run("int8-gemm-test", 17, 100, 999, dtype, mode, 2, "--device", device).stdout
+    assert "SUCCESS: 1700 of 1700 outputs compared, all exact" in printed
+    assert printed.endswith(" ms a call\n")
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ("", "Usage"),
+        ("bench 1 2", "K is required"),
+        ("bench 0 2 3", "M: got '0'"),
+        ("bench 1 2.5 3", "N: got '2.5'"),
+        ("bench 1 2 99999999999999999999", "K: got"),
+        ("bench 1 2 3 --input fp4", "fp4"),
+        ("bench 1 2 3 --iters 0", "--iters"),
+        ("bench 1 2 3 --device gpu", "expected cpu, cuda or cuda:N"),
+        ("bench 1 2 3 --device cpu --kernel none", "kernel is 'none'"),
+        ("int8-gemm-test 1 2 3 2 0 1", "dtype: got '2'"),
+        ("int8-gemm-test 1 2 131072 0 0 1 --device cpu", "131071"),
+        ("tune --device cpu --plan PLAN", "nothing to tune"),
+        ("tune --device cpu --plan PLAN 16x32x", "expected MxNxK"),
+        ("tune --device cpu --plan PLAN 16x32 --tokens 9-1", "--tokens has '9-1'"),
+        ("tune --device cpu --plan PLAN --config PLAN", "is not a file"),
+    ],
+)
+def test_bad_arguments_exit_with_2(tmp_path, arguments, words):
+    arguments = [tmp_path / "plan.json" if argument == "PLAN" else argument for argument in arguments.split()]
+    assert words in run(*arguments, status=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_failures_exit_with_1(tmp_path):
+    assert "--device is 'cuda:99', but" in run("bench", 1, 2, 3, "--device", "cuda:99", status=1).stderr
+    assert "GB" in run("bench", 10**7, 10**7, 1, "--device", "cpu", status=1).stderr
+    plan = tmp_path / "plan.json"
+    plan.write_text("{\n oops")
+    assert "plan.json: parse error at line 2" in run("tune", "1x2x3", "--plan", plan, status=1).stderr
+    assert plan.read_text() == "{\n oops"
+
+
+def test_a_plan_decides_in_another_process(device, tmp_path):
+    plan, product = tmp_path / "plan.json", (16, 256, 512, "--device", device)
+    (entry,) = tune(plan, "16x256x512", "--device", device)
+    untuned = report("explain", *product)
+    assert untuned["chosen_by"] == "estimate"
+    assert all(untuned["declined"].values())
+
+    last = untuned["candidates"][-1]["name"]
+    plan.write_text(plan.read_text().replace(f'"{entry["kernel"]}"', f'"{last}"'))
+    assert f"{last}, chosen by plan" in run("explain", *product, "--plan", plan).stdout
+    assert report("bench", *product, "--iters", 1, GEMM8_PLAN=str(plan))["kernel"] == last
+
+
+def test_a_bad_startup_plan_costs_one_warning(tmp_path):
+    result = run("bench", 1, 2, 3, "--device", "cpu", GEMM8_PLAN=str(tmp_path / "gone.json"))
+    assert result.stderr.count("\n") == 1
+    assert "ignoring GEMM8_PLAN: cannot read" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "config, options, shapes",
+    [
+        (LLAMA, [], {(64, 64), (16, 64), (96, 64), (64, 96)}),
+        ({"text_config": LLAMA}, ["--ranks", 4, "--fused"], {(32, 64), (64, 16), (48, 64), (64, 24)}),
+        ({"n_embd": 32, "n_head": 4, "n_inner": None}, ["--ranks", 2], {(48, 32), (32, 16), (64, 32), (32, 64)}),
+    ],
+)
+def test_tune_reads_a_model(tmp_path, config, options, shapes):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = tune(tmp_path / "plan.json", "--config", tmp_path, *options, "--tokens", "2-9", "--device", "cpu")
+    assert {(entry["m"], entry["n"], entry["k"]) for entry in entries} == {
+        (m, *shape) for m in (2, 4, 8, 16) for shape in shapes
+    }
+
+
+@pytest.mark.parametrize(
+    "config, words",
+    [(LLAMA, "8 attention heads: expected a multiple of --ranks, 3"), (LLAMA | {"hidden_size": "64"}, "hidden_size")],
+)
+def test_tune_names_what_is_wrong_with_a_model(tmp_path, config, words):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    arguments = "--config", tmp_path, "--ranks", 3, "--plan", tmp_path / "plan.json", "--device", "cpu"
+    assert words in run("tune", *arguments, status=2).stderr
+
+
+def test_tune_shows_a_bar_only_on_a_terminal(tmp_path):
+    arguments = "tune", "1x8x8", "2x8x8", "--device", "cpu", "--plan"
+    assert run(*arguments, tmp_path / "piped.json").stderr == ""
+    screen, terminal = pty.openpty()
+    subprocess.run([PROGRAM, *arguments, tmp_path / "seen.json"], stdout=subprocess.PIPE, stderr=terminal, check=True)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"]  50%" in shown.read(4096)
+
+
+@pytest.mark.parametrize("options", ["--scales tensor --bias", "--scales token-channel --bias --fast-accum"])
+def test_cublaslt_runs_by_name_but_is_never_the_default(gpu, options):
+    product = 256, 1024, 1024, *options.split(), "--device", gpu
+    explained = report("explain", *product)
+    assert explained["kernel"] != "cublaslt"
+    if "cublaslt" not in [candidate["name"] for candidate in explained["candidates"]]:
+        pytest.skip(explained["declined"].get("cublaslt", "built without cuBLASLt's header"))
+    assert report("bench", *product, "--kernel", "cublaslt")["correct"]
