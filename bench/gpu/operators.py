@@ -69,6 +69,7 @@ class Quantizer:
 def measured(name: str, ours: Call, eager: Call, moved: int, copy_rate: float) -> Row:
     large = moved > 32 << 20
     us = race({"gemm8": ours, "torch": eager}, COPIES if large else SHORT_CALLS, turn_ms=0.5)
+    torch.cuda.empty_cache()  # PyTorch's temporaries, which a later capture could not reclaim
     share = moved / us["gemm8"] / copy_rate if large else None
     speed = f"{moved / us['gemm8'] / 1e3:5.0f} GB/s {share:5.0%} of a copy" if share else ""
     print(f"{name:58} {us['gemm8']:8.2f} us   PyTorch {us['torch']:8.2f} us   {speed}")

@@ -11,6 +11,8 @@ endif()
 # One program with no data files, so that it can be built here and copied to a machine with a GPU.
 add_executable(gemm8_tests ${sources} ${cuda_sources})
 set_target_properties(gemm8_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+# The tests' own kernels need no speed, and each target costs another pass over GoogleTest.
+set_target_properties(gemm8_tests PROPERTIES CUDA_ARCHITECTURES "80-real;90")
 target_include_directories(gemm8_tests PRIVATE .)
 target_compile_options(gemm8_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
                                                                       -ffp-contract=off -O1>)
