@@ -30,7 +30,7 @@ class Quotient {
     const float dividend = bounded(x * factor_);
     const float estimate = dividend * reciprocal_;
     // With the remainder's sign this way round, -0 stays -0.
-    return fmaf(-fmaf(estimate, divisor_, -dividend), reciprocal_, estimate);
+    return fmaf(fmaf(estimate, divisor_, -dividend), -reciprocal_, estimate);
   }
 
  private:
