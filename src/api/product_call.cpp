@@ -85,7 +85,7 @@ void ProductCall::read_options() {
   const bool fp8 = product_.w.type == Type::kFp8;
   product_.batch_invariant = invariant && (fp8 || product_.grouped());
   product_.fast_accum = (options & GEMM8_FAST_ACCUM) != 0 && fp8 && !product_.grouped() && !invariant;
-  product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0;
+  product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0 && operands_.device().kind != GEMM8_CPU;
 }
 
 Choice ProductCall::choose() const {
