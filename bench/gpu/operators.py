@@ -35,7 +35,7 @@ def torch_quantize(x: torch.Tensor, dtype: torch.dtype, granularity: str, scale:
 class Quantizer:
     """``kind`` is a granularity or "static"; ``producer`` is "", "norm", "add+norm" or "silu"."""
 
-    def __init__(self, x: torch.Tensor, dtype: torch.dtype, kind: str, producer: str) -> None:
+    def __init__(self, x: torch.Tensor, dtype: torch.dtype, kind: Any, producer: str) -> None:
         self.x, self.dtype, self.producer = x, dtype, producer
         self.other = torch.randn_like(x) if producer in ("add+norm", "silu") else x
         self.weight = torch.ones_like(x[0, 0])

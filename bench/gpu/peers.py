@@ -174,7 +174,8 @@ class Peers:
     def _torch(layer: Layer) -> dict[str, Call]:
         a, scale_a, scale_w, bias = layer.a, layer.scale_a, layer.scale_w.t(), layer.bias
         if layer.suite.dtype == INT8:
-            return {"_int_mm": lambda copy: (torch._int_mm(a, layer.w[copy].t()) * scale_a * scale_w + bias).to(BF16)}
+            shift = 0 if bias is None else bias
+            return {"_int_mm": lambda copy: (torch._int_mm(a, layer.w[copy].t()) * scale_a * scale_w + shift).to(BF16)}
         fast = layer.suite.fast_accum
         return {
             "_scaled_mm": lambda copy: torch._scaled_mm(

@@ -18,7 +18,7 @@ using impl::gpu::Quotient;
 // A code changes only where the quotient passes an odd number up to 255, times a power of two. The correction is never
 // off by more than one place, so the dividends within two places of those points are all that could go wrong.
 TEST(CudaArithmetic, QuotientIsCorrectlyRoundedAtEveryTie) {
-  // All 2^23 significands take about a minute.
+  // All 2^23 significands take too long for every run.
   const bool exhaustive = std::getenv("GEMM8_TEST_EXHAUSTIVE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
   for (int fraction = (1 << 23) - 1; fraction >= 0; fraction -= exhaustive ? 1 : 601) {
     const auto scale = bit_cast<float>(0x3F800000 + fraction);
