@@ -22,22 +22,30 @@ void copy_run(const Lookup& problem, int64_t source, int64_t row, int64_t col, i
   }
 }
 
-void look_up_run(const Lookup& problem, const Spans& spans, int64_t row, int64_t col) {
-  const int64_t count = std::min(kRun, problem.out.cols - col);
-  const int64_t source = problem.source_row(row);
-  if (source >= 0 && problem.table.type == problem.out.type) return copy_run(problem, source, row, col, count);
-
-  alignas(64) std::array<float, kRun> values;
+void convert_part(const Lookup& problem, const Spans& spans, int64_t source, int64_t row, int64_t col, int64_t count) {
+  alignas(kCacheLine) std::array<float, kPrefetchedPart> values;
   if (source < 0) {
     std::fill_n(values.begin(), count, 0.0F);
   } else {
     spans.load(problem.table, source, col, count, values.data());
     for (int64_t first = 0; is_code(problem.table.type) && first < count; first += kCell) {
-      const float scale = problem.scales.at(source, (col + first) / kCell);
-      for (int64_t i = first, end = std::min(first + kCell, count); i < end; ++i) values[i] *= scale;
+      spans.scale(&values[first], problem.scales.at(source, (col + first) / kCell),
+                  std::min<int64_t>(kCell, count - first));
     }
   }
   spans.store(values.data(), problem.out, row, col, count);
+}
+
+void look_up_run(const Lookup& problem, const Spans& spans, int64_t row, int64_t col) {
+  const int64_t end = std::min(col + kRun, problem.out.cols);
+  const int64_t source = problem.source_row(row);
+  if (source >= 0 && problem.table.type == problem.out.type) return copy_run(problem, source, row, col, end - col);
+  const int64_t next_source = row + 1 < problem.out.rows ? problem.source_row(row + 1) : -1;
+  for (; col < end; col += kPrefetchedPart) {
+    const int64_t count = std::min(kPrefetchedPart, end - col);
+    prefetch_run(problem.table, next_source, col, count);
+    convert_part(problem, spans, source, row, col, count);
+  }
 }
 
 }  // namespace

@@ -169,12 +169,13 @@ class Quantizer {
       }
       set_scale(row, 0, amax);
     }
-    const int64_t cell = problem_.scales.grouped() ? kCell : kRun;
+    const int64_t cell = problem_.scales.grouped() ? kCell : kPrefetchedPart;
     for (int64_t col = begin; col < end; col += kRun) {
       const float* run = values.run(col);
       for (int64_t first = 0, length = values.run_length(col); first < length; first += cell) {
         const int64_t count = std::min(cell, length - first);
         const int64_t group = (col + first) / kCell;
+        prefetch_run(problem_.x, row + 1, col + first, count);
         if (finds(Granularity::kGroup)) set_scale(row, group, spans_.largest(run + first, count));
         spans_.encode(run + first, problem_.scales.at(row, group), problem_.codes, row, col + first, count);
       }

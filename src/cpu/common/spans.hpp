@@ -11,11 +11,24 @@ struct Spans {
   void (*store)(const float* values, const Matrix& to, int64_t row, int64_t col, int64_t count);
   // Stores values / scale as codes.
   void (*encode)(const float* values, float scale, const Matrix& to, int64_t row, int64_t col, int64_t count);
+  void (*scale)(float* values, float factor, int64_t count);
   // The largest magnitude_bits.
   uint32_t (*largest)(const float* values, int64_t count);
 };
 
 extern const Spans kPortableSpans;
+
+inline constexpr int kCacheLine = 64;
+
+// Arithmetic and reading overlap only if the next run is asked for in small parts, between those of the work.
+inline constexpr int64_t kPrefetchedPart = 4 * int64_t{kCell};
+
+GEMM8_HOST_DEVICE void prefetch_run(const Matrix& matrix, int64_t row, int64_t col, int64_t count) {
+  if (matrix.col_stride != 1 || row < 0 || row >= matrix.rows) return;
+  const int64_t bytes = bytes_of(matrix.type);
+  const char* first = static_cast<const char*>(matrix.data) + matrix.offset(row, col) * bytes;
+  for (int64_t byte = 0; byte < count * bytes; byte += kCacheLine) __builtin_prefetch(first + byte, 0, 2);
+}
 
 void quantize(const Quantization& problem, const Spans& spans);
 void look_up(const Lookup& problem, const Spans& spans);

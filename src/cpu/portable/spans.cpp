@@ -22,6 +22,10 @@ void encode(const float* values, float scale, const Matrix& to, int64_t row, int
   for (int64_t i = 0; i < count; ++i) matrix.set(row, col + i, values[i] / scale);
 }
 
+void scale(float* values, float factor, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+}
+
 uint32_t largest(const float* values, int64_t count) {
   uint32_t bits = 0;
   for (int64_t i = 0; i < count; ++i) bits = std::max(bits, magnitude_bits(values[i]));
@@ -30,6 +34,6 @@ uint32_t largest(const float* values, int64_t count) {
 
 }  // namespace
 
-const Spans kPortableSpans{load, store, encode, largest};
+constinit const Spans kPortableSpans{load, store, encode, scale, largest};
 
 }  // namespace gemm8::impl::cpu

@@ -11,10 +11,10 @@ constexpr int64_t kLanes = 8;
 using Integers [[gnu::vector_size(32)]] = int32_t;
 using Words [[gnu::vector_size(32)]] = uint32_t;
 
-template <class Value, int kBytes = sizeof(Value)>
+template <class Value>
 Value read(const void* from) {
-  Value value{};
-  __builtin_memcpy(&value, from, kBytes);
+  Value value;
+  __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
@@ -28,7 +28,7 @@ Integers is_nan(__m256 values) { return magnitudes(values) > 0x7F800000; }
 
 __m256 from_fp8s(const char* from) {
   // A code's bits, moved into an fp16's places, are its value / 256. Only NaN's magnitude carries into bit 14.
-  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(read<__m128i, kLanes>(from)), 7);
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
   const __m128i halves = shifted ^ (_mm_add_epi16(shifted, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000));
   return _mm256_cvtph_ps(halves) * 256.0F;
 }
@@ -82,7 +82,7 @@ void load(const Matrix& from, int64_t row, int64_t col, int64_t count, float* va
       return convert([](char* at) { return _mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(at)), 16); });
     case Type::kFp8: return convert([](char* at) { return from_fp8s(at); });
     case Type::kInt8:
-      return convert([](char* at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(read<__m128i, kLanes>(at))); });
+      return convert([](char* at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(at))); });
     default: return convert([](char* at) { return read<__m256>(at); });
   }
 }
@@ -118,9 +118,15 @@ void encode(const float* values, float scale, const Matrix& to, int64_t row, int
   if (done < count) kPortableSpans.encode(values + done, scale, to, row, col + done, count - done);
 }
 
+// Compilers vectorize these two by themselves.
+
+void scale(float* values, float factor, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factor;
+}
+
 uint32_t largest(const float* values, int64_t count) {
   uint32_t bits = 0;
-  // Compilers vectorize this by themselves, now that there is an instruction for it.
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) bits = magnitude_bits(values[i]) > bits ? magnitude_bits(values[i]) : bits;
   return bits;
 }
@@ -140,7 +146,7 @@ void transpose_strip(const Word* from, int64_t from_stride, Word* to, int64_t to
 
 }  // namespace
 
-constinit const Spans kAvx2Spans{load, store, encode, largest};
+constinit const Spans kAvx2Spans{load, store, encode, scale, largest};
 
 void transpose(const Word* from, int64_t from_stride, int64_t rows, int64_t cols, Word* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; row += kLanes) {

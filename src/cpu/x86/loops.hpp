@@ -53,16 +53,28 @@ inline Floats as_floats(Floats sum) { return sum; }
 inline Floats as_floats(Integers sum) { return __builtin_convertvector(bit_cast<SignedIntegers>(sum), Floats); }
 
 template <class Sum>
-Word add_lanes(Sum sum) {
-  auto total = sum[0];
-  GEMM8_UNROLL for (int lane = 1; lane < kLanes; ++lane) total += sum[lane];
-  return bit_cast<Word>(total);
+GEMM8_HOST_DEVICE Word add_lanes(Sum sum) {
+#ifdef __AVX512F__
+  const auto eight = __builtin_shufflevector(sum, sum, 0, 1, 2, 3, 4, 5, 6, 7) +
+                     __builtin_shufflevector(sum, sum, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+  const Sum eight = sum;
+#endif
+  auto four = __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
+  four += __builtin_shufflevector(four, four, 2, 3, 0, 1);
+  return bit_cast<Word>(four[0] + four[1]);
 }
 
-// The address may lie outside any array, so it is reckoned as a number.
-inline void prefetch(const uint8_t* codes, int64_t offset) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + offset), 0, 2);
+// The lines may lie outside any array, so their addresses are reckoned as numbers.
+template <int kLines, int kCacheLevel>
+GEMM8_HOST_DEVICE void prefetch(const Upcoming& upcoming, int64_t code) {
+  uintptr_t address = reinterpret_cast<uintptr_t>(upcoming.codes) + code;
+  for (int64_t row = 0; row < upcoming.rows; ++row, address += upcoming.row_stride) {
+    GEMM8_UNROLL for (uintptr_t line = 0; line < kLines; ++line) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      __builtin_prefetch(reinterpret_cast<const void*>(address + line * kCacheLine), 0, 4 - kCacheLevel);
+    }
+  }
 }
 
 // What an arithmetic may change in one operand after widening it.
@@ -128,63 +140,70 @@ class Loops {
     }
   }
 
-  // Lanes run along K. Offset weights get one more channel, of zeros, whose sums are what the offset adds.
-  template <int kChannels, int kTokens>
-  struct StreamSums {
-    Sum sums[kChannels + 1][kTokens] = {};
+  // Lanes run along K. Scaling would magnify what offset weights add to a lane, so grouped sums have one more channel,
+  // of zeros, to take it away first.
+  template <int kChannels, int kTokens, bool kGrouped>
+  struct Streamer {
+    static constexpr bool kHasZeros = kGrouped && Arithmetic::kOffsetWeights;
+    Sum sums[kChannels + int{kHasZeros}][kTokens] = {};
+    Floats totals[kChannels][kTokens] = {};
 
-    GEMM8_HOST_DEVICE void add_cell(const uint8_t* const* rows, const Word* words, const StreamJob& job) {
-      _Pragma("GCC unroll 1") for (int first = 0; first < kCell; first += kCacheLine) {
-        GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) prefetch(rows[channel], first + job.ahead);
-        _Pragma("GCC unroll 1") for (int code = first; code < first + kCacheLine; code += kVectorBytes) {
-          GEMM8_UNROLL for (int channel = 0; channel < kChannels + int{Arithmetic::kOffsetWeights}; ++channel) {
-            GEMM8_UNROLL for (int part = 0; part < kParts; ++part) {
-              const Bits weights =
-                  Arithmetic::for_weights(channel < kChannels ? Arithmetic::widen(rows[channel] + code, part) : Bits{});
-              GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
-                const Word* from = words + token * job.words_per_token + code * kParts / 4 + part * kLanes;
-                sums[channel][token] = Arithmetic::multiply_add(sums[channel][token], weights, load<Bits>(from));
-              }
-            }
+    GEMM8_HOST_DEVICE void add_vector(const uint8_t* const* rows, int64_t code, const Word* words, int64_t stride) {
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels + int{kHasZeros}; ++channel) {
+        GEMM8_UNROLL for (int part = 0; part < kParts; ++part) {
+          const Bits weights =
+              Arithmetic::for_weights(channel < kChannels ? Arithmetic::widen(rows[channel] + code, part) : Bits{});
+          GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+            const auto tokens = load<Bits>(words + token * stride + part * kLanes);
+            sums[channel][token] = Arithmetic::multiply_add(sums[channel][token], weights, tokens);
           }
         }
       }
     }
 
-    GEMM8_HOST_DEVICE Sum at(int channel, int token) const {
-      return Arithmetic::kOffsetWeights ? sums[channel][token] - sums[kChannels][token] : sums[channel][token];
-    }
-  };
-
-  template <int kChannels, int kTokens, bool kGrouped>
-  static void stream_channels(const StreamJob& job, int first) {
-    StreamSums<kChannels, kTokens> sums;
-    Floats totals[kChannels][kTokens] = {};
-    for (int64_t cell = 0; cell < job.whole_cells + (job.last_cells != nullptr ? 1 : 0); ++cell) {
-      const uint8_t* rows[kChannels];
-      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
-        rows[channel] = cell < job.whole_cells ? job.rows[first + channel] + cell * kCell
-                                               : job.last_cells + (first + channel) * kCell;
-      }
-      sums.add_cell(rows, job.words + cell * kWordsPerCell, job);
-      if (!kGrouped) continue;
-      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
-        GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+    GEMM8_HOST_DEVICE void scale_cell(const StreamJob& job, int first, int64_t cell) {
+      GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+        GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
           const float scale = job.token_scales[token][cell * job.token_scale_step] *
                               job.channel_scales[first + channel][cell * job.channel_scale_step];
-          totals[channel][token] = fused(as_floats(sums.at(channel, token)),
-                                         bit_cast<Floats>(splat(bit_cast<Word>(scale))), totals[channel][token]);
+          Sum sum = sums[channel][token];
+          if constexpr (kHasZeros) sum -= sums[kChannels][token];
+          totals[channel][token] =
+              fused(as_floats(sum), bit_cast<Floats>(splat(bit_cast<Word>(scale))), totals[channel][token]);
+          sums[channel][token] = Sum{};
+        }
+        if constexpr (kHasZeros) sums[kChannels][token] = Sum{};
+      }
+    }
+
+    // Takes the job's channels from `first` on.
+    static void run(const StreamJob& job, int first) {
+      Streamer self;
+      const uint8_t* rows[kChannels];
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) rows[channel] = job.rows[first + channel];
+      const Word* words = job.words;
+      for (int64_t cell = 0, code = 0; cell < job.cells; ++cell) {
+        if (cell == job.whole_cells) {
+          code = 0;
+          GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+            rows[channel] = job.last_cells + int64_t{first + channel} * kCell;
+          }
+        }
+        if (first == 0) prefetch<kCell / kCacheLine, 1>(job.upcoming, code);
+        _Pragma("GCC unroll 2") for (int turn = 0; turn < kCell / kVectorBytes; ++turn, code += kVectorBytes) {
+          self.add_vector(rows, code, words, job.words_per_token);
+          words += kParts * kLanes;
+        }
+        if (kGrouped) self.scale_cell(job, first, cell);
+      }
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+        GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
+          job.totals[token * job.totals_per_token + first + channel] =
+              kGrouped ? add_lanes(self.totals[channel][token]) : add_lanes(self.sums[channel][token]);
         }
       }
-      sums = {};
     }
-    GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
-      GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
-        job.totals[token * job.totals_per_token + first + channel] =
-            kGrouped ? add_lanes(totals[channel][token]) : add_lanes(sums.at(channel, token));
-      }
-    }
-  }
+  };
 
   template <int kTokens = StreamJob::kTokens>
   static void stream(const StreamJob& job) {
@@ -194,8 +213,8 @@ class Loops {
     // Sixteen registers hold the sums of fewer channels.
     constexpr int kChannels = kVectorBytes == 32 && kTokens > 2 ? 2 : StreamJob::kChannels;
     for (int first = 0; first < StreamJob::kChannels; first += kChannels) {
-      job.token_scales[0] != nullptr ? stream_channels<kChannels, kTokens, true>(job, first)
-                                     : stream_channels<kChannels, kTokens, false>(job, first);
+      job.token_scales[0] != nullptr ? Streamer<kChannels, kTokens, true>::run(job, first)
+                                     : Streamer<kChannels, kTokens, false>::run(job, first);
     }
   }
 
@@ -219,7 +238,7 @@ class Loops {
     }
 
     for (int line = 2 * first; line < 2 * end; ++line) {
-      for (int row = 0; row < job.next_rows; ++row) prefetch(job.next_codes, row * job.next_stride + line * kCacheLine);
+      prefetch<1, 2>(job.upcoming, line * kCacheLine);
       const Word* weights = job.panel + line * kWordsPerLine;
       const Word* tokens = packed(0, line / 2, line % 2 * kWordsPerLine);
       _Pragma("GCC unroll 1") for (int word = 0; word < kWordsPerLine; ++word, tokens += kLanes) {

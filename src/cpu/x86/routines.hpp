@@ -14,9 +14,14 @@ namespace gemm8::impl::cpu {
 
 using Word = uint32_t;
 
-inline constexpr int kCacheLine = 64;
-
 // Unless the scales are grouped, totals are plain sums: int32 for INT8, else fp32. Grouped totals are scaled fp32.
+
+// Rows of the weight that a job should prefetch, a line of each for every line of K that it works through.
+struct Upcoming {
+  const uint8_t* codes;
+  int64_t rows;
+  int64_t row_stride;
+};
 
 // All of K for a few channels, read in place, and a few tokens.
 struct StreamJob {
@@ -24,9 +29,10 @@ struct StreamJob {
   static constexpr int kTokens = 4;
 
   const uint8_t* rows[kChannels];
+  int64_t cells;
   int64_t whole_cells;
-  const uint8_t* last_cells;  // [kChannels][kCell], padded with zeros; null if K is whole cells
-  int64_t ahead;              // from a code to one that is worth prefetching
+  const uint8_t* last_cells;  // [kChannels][kCell], padded with zeros, if the last cell is not whole
+  Upcoming upcoming;
 
   int tokens;
   const Word* words;  // of the first token
@@ -37,7 +43,7 @@ struct StreamJob {
   int64_t token_scale_step;
   int64_t channel_scale_step;
 
-  Word* totals;  // written: [token][channel]
+  Word* totals;  // [token][channel]; the caller corrects plain sums for offset weights
   int64_t totals_per_token;
 };
 
@@ -63,10 +69,7 @@ struct TileJob {
   Word* totals;  // added to: [channel][token]
   int64_t totals_per_channel;
 
-  // Rows of codes to prefetch meanwhile, each `cells` long.
-  const uint8_t* next_codes;
-  int next_rows;
-  int64_t next_stride;
+  Upcoming upcoming;
 };
 
 struct Routines {

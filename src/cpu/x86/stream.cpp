@@ -13,7 +13,7 @@ constexpr int64_t kMostTokens = 32;
 constexpr int64_t kTaskChannels = 32;
 static_assert(kTaskChannels <= kBlockChannels && kTaskChannels % StreamJob::kChannels == 0);
 
-// The padding keeps the tokens in different sets of the cache.
+// The padding keeps the tokens in different sets of the cache. Its last word is where the token's sums start.
 int64_t words_per_token(const Product& product, const Routines& routines) {
   return cells_of(product) * routines.words_per_cell + kCacheLine / 4;
 }
@@ -24,8 +24,8 @@ void multiply_channels(const Product& product, const Routines& routines, const W
   std::array<uint8_t, int64_t{StreamJob::kChannels} * kCell> last_cells;
   StreamJob job{};
   job.whole_cells = product.k() / kCell;
-  job.last_cells = product.k() % kCell != 0 ? last_cells.data() : nullptr;
-  job.ahead = StreamJob::kChannels * product.w.row_stride;
+  job.cells = cells_of(product);
+  job.last_cells = last_cells.data();
   job.words_per_token = words_per_token(product, routines);
   job.token_scale_step = product.scale_a.group_stride;
   job.channel_scale_step = product.scale_w.group_stride;
@@ -36,18 +36,28 @@ void multiply_channels(const Product& product, const Routines& routines, const W
       const int64_t row = std::min(first_channel + channel + i, product.n() - 1);
       job.rows[i] = codes_at(product.w, row, 0);
       job.channel_scales[i] = &product.scale_w.at(row);
-      if (job.last_cells != nullptr) gather_cell(product.w, row, job.whole_cells, &last_cells[i * kCell]);
+      if (job.cells > job.whole_cells) gather_cell(product.w, row, job.whole_cells, &last_cells[i * kCell]);
     }
     for (int64_t token = 0; token < product.m(); token += StreamJob::kTokens) {
       job.tokens = static_cast<int>(std::min<int64_t>(StreamJob::kTokens, product.m() - token));
       job.words = words + token * job.words_per_token;
       job.totals = &totals[token * kTaskChannels + channel];
       for (int i = 0; i < job.tokens && product.grouped(); ++i) job.token_scales[i] = &product.scale_a.at(token + i);
+      job.upcoming =
+          share_of_upcoming(product.w, first_channel + channel + StreamJob::kChannels, 0, StreamJob::kChannels,
+                            token / StreamJob::kTokens, ceil_div(product.m(), StreamJob::kTokens));
       routines.stream(job);
     }
   }
   const Epilogue epilogue(product, first_channel, channels);
-  for (int64_t token = 0; token < product.m(); ++token) epilogue.write(token, &totals[token * kTaskChannels]);
+  for (int64_t token = 0; token < product.m(); ++token) {
+    Word* const row = &totals[token * kTaskChannels];
+    if (routines.offset_weights && !product.grouped()) {
+      const Word start = words[(token + 1) * job.words_per_token - 1];
+      for (int64_t i = 0; i < kTaskChannels; ++i) row[i] += start;
+    }
+    epilogue.write(token, row);
+  }
 }
 
 const char* declines(const Product& product, const Routines& /*routines*/) {
@@ -69,9 +79,11 @@ size_t workspace_bytes(const Product& product, const Routines& routines) {
 }
 
 void run(const Product& product, const Routines& routines, double microseconds, Word* words) {
+  const int64_t stride = words_per_token(product, routines);
   for (int64_t token = 0; token < product.m(); ++token) {
-    widen_row(routines, Operand::kTokens, product.a, token, 0, cells_of(product),
-              words + token * words_per_token(product, routines));
+    Word* const row = words + token * stride;
+    widen_row(routines, Operand::kTokens, product.a, token, 0, cells_of(product), row);
+    if (routines.offset_weights) row[stride - 1] = start_of_sum(row, cells_of(product));
   }
   parallel_for(ceil_div(product.n(), kTaskChannels), microseconds,
                [&](int64_t task) { multiply_channels(product, routines, words, task * kTaskChannels); });

@@ -3,7 +3,6 @@
 //   block   a task's tokens and channels, whose totals stay in the second-level cache
 //   panel   a few channels over a part of K, widened into the first-level cache and used for all the block's tokens
 #include <algorithm>
-#include <numeric>
 
 #include "core/backend.hpp"
 #include "cpu/common/threads.hpp"
@@ -18,6 +17,8 @@ constexpr int64_t kBlockTokens = 256;
 constexpr int64_t kResidentBytes = int64_t{384} << 10;  // of packed tokens, that the second-level cache can keep
 constexpr int64_t kMostLanes = 16;
 constexpr int64_t kMostPanelChannels = 12;
+constexpr int64_t kNarrowestBlock = 24;  // whole panels, and whole strips of 8 to transpose
+constexpr int64_t kBlocksPerThread = 8;
 constexpr double kPackedCodesPerMicrosecond = 8000;
 
 // Where the packed tokens lie in the workspace.
@@ -47,10 +48,7 @@ void pack_cell(const Product& product, const Routines& routines, int64_t first_t
   for (int64_t lane = 0; lane < tokens; ++lane) {
     widen_row(routines, Operand::kTokens, product.a, first_token + lane, cell, 1, &rows[lane * depth]);
     extras[kPackedScale * lanes + lane] = bit_cast<Word>(product.scale_a.at(first_token + lane, cell));
-    if (routines.offset_weights) {
-      const auto* codes = reinterpret_cast<const int8_t*>(&rows[lane * depth]);
-      extras[kPackedStart * lanes + lane] = -128 * std::accumulate(codes, codes + kCell, int16_t{0});
-    }
+    if (routines.offset_weights) extras[kPackedStart * lanes + lane] = start_of_sum(&rows[lane * depth], 1);
   }
   transpose(rows.data(), depth, lanes, depth, packed, lanes);
 }
@@ -76,7 +74,7 @@ class Block {
         panels_deep_(ceil_div(cells_of(product), panel_cells_)) {}
 
   void run() {
-    std::fill_n(totals_.begin(), kBlockChannels * totals_per_channel_, 0);
+    std::fill_n(totals_.begin(), round_up(channels_.count, kNarrowestBlock) * totals_per_channel_, 0);
     for (int64_t step = 0; step < panels_across_ * panels_deep_; ++step) {
       const Panel current = panel(step);
       widen(current);
@@ -129,16 +127,12 @@ class Block {
     job.cells = static_cast<int>(panel.cells.count);
     job.words_per_vector = packing_.words_per_vector;
     job.totals_per_channel = totals_per_channel_;
-    job.next_stride = product_.w.row_stride;
-    // The jobs share the prefetching of the next panel's rows.
-    const int64_t next_rows = product_.w.col_stride == 1 ? next.channels.count : 0;
-    const int64_t share = ceil_div(routines_.panel_channels, ceil_div(vectors_, 2));
-    for (int64_t vector = 0, row = 0; vector < vectors_; vector += 2, row += share) {
+    for (int64_t vector = 0; vector < vectors_; vector += 2) {
       job.vectors = static_cast<int>(std::min<int64_t>(2, vectors_ - vector));
       job.packed = packed_ + vector * packing_.words_per_vector + panel.cells.first * packing_.words_per_cell;
       job.totals = &totals_[(panel.channels.first - channels_.first) * totals_per_channel_ + vector * routines_.lanes];
-      job.next_rows = static_cast<int>(std::min(share, next_rows - row));
-      if (job.next_rows > 0) job.next_codes = codes_at(product_.w, next.channels.first + row, next.cells.first * kCell);
+      job.upcoming = share_of_upcoming(product_.w, next.channels.first, next.cells.first * kCell,
+                                       routines_.panel_channels, vector / 2, ceil_div(vectors_, 2));
       routines_.tile(job);
     }
   }
@@ -171,8 +165,9 @@ void multiply_slab(const Product& product, const Routines& routines, Range slab,
   const int64_t height = round_up(ceil_div(slab.count, ceil_div(slab.count, kBlockTokens)), 2 * routines.lanes);
   const int64_t blocks_down = ceil_div(slab.count, height);
   // Narrow blocks keep many threads busy on a small product.
-  const bool is_small = blocks_down * ceil_div(product.n(), kBlockChannels) < 4 * int64_t{cpu_threads()};
-  const int64_t width = is_small ? 2 * kMostPanelChannels : kBlockChannels;
+  int64_t width = kBlockChannels;
+  while (width > kNarrowestBlock && blocks_down * ceil_div(product.n(), width) < kBlocksPerThread * cpu_threads())
+    width /= 2;
   const int64_t blocks_across = ceil_div(product.n(), width);
   parallel_for(blocks_down * blocks_across, microseconds, [&](int64_t task) {
     const int64_t token = task / blocks_across * height;
