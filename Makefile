@@ -4,7 +4,7 @@
 #   make test    the C++ and Python tests, and the examples; GPU tests are skipped without a GPU
 #   make lint    clang-format, clang-tidy, ruff and mypy
 #   make build   the library and command in build/, the Python package in build/python/
-#   make test-sanitizers, test-aarch64, test-package    what else CI runs
+#   make test-sanitizers, test-aarch64, test-old-cpus, test-package    what else CI runs
 
 SHELL := bash
 PYTHON ?= python3
@@ -23,7 +23,7 @@ export CMAKE_CUDA_COMPILER_LAUNCHER = $(shell command -v ccache)
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu')
 HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
 
-.PHONY: demo test lint build build-all test-sanitizers test-aarch64 test-package clean
+.PHONY: demo test lint build build-all test-sanitizers test-aarch64 test-old-cpus test-package clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo build
@@ -63,6 +63,12 @@ test-aarch64: $(VENV)/.build
 	cmake -B build-aarch64 --toolchain cmake/aarch64.cmake -DGEMM8_CUDA=OFF -DGEMM8_CLI=OFF -DGEMM8_TESTS=ON
 	cmake --build build-aarch64 --target gemm8_tests
 	ctest --test-dir build-aarch64 --output-on-failure -R '^cpp$$'
+
+# The same binary on emulated processors: one without AVX, and one with AVX2 and nothing later.
+test-old-cpus: build-all
+	scripts/install-packages qemu-user
+	for cpu in Nehalem Haswell; do GEMM8_TEST_PROBLEMS=40 qemu-x86_64 -cpu $$cpu build/gemm8_tests \
+	  --gtest_brief=1 --gtest_filter='RandomProblems.*/cpu' || exit; done
 
 test-package: $(VENV)/.test
 	scripts/check-package

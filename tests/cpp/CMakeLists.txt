@@ -25,3 +25,10 @@ target_sources(gemm8_tests PRIVATE ../../cli/operands.cpp ../../cli/problem.cpp 
 file(READ plan_format_1.json plan)
 file(CONFIGURE OUTPUT plan_format_1.hpp CONTENT [[inline constexpr char kPlanFormat1[] = R"json(@plan@)json";]] @ONLY)
 target_include_directories(gemm8_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+# The rows of every instruction set ran above. A cap also changes the element-wise code and the batch-invariant row.
+set(dispatch_tests "--gtest_filter=RandomProblems.*/cpu:*.BatchInvariant*/cpu:Quantize.EverySixteen*/cpu")
+foreach(set IN ITEMS portable avx2)
+  add_test(NAME cpp.${set} COMMAND gemm8_tests ${dispatch_tests})
+  set_tests_properties(cpp.${set} PROPERTIES ENVIRONMENT GEMM8_CPU_ISA=${set})
+endforeach()

@@ -72,6 +72,18 @@ TEST_P(Embedding, IdsOutsideAShardGiveZeros) {
   check_each_kind(*this, {.rows = 0, .cols = 48, .ids = GEMM8_INT64, .tokens = 9, .first_id = 5});
 }
 
+TEST_P(Embedding, OffsetsPastTwoToThe31) {
+  for (const gemm8_type table : {GEMM8_INT8, GEMM8_BFLOAT16}) {
+    check_lookup(*this, {.rows = 2,
+                         .cols = 272,
+                         .table = table,
+                         .ids = GEMM8_INT32,
+                         .tokens = 12,
+                         .layout_table = Layout::kFarApart,
+                         .layout_out = Layout::kFarApart});
+  }
+}
+
 TEST_P(Embedding, EveryLayout) { check_each_layout(*this, {.rows = 5, .cols = 272, .ids = GEMM8_INT64, .tokens = 7}); }
 
 }  // namespace

@@ -99,8 +99,21 @@ TEST_P(Product, Deep) {
 
 // More tiles than a GPU has multiprocessors, or than the CPU packs at once.
 TEST_P(Product, Large) {
-  if (on_gpu()) return check_shapes(*this, {{5, 36040, 400}, {50, 18000, 272}, {2200, 2312, 272}, {300, 4616, 1168}});
-  check_shapes(*this, {{2, 4200, 144}, {1100, 70, 144}, {40, 1100, 144}});
+  const std::vector<Shape> for_gpus{{5, 36040, 400}, {50, 18000, 272}, {1800, 2568, 144}, {260, 4616, 784}};
+  const std::vector<Shape> for_cpus{{2, 4200, 144}, {600, 30, 144}, {40, 3100, 16}, {50, 30, 8300}};
+  for_each_case(on_gpu() ? for_gpus : for_cpus, [&](ProductCase problem) {
+    if (problem.out == GEMM8_FLOAT32 && problem.m > 1000) problem.out = GEMM8_BFLOAT16;  // half as much to fetch
+    ProductRun(*this, problem).check_all();
+  });
+  if (!on_gpu()) ProductRun(*this, {.m = 70, .n = 3, .k = 100000}).check_all();
+}
+
+TEST_P(Product, OffsetsPastTwoToThe31) {
+  for_each_case({{3, 8, 272}}, [&](ProductCase problem) {
+    problem.out = GEMM8_FLOAT16;
+    problem.layout_a = problem.layout_w = problem.layout_out = Layout::kFarApart;
+    ProductRun(*this, problem).check_all();
+  });
 }
 
 TEST_P(Product, EveryPairOfGranularities) {

@@ -40,9 +40,9 @@ void check_each_producer(DeviceTest& test, QuantizeCase problem) {
   check_quantize(test, problem);
 }
 
-// A GPU takes every kind at every width; the CPU, whose code varies less, a share of them.
+// A GPU takes every dynamic kind at every width, since the width chooses the kernel. Else a share will do.
 bool is_sampled(const QuantizeCase& problem, int share) {
-  return DeviceTest::on_gpu() || Random(problem.seed, problem.cols).one_in(share);
+  return (DeviceTest::on_gpu() && !problem.static_scales) || Random(problem.seed, problem.cols).one_in(share);
 }
 
 GEMM8_ON_EACH_DEVICE(Quantize);
@@ -108,6 +108,14 @@ TEST_P(Quantize, EveryLayout) {
       for (const QuantizeCase& problem : problems) check_quantize(*this, problem);
     }
   });
+}
+
+TEST_P(Quantize, OffsetsPastTwoToThe31) {
+  for (const Cell cell : kCells) {
+    check_quantize(
+        *this,
+        {.rows = 3, .cols = 272, .cell = cell, .layout_x = Layout::kFarApart, .layout_codes = Layout::kFarApart});
+  }
 }
 
 GEMM8_ON_EACH_DEVICE(Producer);

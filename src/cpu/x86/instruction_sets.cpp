@@ -28,8 +28,8 @@ struct Instance {
 
 // The widest of each type comes first. The costs are a Zen 5's.
 const Instance kInstances[] = {
-    {kAvx512Bf16, kAvx512Bf16Fp8, {0.5, 3}}, {kAvx512, kAvx512Fp8, {0.5, 10}},   {kAvx2, kAvx2Fp8, {0.5, 20}},
-    {kAvx512, kAvx512Int8, {0.5, 0.5}},      {kAvxVnni, kAvxVnniInt8, {0.5, 1}}, {kAvx2, kAvx2Int8, {0.55, 4}},
+    {kAvx512Bf16, kAvx512Bf16Fp8, {0.5, 3}}, {kAvx512, kAvx512Fp8, {0.5, 8}},    {kAvx2, kAvx2Fp8, {0.5, 16}},
+    {kAvx512, kAvx512Int8, {0.5, 0.5}},      {kAvxVnni, kAvxVnniInt8, {0.5, 1}}, {kAvx2, kAvx2Int8, {0.52, 3}},
 };
 
 // Compilers' own checks cover the operating system's support too, but older ones lack these two features.

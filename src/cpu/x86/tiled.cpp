@@ -181,7 +181,9 @@ void multiply_slab(const Product& product, const Routines& routines, Range slab,
 const char* declines(const Product& /*product*/, const Routines& /*routines*/) { return nullptr; }
 
 double cycles(const Product& product, const Routines& routines, Costs costs) {
-  const auto vectors = static_cast<double>(ceil_div(product.m(), routines.lanes));
+  // A vector without a partner waits for loads.
+  const int64_t whole_vectors = ceil_div(product.m(), routines.lanes);
+  const double vectors = static_cast<double>(whole_vectors) + (whole_vectors % 2 == 1 ? 0.25 : 0);
   const auto passes = static_cast<double>(ceil_div(product.m(), kBlockTokens));
   const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.grouped() ? 1.5 : 0));
   const double storing = static_cast<double>(routines.words_per_cell) / routines.lanes;

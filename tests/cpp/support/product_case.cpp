@@ -140,7 +140,7 @@ std::string ProductRun::run(const std::string& kernel) {
   const Workspace workspace(DeviceTest::device(), bytes);
   args.queue = workspace.queue();
   out_.poison();
-  args.out = out_.result_on(DeviceTest::device());
+
   const gemm8_status status = args.a.type == args.w.type ? gemm8_scaled_mm(&args) : gemm8_linear(&args);
   if (status != GEMM8_OK) return refusal(status);
   out_.download();

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int64_t kManyElements = 1 << 14;
 
+constexpr size_t kLargestPooled = size_t{1} << 30;
+
 bool exact_allocations = false;
 
 const impl::Backend& backend_of(gemm8_device device) {
@@ -52,7 +54,8 @@ ExactAllocations::ExactAllocations() { exact_allocations = true; }
 ExactAllocations::~ExactAllocations() { exact_allocations = false; }
 
 std::shared_ptr<std::byte> allocate(gemm8_device device, size_t bytes) {
-  if (device.kind == GEMM8_CPU || exact_allocations) return backend_of(device).allocate(bytes);
+  if (device.kind == GEMM8_CPU || exact_allocations || bytes > kLargestPooled)
+    return backend_of(device).allocate(bytes);
   static auto& pools = *new std::map<size_t, std::vector<std::byte*>>;
   const size_t size = std::bit_ceil(bytes);
   std::vector<std::byte*>& pool = pools[size];
@@ -68,7 +71,7 @@ void copy(gemm8_device device, void* to, const void* from, size_t bytes) {
 
 const char* name_of(Layout layout) {
   static constexpr std::array kNames{"dense",      "padded",      "odd-stride", "off-by-one", "off-by-eight",
-                                     "transposed", "every-other", "reversed",   "one-row"};
+                                     "transposed", "every-other", "reversed",   "one-row",    "far-apart"};
   return kNames.at(static_cast<size_t>(layout));
 }
 
@@ -84,6 +87,7 @@ Tensor::Tensor(gemm8_type type, int64_t rows, int64_t cols, Layout layout)
     case Layout::kEveryOther: row_stride_ *= 2, col_stride_ = 2; break;
     case Layout::kReversed: row_stride_ = -cols, col_stride_ = -1; break;
     case Layout::kOneRow: row_stride_ = 0; break;
+    case Layout::kFarApart: gap_ = rows > 1 ? ((int64_t{1} << 31) / (rows - 1) + 15) / 16 * 16 : 0; break;
   }
   const int64_t reach = rows * cols == 0 ? 0 : place(rows - 1, cols - 1) - origin_;
   image_.assign(origin_ + std::abs(reach) + bytes_ + kGuardBytes, kPoison);
@@ -105,17 +109,30 @@ Tensor& Tensor::fill(const std::function<double(int64_t, int64_t)>& value) {
   return *this;
 }
 
+void Tensor::for_each_stretch(const std::function<void(uint8_t*, std::byte*, size_t)>& visit) {
+  const int64_t stretches = gap_ > 0 ? rows_ : 1;
+  for (int64_t row = 0, first = 0; row < stretches && memory_; ++row) {
+    const int64_t end = row + 1 < stretches ? place(row + 1, 0) : static_cast<int64_t>(uploaded_);
+    visit(&image_[first], memory_.get() + first + row * gap_ * bytes_, end - first);
+    first = end;
+  }
+}
+
 gemm8_tensor Tensor::upload(gemm8_device device, size_t bytes) {
   if (type_ == GEMM8_ABSENT) return {};
-  if (bytes != uploaded_ || device.kind != device_.kind) memory_ = allocate(device, bytes);
+  memory_ = allocate(device, bytes + (rows_ - 1) * gap_ * bytes_);
   device_ = device;
   uploaded_ = bytes;
-  copy(device, memory_.get(), image_.data(), bytes);
-  return {memory_.get() + origin_, type_, device, 2, {rows_, cols_}, {row_stride_, col_stride_}};
+  for_each_stretch([&](uint8_t* host, std::byte* there, size_t size) { copy(device_, there, host, size); });
+  return {memory_.get() + origin_, type_, device, 2, {rows_, cols_}, {row_stride_ + gap_, col_stride_}};
+}
+
+void Tensor::poison() {
+  for_each_stretch([&](uint8_t* /*host*/, std::byte* there, size_t size) { fill_with_poison(device_, there, size); });
 }
 
 void Tensor::download() {
-  if (memory_) copy(device_, image_.data(), memory_.get(), uploaded_);
+  for_each_stretch([&](uint8_t* host, std::byte* there, size_t size) { copy(device_, host, there, size); });
 }
 
 int64_t Tensor::stray_bytes() const {

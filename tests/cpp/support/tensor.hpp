@@ -37,6 +37,7 @@ enum class Layout {
   kEveryOther,  // a column stride of two
   kReversed,    // both strides negative
   kOneRow,      // a row stride of zero, so not for a result
+  kFarApart,    // padded, and on the device the last row starts past element 2^31; only the rows are touched
 };
 inline constexpr Layout kResultLayouts[] = {Layout::kDense,      Layout::kPadded,     Layout::kOddStride,
                                             Layout::kOffByOne,   Layout::kOffByEight, Layout::kTransposed,
@@ -67,7 +68,8 @@ class Tensor {
   gemm8_tensor input_on(gemm8_device device) { return upload(device, image_.size() - kGuardBytes); }
   gemm8_tensor result_on(gemm8_device device) { return upload(device, image_.size()); }
 
-  void poison() { std::memset(image_.data(), kPoison, image_.size()); }
+  // Poisons the whole of a result on its device.
+  void poison();
   void download();
 
   // How many bytes outside the elements are no longer poison.
@@ -76,6 +78,8 @@ class Tensor {
  private:
   int64_t place(int64_t row, int64_t col) const { return origin_ + (row * row_stride_ + col * col_stride_) * bytes_; }
   gemm8_tensor upload(gemm8_device device, size_t bytes);
+  // Calls `visit` with each stretch of the image, and its place on the device.
+  void for_each_stretch(const std::function<void(uint8_t* host, std::byte* device, size_t bytes)>& visit);
 
   gemm8_type type_ = GEMM8_ABSENT;
   int bytes_ = 0;
@@ -84,6 +88,7 @@ class Tensor {
   int64_t row_stride_ = 0;
   int64_t col_stride_ = 1;
   int64_t origin_ = kGuardBytes;
+  int64_t gap_ = 0;  // elements between rows that only the device has
   std::vector<uint8_t> image_ = std::vector<uint8_t>(2 * kGuardBytes, kPoison);
   gemm8_device device_{};
   std::shared_ptr<std::byte> memory_;
