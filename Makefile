@@ -33,15 +33,13 @@ test: $(VENV)/.test build-all
 	ctest --test-dir build --output-on-failure
 	pytest -q
 
-# clang-tidy takes the sources that this build compiles (no CUDA without nvcc), and the examples.
 lint: $(VENV)/.lint build-all
 	scripts/install-packages clang-format-14 clang-tidy-22 libomp-22-dev
 	$(CLANG_FORMAT) --dry-run --Werror $(SOURCES) $(HEADERS)
 	ruff format --check
 	ruff check
 	mypy
-	for source in $(SOURCES); do grep -q "/$$source\"" build/compile_commands.json && echo $$source; done | \
-	  { cat; printf '%s\n' $(filter examples/%,$(SOURCES)); } | xargs -n 1 -P $(JOBS) scripts/tidy
+	printf '%s\n' $(SOURCES) | xargs -n 1 -P $(JOBS) scripts/tidy
 
 build: $(VENV)/.build
 	cmake -B build -DGEMM8_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_FLAGS)
@@ -49,7 +47,7 @@ build: $(VENV)/.build
 
 build-all: build
 	scripts/install-packages libgtest-dev
-	cmake -B build -DGEMM8_TESTS=ON
+	cmake -B build -DGEMM8_TESTS=ON -DGEMM8_BENCH=ON
 	cmake --build build
 
 test-sanitizers: $(VENV)/.build

@@ -16,6 +16,7 @@ std::vector<int64_t> spread(int64_t size, double count) {
   const int64_t stretches = std::min(std::max<int64_t>(static_cast<int64_t>(count), 2), size);
   std::minstd_rand random(size);
   std::vector<int64_t> indices;
+  indices.reserve(stretches);
   for (int64_t stretch = 0; stretch < stretches; ++stretch) {
     indices.push_back(
         std::uniform_int_distribution(stretch * size / stretches, (stretch + 1) * size / stretches - 1)(random));

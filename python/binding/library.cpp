@@ -24,12 +24,12 @@ void plan_release(Call& call) { delete read_plan(call); }
 
 void plan_load(Call& call) {
   gemm8_plan* plan = read_plan(call)->get();
-  call.check(gemm8_plan_load(plan, call.bytes("path").data()));
+  call.check(gemm8_plan_load(plan, std::string(call.bytes("path")).c_str()));
 }
 
 void plan_save(Call& call) {
   const gemm8_plan* plan = read_plan(call)->get();
-  call.check(gemm8_plan_save(plan, call.bytes("path").data()));
+  call.check(gemm8_plan_save(plan, std::string(call.bytes("path")).c_str()));
 }
 
 void plan_deserialize(Call& call) {
