@@ -71,6 +71,7 @@ TEST_P(Streams, ManyThreadsGetOneThreadsBits) {
   const std::vector<Model> models(8);
   const Scene::Image wanted = models[0].step_by_step();
   std::vector<std::jthread> threads;
+  threads.reserve(models.size());
   for (const Model& model : models) {
     threads.emplace_back([&] {
       for (int round = 0; round < 5; ++round) {

@@ -1,8 +1,5 @@
-// Conversions of two or four elements at a time. They give the values of numeric/formats.hpp.
+// Conversions and arithmetic on two or four elements at a time. They give the values of numeric/formats.hpp.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <type_traits>
 
@@ -11,9 +8,14 @@
 
 namespace gemm8::impl::gpu {
 
+// Two fp16 or bf16 numbers, the first in the low half. Unlike CUDA's own types, it may be copied as bytes.
 template <Type kType>
-using PairOf = std::conditional_t<kType == Type::kFloat32, float2,
-                                  std::conditional_t<kType == Type::kFloat16, __half2, __nv_bfloat162>>;
+struct Halves {
+  uint32_t bits;
+};
+
+template <Type kType>
+using PairOf = std::conditional_t<kType == Type::kFloat32, float2, Halves<kType>>;
 
 // Calls `work` with a float type as a compile-time constant.
 template <class Work>
@@ -33,21 +35,72 @@ __device__ __forceinline__ float from_float_bits(uint32_t bits, Type type) {
 }
 
 __device__ __forceinline__ float2 widen(float2 pair) { return pair; }
-__device__ __forceinline__ float2 widen(__half2 pair) { return __half22float2(pair); }
-__device__ __forceinline__ float2 widen(__nv_bfloat162 pair) {
-  const auto bits = bit_cast<uint32_t>(pair);
-  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000U)};
+__device__ __forceinline__ float2 widen(Halves<Type::kFloat16> pair) {
+  float2 values;
+  asm("{.reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.f32.f16 %0, low;\n"
+      "cvt.f32.f16 %1, high;}"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair.bits));
+  return values;
+}
+__device__ __forceinline__ float2 widen(Halves<Type::kBFloat16> pair) {
+  return {__uint_as_float(pair.bits << 16), __uint_as_float(pair.bits & 0xFFFF0000U)};
 }
 
 template <Type kType>
 __device__ __forceinline__ PairOf<kType> narrow(float first, float second) {
+  PairOf<kType> pair;
   if constexpr (kType == Type::kFloat32) {
-    return {first, second};
+    pair = {first, second};
   } else if constexpr (kType == Type::kFloat16) {
-    return __floats2half2_rn(first, second);
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair.bits) : "f"(first), "f"(second));
   } else {
-    return __floats2bfloat162_rn(first, second);
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair.bits) : "f"(first), "f"(second));
   }
+  return pair;
+}
+
+// Ampere has no packed bf16 addition or multiplication, but this stands for both.
+template <Type kType>
+__device__ __forceinline__ Halves<kType> multiply_add(Halves<kType> x, uint32_t factors, uint32_t addends) {
+  if constexpr (kType == Type::kFloat16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x.bits) : "r"(factors), "r"(addends));
+  } else {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x.bits) : "r"(factors), "r"(addends));
+  }
+  return x;
+}
+
+// Each result is rounded to the pair's type, and is never fused with the next operation.
+__device__ __forceinline__ float2 plus(float2 x, float2 y) { return {__fadd_rn(x.x, y.x), __fadd_rn(x.y, y.y)}; }
+__device__ __forceinline__ float2 times(float2 x, float2 y) { return {__fmul_rn(x.x, y.x), __fmul_rn(x.y, y.y)}; }
+template <Type kType>
+__device__ __forceinline__ Halves<kType> plus(Halves<kType> x, Halves<kType> y) {
+  constexpr uint32_t kOnes = kType == Type::kFloat16 ? 0x3C003C00 : 0x3F803F80;
+  return multiply_add(x, kOnes, y.bits);
+}
+template <Type kType>
+__device__ __forceinline__ Halves<kType> times(Halves<kType> x, Halves<kType> y) {
+  constexpr uint32_t kNegativeZeros = 0x80008000;
+  return multiply_add(x, y.bits, kNegativeZeros);
+}
+
+// max(most, |x|), or NaN if either is.
+__device__ __forceinline__ float2 larger_magnitudes(float2 most, float2 x) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(most.x) : "f"(fabsf(x.x)));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(most.y) : "f"(fabsf(x.y)));
+  return most;
+}
+template <Type kType>
+__device__ __forceinline__ Halves<kType> larger_magnitudes(Halves<kType> most, Halves<kType> x) {
+  if constexpr (kType == Type::kFloat16) {
+    asm("{.reg .b32 size; abs.f16x2 size, %1; max.NaN.f16x2 %0, %0, size;}" : "+r"(most.bits) : "r"(x.bits));
+  } else {
+    asm("{.reg .b32 size; abs.bf16x2 size, %1; max.NaN.bf16x2 %0, %0, size;}" : "+r"(most.bits) : "r"(x.bits));
+  }
+  return most;
 }
 
 // The first element is the lowest byte.
@@ -87,9 +140,9 @@ __device__ __forceinline__ float2 from_codes(uint32_t word, int half) {
 #if __CUDA_ARCH__ >= 890
     uint32_t halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
-    return widen(bit_cast<__half2>(halves));
+    return widen(Halves<Type::kFloat16>{halves});
 #else
-    const float2 shrunk = widen(bit_cast<__half2>(shrunk_fp8_pair(__byte_perm(codes, 0, 0x1404))));
+    const float2 shrunk = widen(Halves<Type::kFloat16>{shrunk_fp8_pair(__byte_perm(codes, 0, 0x1404))});
     return {shrunk.x * kFp8Shrink, shrunk.y * kFp8Shrink};
 #endif
   }

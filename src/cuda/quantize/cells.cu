@@ -29,9 +29,9 @@ struct Cells {
   Quantization problem;
 };
 
-// A thread takes one strip.
+// A thread takes one strip. The bound on blocks leaves registers enough to have x and `up` under way together.
 template <Type kType, bool kSiluMul>
-__global__ void __launch_bounds__(kCellThreads) cells_kernel(const __grid_constant__ Cells cells) {
+__global__ void __launch_bounds__(kCellThreads, kSiluMul ? 9 : 0) cells_kernel(const __grid_constant__ Cells cells) {
   let_next_kernel_start();
   const Quantization& problem = cells.problem;
   const bool by_tensor = cells.maxima.count > 0;

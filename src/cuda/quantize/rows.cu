@@ -29,8 +29,10 @@ struct Rows {
   Quantization problem;
 };
 
+// Left to choose, the compiler saves registers by loading `up` only after it has used x.
 template <Type kType, Producer kProducer>
-__global__ void __launch_bounds__(kMostThreads) rows_kernel(const __grid_constant__ Rows rows) {
+__global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul ? 1 : 0)
+    rows_kernel(const __grid_constant__ Rows rows) {
   constexpr int kStrips = strips_per_thread(kType, kProducer);
   let_next_kernel_start();
   const Quantization& problem = rows.problem;

@@ -6,7 +6,7 @@
 #include "cuda/common/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/quantize/quotient.hpp"
-#include "cuda/quantize/reduce.cuh"
+#include "cuda/quantize/steps.cuh"
 
 namespace gemm8::impl::gpu {
 namespace {
@@ -95,7 +95,7 @@ __device__ __forceinline__ Cell produce(const Quantization& problem, int64_t row
                 [&](float h, float factor) { return Cell::rounded(h * norm_factor, type) * factor; });
   } else if (problem.producer == Producer::kSiluMul) {
     cell.update(type, Cell(problem.up, row, group),
-                [&](float x, float up) { return Cell::rounded(x / (1 + expf(-x)), type) * up; });
+                [&](float x, float up) { return Cell::rounded(silu(x), type) * up; });
   }
   return cell;
 }

@@ -4,7 +4,7 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/quantize/quotient.hpp"
-#include "cuda/quantize/reduce.cuh"
+#include "cuda/quantize/steps.cuh"
 
 namespace gemm8::impl::gpu {
 
@@ -17,6 +17,17 @@ struct Spot {
   int col;
   int end;
 };
+
+// It errs by far less than a rounding to 16 bits does.
+__device__ __forceinline__ float quick_silu(float x) {
+  constexpr float kLog2E = 1.44269504F;
+  float part = -kLog2E * x;
+  asm("ex2.approx.ftz.f32 %0, %0;\n"
+      "add.f32 %0, %0, 1.0;\n"
+      "rcp.approx.ftz.f32 %0, %0;"
+      : "+f"(part));
+  return x * part;
+}
 
 template <Type kType>
 class Strip {
@@ -48,17 +59,10 @@ class Strip {
 
   // As magnitude_bits.
   __device__ __forceinline__ uint32_t largest() const {
-    if constexpr (kType == Type::kFloat32) {
-      uint32_t bits = 0;
+    Pair most{};
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) bits = max(bits, larger(get(i)));
-      return bits;
-    } else {
-      Pair most = __habs2(get(0));
-#pragma unroll
-      for (int i = 1; i < kPairs; ++i) most = __hmax2_nan(most, __habs2(get(i)));
-      return larger(widen(most));
-    }
+    for (int i = 0; i < kPairs; ++i) most = larger_magnitudes(most, get(i));
+    return max(magnitude_bits(widen(most).x), magnitude_bits(widen(most).y));
   }
 
   __device__ __forceinline__ float sum_of_squares() const {
@@ -73,13 +77,7 @@ class Strip {
 
   __device__ __forceinline__ void add(const Strip& other) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      if constexpr (kType == Type::kFloat32) {
-        set(i, {__fadd_rn(get(i).x, other.get(i).x), __fadd_rn(get(i).y, other.get(i).y)});
-      } else {
-        set(i, __hadd2_rn(get(i), other.get(i)));
-      }
-    }
+    for (int i = 0; i < kPairs; ++i) set(i, plus(get(i), other.get(i)));
   }
 
   // Each element becomes function(element) x its factor, rounded after both steps.
@@ -88,18 +86,12 @@ class Strip {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float2 values = widen(get(i));
-      const Pair results = narrow<kType>(function(values.x), function(values.y));
-      if constexpr (kType == Type::kFloat32) {
-        set(i, {results.x * factors.get(i).x, results.y * factors.get(i).y});
-      } else {
-        set(i, __hmul2_rn(results, factors.get(i)));
-      }
+      set(i, times(narrow<kType>(function(values.x), function(values.y)), factors.get(i)));
     }
   }
 
   __device__ __forceinline__ void silu_mul(const Strip& up) {
-    // The quick instructions err by far less than the rounding to 16 bits that follows.
-    produce([](float x) { return kType == Type::kFloat32 ? x / (1 + expf(-x)) : __fdividef(x, 1 + __expf(-x)); }, up);
+    produce([](float x) { return kType == Type::kFloat32 ? silu(x) : quick_silu(x); }, up);
   }
 
   __device__ __forceinline__ void encode(const Quotient& quotient, const Matrix& codes, const Spot& spot) const {
@@ -142,9 +134,6 @@ class Strip {
 
   static __device__ __forceinline__ bool holds(const Spot& spot, int vector) {
     return spot.col + vector * kCellLanes * kWidth < spot.end;
-  }
-  static __device__ __forceinline__ uint32_t larger(float2 pair) {
-    return max(magnitude_bits(pair.x), magnitude_bits(pair.y));
   }
 
   __device__ __forceinline__ Pair get(int index) const {

@@ -60,8 +60,7 @@ class Finisher {
 
   template <Type kType>
   static __device__ __forceinline__ uint2 packed(const float (&values)[kQuad]) {
-    return {bit_cast<uint32_t>(gpu::narrow<kType>(values[0], values[1])),
-            bit_cast<uint32_t>(gpu::narrow<kType>(values[2], values[3]))};
+    return {gpu::narrow<kType>(values[0], values[1]).bits, gpu::narrow<kType>(values[2], values[3]).bits};
   }
 
   int64_t offset_;

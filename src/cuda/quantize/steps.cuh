@@ -1,4 +1,4 @@
-// Reductions for the quantizers. Every thread gets the result, and sums are taken in a fixed order.
+// What the quantizers' kernels share. Every thread gets a reduction's result, and sums are taken in a fixed order.
 #pragma once
 
 #include "cuda/quantize/kernels.hpp"
@@ -55,6 +55,8 @@ __device__ __forceinline__ float tensor_scale(const Quantization& problem, const
   if ((blockIdx.x | blockIdx.y | threadIdx.x) == 0) *problem.scales.data = scale;
   return scale;
 }
+
+__device__ __forceinline__ float silu(float x) { return x / (1 + expf(-x)); }
 
 __device__ __forceinline__ float inverse_rms(const Quantization& problem, float sum_of_squares) {
   return 1 / sqrtf(sum_of_squares / static_cast<float>(problem.x.cols) + problem.epsilon);
