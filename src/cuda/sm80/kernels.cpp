@@ -17,12 +17,19 @@ int resident_blocks(const Tile& tile, const Hardware& hardware) {
          std::max(1, hardware.shared_bytes_per_multiprocessor / (tile.shared_bytes() + kSystemSharedBytes));
 }
 
-// What mma.sync gives a multiprocessor in a clock. The figures follow the cards' data sheets.
-double multiply_adds_per_clock(Sums sums, int capability) {
+// The time of two things that overlap, though never perfectly.
+double overlapped(double first, double second) { return std::max(first, second) + 0.25 * std::min(first, second); }
+
+// A multiprocessor's clocks for one element of K. The tensor cores' rates follow the cards' data sheets.
+double clocks_per_element(const Tile& tile, const Product& product, int capability) {
+  const Sums sums = sums_of(product);
   const bool large = capability == 80 || capability == kHopper || capability / 10 == 10;
-  const double int8 = capability == kHopper ? 2600 : large ? 2048 : 1024;
-  if (sums != Sums::kFp8Cells) return int8;
-  return large || capability < 89 ? int8 / 4 : int8;  // widened to fp16 first
+  const bool widens = sums == Sums::kFp8Cells && (large || capability < 89);
+  const double multiply_adds = (capability == kHopper ? 2600.0 : large ? 2048.0 : 1024.0) / (widens ? 2 : 1);
+  const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, product.m()));
+  const double read = tile.threads(sums) / 32.0 * (tile.warp_channels + tile.warp_tokens(sums));  // by all warps
+  const double arithmetic = overlapped(tile.channels * tile.tokens / multiply_adds, widens ? read / 24 : 0);
+  return overlapped(arithmetic, std::max(fetched / 44, (fetched + read) / 128));  // from L2, and through shared memory
 }
 
 class TileKernel final : public gpu::AlignedKernel {
@@ -53,18 +60,13 @@ class TileKernel final : public gpu::AlignedKernel {
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
     constexpr double kClocksPerUs = 1600;
     constexpr double kLatencyUs = 0.9;  // of memory under load
-    const Sums sums = sums_of(product);
     const auto blocks =
         static_cast<double>(ceil_div(product.m(), tile_.tokens) * ceil_div(product.n(), tile_.channels) * splits_);
     const auto depth = static_cast<double>(ceil_div(ceil_div(product.k(), tile_.depth), splits_) * tile_.depth);
 
-    // Clocks for one element of K: the tensor cores, the way from L2, or shared memory.
     const double area = tile_.channels * tile_.tokens;
-    const double fetched = tile_.channels + static_cast<double>(std::min<int64_t>(tile_.tokens, product.m()));
-    const double shared = fetched + tile_.threads(sums) / 32.0 * (tile_.warp_channels + tile_.warp_tokens(sums));
-    const double clocks =
-        std::max({area / multiply_adds_per_clock(sums, hardware.capability), fetched / 32, shared / 100});
-    const double work = std::ceil(blocks / hardware.multiprocessors) * (depth * clocks + area / 8) / kClocksPerUs;
+    const double clocks = clocks_per_element(tile_, product, hardware.capability);
+    const double work = std::ceil(blocks / hardware.multiprocessors) * (depth * clocks + area / 8 + 400) / kClocksPerUs;
 
     const auto weight_bytes = static_cast<double>(product.n() * product.k());
     const double in_flight =
@@ -73,7 +75,7 @@ class TileKernel final : public gpu::AlignedKernel {
 
     const auto partial_bytes = static_cast<double>(workspace_bytes_aligned(product, hardware));
     const double reduction = splits_ > 1 ? 1.5 + partial_bytes / hardware.memory_bytes_per_us : 0;
-    const double time = 1.5 + std::max(work, stream) + 0.15 * std::min(work, stream) + reduction;
+    const double time = 1.5 + overlapped(work, stream) + reduction;
     return hardware.capability == kHopper ? 10 + 4 * time : time;  // there, only what wgmma declines
   }
 
