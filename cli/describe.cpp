@@ -92,7 +92,7 @@ int explain(const Problem& problem, const Device& device, bool json) {
   std::printf("problem  %s, %s\ndevice   %s\n", problem.shape().c_str(), problem.summary().c_str(),
               device.name().c_str());
   std::printf("kernel   %s, chosen by %s%s\n", rows.front().name, origin_of(rows.front()),
-              missed ? ": the plan names no kernel that can run this problem on this device" : "");
+              missed ? ": no entry of the plan applies" : "");
   std::printf("\n%12s %12s  %s\n", "estimate us", "workspace", "candidate");
   std::map<std::string, std::vector<std::string>> declined;
   for (const gemm8_candidate& row : rows) {

@@ -75,7 +75,6 @@ Device::Device(const std::string& name) {
 #endif
 }
 
-// NOLINTBEGIN(readability-convert-member-functions-to-static): a build without CUDA has one kind of device
 Memory Device::allocate(size_t bytes) const {
 #ifdef GEMM8_WITH_CUDA
   if (id_.kind == GEMM8_CUDA) {
@@ -110,6 +109,5 @@ double Device::time(const std::function<void(void*)>& work, int64_t repeats) con
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
          static_cast<double>(repeats);
 }
-// NOLINTEND(readability-convert-member-functions-to-static)
 
 }  // namespace gemm8::cli

@@ -147,7 +147,7 @@ Operands::Operands(const gemm8_product_args& layout)
       scale_w(layout.scale_w.values),
       bias(layout.bias),
       out(layout.out) {
-  std::mt19937_64 random(8);
+  std::mt19937_64 random(a.bytes().size());
   for (Array* codes : {&a, &w}) fill(*codes, std::normal_distribution<float>(0, 74), random);
   for (Array* scale : {&scale_a, &scale_w}) fill(*scale, std::uniform_real_distribution<float>(0.005F, 0.02F), random);
   if (!bias.bytes().empty()) fill(bias, std::normal_distribution<float>(0, 16), random);

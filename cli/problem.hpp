@@ -12,6 +12,7 @@ struct Granularities {
   Cell w;
 };
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization): the parser takes its choices as maps
 inline const std::map<std::string, gemm8_type> kInputs{{"fp8", GEMM8_FLOAT8_E4M3}, {"int8", GEMM8_INT8}};
 inline const std::map<std::string, gemm8_type> kOutputs{{"bf16", GEMM8_BFLOAT16},   {"fp16", GEMM8_FLOAT16},
                                                         {"fp32", GEMM8_FLOAT32},    {"bfloat16", GEMM8_BFLOAT16},
@@ -21,6 +22,7 @@ inline const std::map<std::string, Granularities> kScales{{"tensor", {kTensor, k
                                                           {"channel", {kTensor, kRow}},
                                                           {"token-channel", {kRow, kRow}},
                                                           {"block", {kGroup, kBlock}}};
+// NOLINTEND(bugprone-throwing-static-initialization)
 
 struct Problem {
   int64_t m = 0;

@@ -59,7 +59,7 @@ class Memory {
  private:
   gemm8_device device_ = gemm8::cpu();
   std::vector<std::shared_ptr<void>> blocks_;
-  std::mt19937 random_{8};
+  std::mt19937 random_{8};  // NOLINT(bugprone-random-generator-seed): every run prints the same
 };
 
 struct Quantized {

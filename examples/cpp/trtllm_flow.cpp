@@ -39,7 +39,7 @@ int build(const char* path) {
 
 // Unlike an engine, a plan holds no weights, and a shape outside its profile still runs.
 int run(const char* path) {
-  constexpr int64_t kTokens = 10;
+  constexpr int64_t kTokens = kMaxTokens;
   const gemm8::Plan plan = gemm8::Plan::load(path);
   Memory memory;
   const float* table = memory.random_floats(kVocabulary * kWidth);
@@ -48,7 +48,7 @@ int run(const char* path) {
   auto* ids = memory.allocate<int32_t>(kTokens);
   auto* hidden = memory.allocate<float>(kTokens * kWidth);
   auto* out = memory.allocate<float>(kTokens * kOutputs);
-  for (int32_t token = 0; token < kTokens; ++token) ids[token] = 97 * token;
+  for (int32_t token = 0; token < kTokens; ++token) ids[token] = 61 * token;
 
   gemm8::EmbeddingArgs lookup;
   lookup.ids = gemm8::tensor(ids, GEMM8_INT32, memory.device(), {kTokens});

@@ -25,7 +25,7 @@ PlanKey key_of(const Product& product, const Hardware& hardware) {
           .aligned = product.a.has_aligned_rows() && product.w.has_aligned_rows() && product.out.has_aligned_rows(),
           .n = product.n(),
           .k = product.k(),
-          .m = bucket_of(product.m())};
+          .bucket = bucket_of(product.m())};
 }
 
 std::optional<PlanEntry> Plan::find(const PlanKey& key) const {

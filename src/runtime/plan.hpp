@@ -23,12 +23,13 @@ struct PlanKey {
   bool aligned = true;  // the rows of a, w and out: other layouts favour other kernels
   int64_t n = 0;
   int64_t k = 0;
-  int64_t m = 0;  // the top of its bucket
+  int64_t bucket = 0;
 
-  auto fields() const { return std::tie(device, input, output, scale_a, scale_w, options, aligned, n, k, m); }
+  auto fields() const { return std::tie(device, input, output, scale_a, scale_w, options, aligned, n, k, bucket); }
   bool operator<(const PlanKey& other) const { return fields() < other.fields(); }
 };
 
+// The top of the bucket that M lies in.
 // Powers of two up to 8, multiples of 8 up to 64, then four steps to each doubling. Plans on disk depend on this.
 int64_t bucket_of(int64_t m);
 
@@ -36,7 +37,8 @@ PlanKey key_of(const Product& product, const Hardware& hardware);
 
 struct PlanEntry {
   std::string kernel;
-  double kernel_us = 0;  // both times are for the reader only
+  int64_t m = 1;  // where in the bucket it was timed
+  double kernel_us = 0;
   double default_us = 0;
 };
 

@@ -117,7 +117,7 @@ void write_merged(PlanEntries& entries, const std::string& path, const File& dra
 }
 
 const Plan* load_startup_plan() {
-  const char* path = std::getenv("GEMM8_PLAN");  // NOLINT(concurrency-mt-unsafe): read once
+  const char* path = std::getenv("GEMM8_PLAN");
   if (path == nullptr || *path == '\0') return nullptr;
   try {
     auto plan = std::make_unique<Plan>();

@@ -76,8 +76,9 @@ class Fields {
 
   // Some tools write every number with a fraction.
   int64_t count(const char* name) const {
-    return get(name, "a whole number from 1 to 2^31", [](const Json& value) {
-      return value.is_number() && value >= 1 && value <= 0x1p31 && value == std::floor(value.get<double>());
+    const std::string expected = "a whole number from 1 to " + std::to_string(kMaxSide);
+    return get(name, expected.c_str(), [](const Json& value) {
+      return value.is_number() && value >= 1 && value <= kMaxSide && value == std::floor(value.get<double>());
     });
   }
 
@@ -107,8 +108,9 @@ void read_entry(const Fields& fields, PlanEntries& entries) {
   key.aligned = fields.get("aligned", "true or false", &Json::is_boolean);
   key.n = fields.count("n");
   key.k = fields.count("k");
-  key.m = bucket_of(fields.count("m"));
-  entries[key] = {fields.text("kernel"), fields.time("kernel_us"), fields.time("default_us")};
+  const int64_t m = fields.count("m");
+  key.bucket = bucket_of(m);
+  entries[key] = {fields.text("kernel"), m, fields.time("kernel_us"), fields.time("default_us")};
 }
 
 std::string print_entry(const PlanKey& key, const PlanEntry& entry) {
@@ -121,7 +123,7 @@ std::string print_entry(const PlanKey& key, const PlanEntry& entry) {
                                       {"aligned", key.aligned},
                                       {"n", key.n},
                                       {"k", key.k},
-                                      {"m", key.m},
+                                      {"m", entry.m},
                                       {"kernel", entry.kernel},
                                       {"kernel_us", entry.kernel_us},
                                       {"default_us", entry.default_us}};

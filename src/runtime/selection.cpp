@@ -32,6 +32,36 @@ const Kernel* find(const KernelTable& table, std::string_view name) {
   return row != table.end() ? row->get() : nullptr;
 }
 
+const Kernel& default_for(const Product& product, const KernelTable& table, const Hardware& hardware) {
+  const Kernel* best = nullptr;
+  double lowest = INFINITY;
+  for (const auto& kernel : table) {
+    if (kernel->is_external() || kernel->declines(product, hardware) != nullptr) continue;
+    const double estimate = kernel->estimate(product, hardware);
+    if (estimate < lowest) {
+      best = kernel.get();
+      lowest = estimate;
+    }
+  }
+  if (best == nullptr) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
+  return *best;
+}
+
+// An entry was timed at one M, and a tile that just covers it may need a second wave at the next. So the measured ratio
+// to the default is carried over to this M by the estimates, and the entry serves unless that makes it the slower.
+bool keeps_its_lead(const Kernel& kernel, const PlanEntry& entry, const Product& product, const KernelTable& table,
+                    const Hardware& hardware) {
+  constexpr double kTolerance = 1.02;
+  if (entry.m == product.m() || kernel.is_external() || entry.kernel_us <= 0 || entry.default_us <= 0) return true;
+  Product timed = product;
+  timed.a.rows = timed.out.rows = entry.m;
+  if (kernel.declines(timed, hardware) != nullptr) return true;
+  const auto handicap = [&](const Product& problem) {
+    return kernel.estimate(problem, hardware) / default_for(problem, table, hardware).estimate(problem, hardware);
+  };
+  return entry.kernel_us / entry.default_us * handicap(product) <= kTolerance * handicap(timed);
+}
+
 Choice decide(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
               const Plan* plan) {
   const auto chosen = [&](const Kernel* kernel, int32_t origin) {
@@ -49,22 +79,12 @@ Choice decide(const Product& product, const KernelTable& table, const Hardware& 
   }
   if (const auto entry = plan != nullptr ? plan->find(key_of(product, hardware)) : std::nullopt) {
     const Kernel* kernel = find(table, entry->kernel);
-    if (kernel != nullptr && kernel->declines(product, hardware) == nullptr) {
+    if (kernel != nullptr && kernel->declines(product, hardware) == nullptr &&
+        keeps_its_lead(*kernel, *entry, product, table, hardware)) {
       return chosen(kernel, GEMM8_CHOSEN_BY_PLAN);
     }
   }
-  const Kernel* best = nullptr;
-  double lowest = INFINITY;
-  for (const auto& kernel : table) {
-    if (kernel->is_external() || kernel->declines(product, hardware) != nullptr) continue;
-    const double estimate = kernel->estimate(product, hardware);
-    if (estimate < lowest) {
-      best = kernel.get();
-      lowest = estimate;
-    }
-  }
-  if (best == nullptr) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
-  return chosen(best, GEMM8_CHOSEN_BY_ESTIMATE);
+  return chosen(&default_for(product, table, hardware), GEMM8_CHOSEN_BY_ESTIMATE);
 }
 
 // All that a decision depends on, but for the text of a kernel's name.

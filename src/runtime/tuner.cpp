@@ -133,7 +133,7 @@ std::optional<Tuning> tune(const Product& product, const Backend& backend, const
 
   const Tuning tuning = race(product, backend, hardware, stream, budget_seconds);
   const auto rounded = [](double us) { return std::round(us * 100) / 100; };
-  plan.merge({{key, {tuning.kernel->name(), rounded(tuning.kernel_us), rounded(tuning.default_us)}}});
+  plan.merge({{key, {tuning.kernel->name(), product.m(), rounded(tuning.kernel_us), rounded(tuning.default_us)}}});
   return tuning;
 }
 

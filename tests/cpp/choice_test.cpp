@@ -63,6 +63,16 @@ TEST_F(Choosing, AnEntryServesItsBucketAlone) {
   EXPECT_EQ(choose(other).first, "fast");
 }
 
+TEST_F(Choosing, AnEntryStopsWhereItsKernelWouldLoseItsLead) {
+  slow_.tile_tokens = 22;
+  plan_.merge({{impl::key_of(product_, hardware_), {"slow", 20, 8, 10}}});
+  EXPECT_EQ(choose(plain_product(17, 64, 128)), by(GEMM8_CHOSEN_BY_PLAN, "slow"));
+  EXPECT_EQ(choose(plain_product(22, 64, 128)), by(GEMM8_CHOSEN_BY_PLAN, "slow"));
+  EXPECT_EQ(choose(plain_product(23, 64, 128)), by(GEMM8_CHOSEN_BY_ESTIMATE, "fast"));
+  plan_.merge({{impl::key_of(product_, hardware_), {"slow", 20, 4, 10}}});
+  EXPECT_EQ(choose(plain_product(23, 64, 128)), by(GEMM8_CHOSEN_BY_PLAN, "slow"));
+}
+
 TEST_F(Choosing, AnEntryThatDoesNotFitIsAMiss) {
   plan_.merge({{impl::key_of(product_, {"Another card"}), {"slow"}}});
   EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_ESTIMATE, "fast"));

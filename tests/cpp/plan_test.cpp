@@ -52,7 +52,7 @@ TEST(PlanText, Format1StillMeansTheSame) {
 TEST(PlanText, SurvivesEditors) {
   for (const std::string& text :
        {"\xEF\xBB\xBF" + replaced(kPlanFormat1, "\n", "\r\n"), replaced(kPlanFormat1, "\n", ""),
-        replaced(kPlanFormat1, "4096", "4096.0"), replaced(kPlanFormat1, "\"m\": 24", "\"m\": 17"),
+        replaced(kPlanFormat1, "4096", "4096.0"),
         replaced(kPlanFormat1, R"("batch_invariant","constant_weight")", R"("constant_weight", "batch_invariant")"),
         replaced(kPlanFormat1, "\"n\"", R"("note": "\"[[[[[[[[[[[[[[[[[[[[\\", "n")")}) {
     EXPECT_EQ(Plan::deserialize(text).serialize(), kPlanFormat1) << text;

@@ -78,8 +78,8 @@ TEST_F(Tuner, EntersTheFastestOnceAndOnColdWeights) {
   add("usual", 10, 100);
   for (int rival = 0; rival < 8; ++rival) add("rival" + std::to_string(rival), 11 + rival, rival == 6 ? 70 : 90);
   add("hopeless", 1000, 1);
-  const impl::Tuning tuning = tune().value();
-  EXPECT_EQ(entered(), "rival6");
+  const impl::Tuning tuning = tune().value_or(impl::Tuning{});
+  ASSERT_EQ(entered(), "rival6");
   EXPECT_EQ(tuning.default_kernel->name(), "usual");
   EXPECT_EQ(tuning.kernel_us, 70);
   EXPECT_EQ(tuning.default_us, 100);
@@ -120,7 +120,7 @@ TEST_F(Tuner, WrongAndFailingCandidatesAreLeftOut) {
     product.w.cols -= 16;
     multiply(product);
   };
-  EXPECT_EQ(tune().value().rejected, 3);
+  EXPECT_EQ(tune().value_or(impl::Tuning{}).rejected, 3);
   EXPECT_EQ(entered(), "usual");
 }
 
@@ -133,7 +133,7 @@ TEST_F(Tuner, AWrongDefaultIsAnError) {
 TEST_F(Tuner, ASpentBudgetLeavesTheDefault) {
   add("usual", 10, 100);
   add("rival", 11, 50);
-  EXPECT_EQ(tune(1e-9).value().timed, 1);
+  EXPECT_EQ(tune(1e-9).value_or(impl::Tuning{}).timed, 1);
   EXPECT_EQ(entered(), "usual");
 }
 

@@ -142,7 +142,7 @@ def test_tune_reads_a_model(tmp_path, config, options, shapes):
     (tmp_path / "config.json").write_text(json.dumps(config))
     entries = tune(tmp_path / "plan.json", "--config", tmp_path, *options, "--tokens", "2-9", "--device", "cpu")
     assert {(entry["m"], entry["n"], entry["k"]) for entry in entries} == {
-        (m, *shape) for m in (2, 4, 8, 16) for shape in shapes
+        (m, *shape) for m in (2, 4, 8, 9) for shape in shapes
     }
 
 

@@ -28,8 +28,10 @@ struct Library {
     return function;
   }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member
 #define GEMM8_ENTRY(name) \
   decltype(&cublasLt##name) name = reinterpret_cast<decltype(&cublasLt##name)>(find("cublasLt" #name))
+  // NOLINTEND(bugprone-macro-parentheses)
   GEMM8_ENTRY(Create);
   GEMM8_ENTRY(GetVersion);
   GEMM8_ENTRY(GetStatusString);
@@ -143,7 +145,8 @@ class Matmul {
  private:
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-    check(library().MatmulDescSetAttribute(operation_.get(), attribute, &value, sizeof(Value)));
+    check(
+        library().MatmulDescSetAttribute(operation_.get(), attribute, static_cast<const void*>(&value), sizeof(Value)));
   }
 
   void point_at(const void* scale_w, const void* scale_a, const void* bias) {

@@ -15,13 +15,14 @@ struct FakeKernel : impl::Kernel {
     ++questions;
     return accepts(product) ? nullptr : "not today";
   }
-  double estimate(const impl::Product& /*product*/, const impl::Hardware& /*hardware*/) const override {
-    return estimated_us;
+  double estimate(const impl::Product& product, const impl::Hardware& /*hardware*/) const override {
+    return product.m() > tile_tokens ? 2 * estimated_us : estimated_us;
   }
   bool is_external() const override { return std::isinf(estimated_us); }
   void launch(const impl::Product& product, const impl::Context& context) const override { run(product, context); }
 
   double estimated_us;
+  int64_t tile_tokens = INT64_MAX;  // one more doubles the estimate
   std::function<bool(const impl::Product&)> accepts = [](const impl::Product&) { return true; };
   std::function<void(const impl::Product&, const impl::Context&)> run;
   mutable int questions = 0;
