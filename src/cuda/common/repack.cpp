@@ -17,11 +17,11 @@ Matrix packed_like(const Matrix& matrix, int64_t rows) {
 
 // Panels are equal, and never cut a block of scales unless they divide it.
 int64_t panel_channels(const Product& product, const Hardware& hardware) {
-  // Few tokens are bound by memory, so their panel should stay in the cache. Many need enough tiles to fill the card.
-  const int64_t bytes = product.m() <= 256
-                            ? std::clamp(hardware.cache_bytes * 3 / 8, kMostPanelBytes / 4, kMostPanelBytes)
-                            : kMostPanelBytes;
-  const int64_t most = bytes / round_up(product.k(), kLine);
+  constexpr int64_t kFewestChannels = 1024;  // that keep a card busy
+  const int64_t pitch = round_up(product.k(), kLine);
+  int64_t most = kMostPanelBytes / pitch;
+  // Few tokens are bound by memory, so their panel should stay in the cache.
+  if (product.m() <= 256) most = std::min(most, std::max(kFewestChannels, hardware.cache_bytes * 3 / 8 / pitch));
   if (most >= product.n()) return product.n();
   int64_t step = 2 * kCell;
   while (step > most && step > 1) step /= 2;
