@@ -1,18 +1,23 @@
 // What the warps of a block share, in both families: its place in the grid, its shared memory and its barriers.
 //
-// Warp roles: the first 4 or 8 warps multiply and store (the consumers); one lane of the next loads operands; the one
-// after that loads scales and bias.
+// Warp roles: the first 4 or 8 warps multiply and store (the consumers), the next loads the weight, and the next the
+// activation. In the tile family one more loads each tile's scales and bias.
 //
 // Barriers:
-//   full[stage]   completes when the stage's bytes have landed, and with group scales when the 32 lanes' copies have.
+//   full[stage]   completes when both operands' bytes have landed, and their group scales if there are any.
 //   empty[stage]  completes when every consumer warp that reads the stage is done: in both blocks, under multicast.
-//   factors_full, factors_empty   do the same for a tile's scales and bias.
-// A cluster meets at its start under multicast, after the partial sums are written under a split, and at its end.
+//   factors_full, factors_empty   do the same for a tile's scales and bias, in the tile family.
+// A cluster meets at its start under multicast. Under a split it meets when the partial sums are written, and again
+// when they have been read.
 #pragma once
 
 #include "cuda/common/dependency.cuh"
 #include "cuda/sm90/parameters.hpp"
 #include "cuda/sm90/ptx.cuh"
+
+#ifndef TRACE
+#define TRACE(i) (void)0
+#endif
 
 namespace gemm8::impl::sm90 {
 
@@ -54,9 +59,12 @@ template <Shape kShape>
 struct Block {
   static_assert(sizeof(Control<kShape>) <= kShape.control_bytes());
   static constexpr int kConsumerThreads = 32 * kShape.consumer_warps();
+  static constexpr int kScaleLanes =
+      std::min(32, kShape.staged_scales(Operand::kWeight)) + std::min(32, kShape.staged_scales(Operand::kActivation));
 
   const Parameters& p;
-  int warp = warp_index();
+  int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  uint32_t base = uniform(shared_address(memory()));
   int pair_rank = rank_in_cluster() & (p.schedule.pair() - 1);
   int split_rank = rank_in_cluster() >> (p.schedule.pair() - 1);
   Share depth = p.depth_shares[split_rank];
@@ -66,15 +74,15 @@ struct Block {
     return shared_memory;
   }
   __device__ __forceinline__ static Control<kShape>& control() { return *reinterpret_cast<Control<kShape>*>(memory()); }
-  __device__ __forceinline__ static uint32_t full(int stage) { return shared_address(control().full) + 8 * stage; }
-  __device__ __forceinline__ static uint32_t empty(int stage) { return shared_address(control().empty) + 8 * stage; }
-  __device__ __forceinline__ static uint32_t factors_full() { return shared_address(&control().factors_full); }
-  __device__ __forceinline__ static uint32_t factors_empty() { return shared_address(&control().factors_empty); }
-  __device__ __forceinline__ static uint32_t ring() { return shared_address(memory()) + kShape.control_bytes(); }
+  __device__ __forceinline__ uint32_t full(int stage) const { return base + offsetof(Control<kShape>, full) + 8 * stage; }
+  __device__ __forceinline__ uint32_t empty(int stage) const { return base + offsetof(Control<kShape>, empty) + 8 * stage; }
+  __device__ __forceinline__ uint32_t factors_full() const { return base + offsetof(Control<kShape>, factors_full); }
+  __device__ __forceinline__ uint32_t factors_empty() const { return base + offsetof(Control<kShape>, factors_empty); }
+  __device__ __forceinline__ uint32_t ring() const { return base + kShape.control_bytes(); }
 
   // The scales of wgmma's rows, then those of its columns.
-  __device__ __forceinline__ float* stage_scales(int stage) const {
-    return reinterpret_cast<float*>(memory() + p.layout.stage_scales + stage * kShape.stage_scale_bytes());
+  __device__ __forceinline__ uint32_t stage_scales(int stage) const {
+    return base + p.layout.stage_scales + stage * kShape.stage_scale_bytes();
   }
 
   __device__ __forceinline__ int rank_of(int split_index, int pair_index) const {
@@ -83,12 +91,15 @@ struct Block {
 
   // A unit of work is a tile, or under multicast a pair of them.
   __device__ __forceinline__ static int first_unit() { return cluster_index(); }
+  __device__ __forceinline__ bool next_unit(int& unit) const {
+    return !kShape.swapped() && (unit += p.schedule.clusters) < p.order.count();
+  }
 
   // The second tile of a pair may lie wholly outside the product. It multiplies zeros and stores nothing.
   __device__ __forceinline__ Tile tile(int unit) const {
     const Schedule& schedule = p.schedule;
     const TileIndex index = p.order[unit];
-    const bool shares_weight = schedule.multicast == Multicast::kWeight;
+    const bool shares_weight = schedule.shared == Operand::kWeight;
     return {index.row * schedule.tokens_per_cluster() + (shares_weight ? pair_rank * schedule.tokens : 0),
             index.col * schedule.channels_per_cluster() + (shares_weight ? 0 : pair_rank * schedule.channels)};
   }
@@ -98,19 +109,21 @@ struct Block {
     if (warp < 4 && elect_one()) {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
-        init_barrier(full(stage), kShape.sums == Sums::kGrouped ? 1 + 32 : 1);
+        init_barrier(full(stage), 2 + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
         init_barrier(empty(stage), kShape.consumer_warps() * p.schedule.pair());
       }
       publish_barriers();
     }
     if (warp == kShape.consumer_warps() && elect_one()) {
-      prefetch_map(p.weight);
-      prefetch_map(p.activation);
-      init_barrier(factors_full(), 32);
-      init_barrier(factors_empty(), kConsumerThreads);
+      prefetch_map(p.weight.map);
+      prefetch_map(p.activation.map);
+      if constexpr (!kShape.swapped()) {
+        init_barrier(factors_full(), 32);
+        init_barrier(factors_empty(), kConsumerThreads);
+      }
     }
     __syncthreads();
-    if (p.schedule.multicast != Multicast::kNone) {
+    if (p.schedule.shared != Operand::kNone) {
       cluster_arrive();
       cluster_wait();
     }
@@ -118,9 +131,8 @@ struct Block {
 
   __device__ __forceinline__ static void sync_consumers() { sync_named(1, kConsumerThreads); }
 
-  // No block may end while another can still read its sums or signal its barriers.
-  __device__ __forceinline__ void finish() const {
-    if (p.schedule.cluster() == 1) return;
+  __device__ __forceinline__ void meet_if_split() const {
+    if (p.schedule.split == 1) return;
     __syncwarp();
     cluster_arrive();
     cluster_wait();

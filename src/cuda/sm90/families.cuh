@@ -1,36 +1,71 @@
 // The two Hopper kernels. block.cuh gives their warp roles and barrier protocol, schedule.hpp their shared memory.
 #pragma once
 
+#include "cuda/sm90/factors.cuh"
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/reducer.cuh"
 #include "cuda/sm90/slab_writer.cuh"
 
 namespace gemm8::impl::sm90 {
 
-// For few tokens, where streaming the weight is all the time. A block takes at most half of a multiprocessor, so the
-// next launch fits beside it and keeps memory busy while this one ends.
+template <Shape kShape>
+__device__ __forceinline__ void load_each_tiles_factors(const Block<kShape>& block) {
+  Factors<kShape, 32> factors(block);
+  gpu::wait_for_earlier_kernels();
+  int unit = block.first_unit();
+  uint32_t parity = 0;
+  do {
+    wait_for_phase(block.factors_empty(), parity ^= 1);
+    factors.request(block.tile(unit));
+    factors.deliver();
+    arrive(block.factors_full());
+  } while (block.next_unit(unit));
+}
+
+template <Shape kShape>
+__device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
+  const int role = block.warp - kShape.consumer_warps();
+  if (role == 0) {
+    load_weight(block);
+  } else if (role == 1) {
+    load_activation(block);
+  } else if (!kShape.swapped() && role == 2) {
+    load_each_tiles_factors(block);
+  }
+  if constexpr (kShape.sums == Sums::kGrouped) wait_for_copies();
+  block.meet_if_split();
+  block.meet_if_split();
+}
+
+// For few tokens, where streaming the weight is all the time. A block has one tile and at most half of a
+// multiprocessor, so the next launch fits beside it and keeps memory busy while this one ends.
 template <Shape kShape>
 __device__ __forceinline__ void run_decode(const Parameters& p) {
   const Block<kShape> block{p};
+  TRACE(0);
   block.start();
   if (block.warp >= kShape.consumer_warps()) return run_loaders(block);
 
+  const Tile tile = block.tile(block.first_unit());
   Multiplier<kShape> multiplier(block);
-  uint32_t parity = 0;
-  for (int unit = block.first_unit(); unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
-    const Reducer<kShape> reducer(block, block.tile(unit));
-    gpu::wait_for_earlier_kernels();
-    Totals<kShape> totals{};  // left unset, they would hold their registers all through the last tile's end
-    multiplier.multiply(totals, [](int) {});
-    reducer.store(totals, parity);
-  }
-  block.finish();
+  Factors<kShape, Block<kShape>::kConsumerThreads> factors(block);
+  TRACE(1);
+  gpu::wait_for_earlier_kernels();
+  TRACE(2);
+  factors.request(tile);
+  Totals<kShape> totals;
+  multiplier.multiply(totals, [&](int step) { if (step == 0) TRACE(3); });
+  TRACE(4);
+  factors.deliver();
+  Reducer<kShape>(block, tile).store(totals);
+  TRACE(7);
 }
 
 // For many tokens. A block fills a multiprocessor and walks its tiles; the loaders run ahead into the next tile.
 template <Shape kShape>
 __device__ __forceinline__ void run_tile(const Parameters& p) {
   const Block<kShape> block{p};
+  TRACE(0);
   block.start();
   if (block.warp >= kShape.consumer_warps()) {
     // The three warpgroups start with 168 registers a thread. A split that adds up to more hangs.
@@ -40,24 +75,28 @@ __device__ __forceinline__ void run_tile(const Parameters& p) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     Multiplier<kShape> multiplier(block);
     SlabWriter<kShape> writer(block);
-    const int flush_step = min(3, block.depth.count - 1);
-    uint32_t parity = 0;
+    int unit = block.first_unit();
+    TRACE(1);
     gpu::wait_for_earlier_kernels();
-    for (int unit = block.first_unit(); unit < p.order.count(); unit += p.schedule.clusters, parity ^= 1) {
+    TRACE(2);
+    for (uint32_t parity = 0, more = true; more; parity ^= 1) {
       const Tile tile = block.tile(unit);
+      more = block.next_unit(unit);
       Totals<kShape> totals;
-      multiplier.multiply(totals, [&](int step) {
-        if (step == flush_step) writer.flush();
-      });
+      multiplier.multiply(totals, [&](int step) { if (step == 0) TRACE(parity == 0 ? 3 : 6); writer.go_on(step); });
+      if (parity == 0) TRACE(4);
+      wait_for_phase(block.factors_full(), parity);
       if (p.schedule.split > 1) {
-        Reducer<kShape>(block, tile).store(totals, parity);
+        Reducer<kShape>(block, tile).store(totals);
         break;
       }
-      writer.store(totals, tile, parity);
+      writer.store(totals, tile, more && (p.schedule.flags & kDefer));
+      arrive(block.factors_empty());
+      if (parity == 0) TRACE(5);
     }
     multiplier.finish();
     writer.finish();
-    block.finish();
+    TRACE(7);
   }
 }
 

@@ -11,7 +11,6 @@ namespace {
 // What `createpolicy` gives for these L2 eviction priorities.
 constexpr uint64_t kEvictNormal = 0x1000000000000000;
 constexpr uint64_t kEvictFirstPolicy = 0x12F0000000000000;
-constexpr uint64_t kEvictLast = 0x14F0000000000000;
 
 // Looked up, not linked, so that the library loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
@@ -54,21 +53,21 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   Parameters parameters{};
   parameters.schedule = schedule;
   parameters.order = tile_order(product, schedule);
-  parameters.layout = layout_of(shape, schedule, schedule.clusters < parameters.order.count());
+  parameters.layout = layout_of(shape, schedule);
   parameters.depth_shares = {static_cast<int>(ceil_div(product.k(), kStageDepth)), schedule.split};
   parameters.token_shares = {schedule.tokens, schedule.split};
   // TMA clips a store at the matrix's edge only to 16 bytes.
   parameters.stores_by_tma = !shape.swapped() && schedule.split == 1 && bytes_of(out.type) == 2 &&
                              out.has_aligned_rows() && out.cols % 8 == 0;
   parameters.stores_quads = out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0;
-  parameters.weight_policy = schedule.flags & kEvictFirst ? kEvictFirstPolicy : kEvictNormal;
-  parameters.prefetch_policy = schedule.flags & kPrefetchEvictFirst ? kEvictFirstPolicy : kEvictNormal;
-  parameters.store_policy = schedule.flags & kStoreEvictFirst ? kEvictFirstPolicy : kEvictNormal;
-  parameters.activation_policy = schedule.flags & kKeepActivation ? kEvictLast : kEvictNormal;
   parameters.product = product;
 
-  describe(parameters.activation, product.a, schedule.tokens_per_load(), kStageDepth);
-  describe(parameters.weight, product.w, schedule.channels_per_load(), kStageDepth, schedule.flags & kPromote128);
+  parameters.activation.rows = schedule.tokens_per_load();
+  parameters.activation.policy = kEvictNormal;
+  describe(parameters.activation.map, product.a, parameters.activation.rows, kStageDepth);
+  parameters.weight.rows = schedule.channels_per_load();
+  parameters.weight.policy = schedule.flags & kEvictFirst ? kEvictFirstPolicy : kEvictNormal;
+  describe(parameters.weight.map, product.w, parameters.weight.rows, kStageDepth, schedule.flags & kPromote128);
   if (parameters.stores_by_tma) {
     describe(parameters.slab, out, 16, 64);
     if (shape.width % 64 != 0) describe(parameters.last_slab, out, 16, shape.width % 64);

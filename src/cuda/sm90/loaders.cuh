@@ -1,214 +1,140 @@
-// The two warps that feed the consumers: one loads operand tiles by TMA, the other scales and bias.
+// The warps that feed the consumers. Each operand has its own: one warp could not issue both operands' loads as fast
+// as a narrow tile uses them up, and only the activation's has to wait for the kernel before.
 #pragma once
 
 #include "cuda/sm90/block.cuh"
 
 namespace gemm8::impl::sm90 {
 
-// Runs in one thread.
-template <Shape kShape>
-class OperandLoader {
+// Loads one operand's tiles by TMA, and its group scales by plain copies, which take any strides.
+template <Shape kShape, Operand kOperand>
+class Loader {
  public:
-  __device__ __forceinline__ explicit OperandLoader(const Block<kShape>& block)
-      : block_(block), p_(block.p), schedule_(block.p.schedule) {}
+  __device__ __forceinline__ explicit Loader(const Block<kShape>& block)
+      : block_(block),
+        p_(block.p),
+        feed_(kIsWeight ? p_.weight : p_.activation),
+        scales_(kIsWeight ? p_.product.scale_w : p_.product.scale_a),
+        multicasts_(p_.schedule.shared == kOperand),
+        half_(multicasts_ ? block.pair_rank * feed_.rows : 0) {}
 
-  __device__ __forceinline__ void run() {
-    const int depth = block_.depth.count;
-    int unit = block_.first_unit();
-    aim_at(unit);
-    if (schedule_.lead < 0) gpu::let_next_kernel_start();
-
-    // Memory would idle while the kernel before this one ends. A prefetch is safe even if that one writes the weight.
-    const int early = p_.product.constant_weight ? min(schedule_.stages, depth) : 0;
-    const int ahead = schedule_.stages + schedule_.prefetch;
-    for (int step = 0; step < early; ++step) load_weight(step, step);
-    if (schedule_.flags & kRowPrefetch) {
-      const int from = column(early);
-      const int bytes = min(column(min(ahead, depth)), static_cast<int>(p_.product.k()) & ~15) - from;
-      const int last = min(weight_row_ + schedule_.channels_per_load(), static_cast<int>(p_.product.n()));
-      if (bytes > 0) {
-        for (int row = weight_row_; row < last; ++row) prefetch_run(static_cast<const char*>(p_.product.w.data) + row * p_.product.w.row_stride + from, bytes, p_.prefetch_policy);
+  __device__ __forceinline__ void aim_at(Tile tile) {
+    const int first = kIsWeight ? tile.channel : tile.token;
+    row_ = first + half_;
+    col_ = block_.depth.first * kStageDepth;
+    if constexpr (kShape.sums == Sums::kGrouped) {
+      const int last = static_cast<int>(kIsWeight ? p_.product.n() : p_.product.m()) - 1;
+#pragma unroll
+      for (int i = 0; i < kScalesPerLane; ++i) {
+        scale_[i] = &scales_.at(min(first + (32 * i + lane()) * kSpan, last), block_.depth.first);
       }
-    } else {
-      for (int step = early; step < min(ahead, depth); ++step) prefetch_weight(step);
     }
-    gpu::wait_for_earlier_kernels();
+  }
 
-    Cursor cursor;
-    for (int step = 0; step < early; ++step, cursor.advance(schedule_.stages)) load_activation(step, step);
-    for (int step = early;; step = 0) {
-      const bool last_unit = unit + schedule_.clusters >= p_.order.count();
-      for (; step < depth; ++step, cursor.advance(schedule_.stages)) {
-        if (last_unit && depth - step <= schedule_.lead) gpu::let_next_kernel_start();
-        wait_for_phase(block_.empty(cursor.stage), cursor.parity ^ 1);
-        load_weight(cursor.stage, step);
-        load_activation(cursor.stage, step);
-        if ((schedule_.flags & kRolling) && step >= schedule_.stages && step + schedule_.prefetch < depth) prefetch_weight(step + schedule_.prefetch);
-      }
-      if (last_unit) break;
-      aim_at(unit += schedule_.clusters);
+  __device__ __forceinline__ void load(int stages) { multicasts_ ? load<true>(stages) : load<false>(stages); }
+
+  // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
+  __device__ __forceinline__ void prefetch(int stages) const {
+#pragma unroll 1
+    for (int step = 0; step < stages; ++step) {
+      if (elect_one()) prefetch_box(feed_.map, col_ + step * kStageDepth, row_);
     }
-    gpu::let_next_kernel_start();
+  }
+
+  // The other block of a pair signals this one's barriers, and must not find it gone.
+  __device__ __forceinline__ void wait_until_all_is_read() {
+#pragma unroll 1
+    for (int step = 0; step < p_.schedule.stages; ++step, cursor_.advance(p_.schedule.stages)) {
+      wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
+    }
   }
 
  private:
-  // Of a multicast operand, this block loads the half that its rank names.
-  __device__ __forceinline__ int half(Multicast operand, int rows) const {
-    return schedule_.multicast == operand ? block_.pair_rank * (rows / 2) : 0;
-  }
+  static constexpr bool kIsWeight = kOperand == Operand::kWeight;
+  static constexpr int kSpan = kIsWeight ? kShape.scale_span() : 1;
+  static constexpr int kScales = kShape.staged_scales(kOperand);
+  static constexpr int kScalesPerLane = ceil_div(kScales, 32);
 
-  __device__ __forceinline__ void aim_at(int unit) {
-    const Tile tile = block_.tile(unit);
-    weight_row_ = tile.channel + half(Multicast::kWeight, schedule_.channels);
-    activation_row_ = tile.token + half(Multicast::kActivation, schedule_.tokens);
-  }
-
-  __device__ __forceinline__ int column(int step) const { return (block_.depth.first + step) * kStageDepth; }
-
-  __device__ __forceinline__ void load(const CUtensorMap& map, Multicast operand, int offset, int stage, int step, int row,
-                                       uint64_t policy) const {
-    const uint32_t to = block_.ring() + stage * p_.layout.stage_bytes + offset;
-    if (schedule_.multicast == operand) {
-      multicast_box(to, map, column(step), row, block_.full(stage), policy, 3U << block_.rank_of(block_.split_rank, 0));
-    } else {
-      load_box(to, map, column(step), row, block_.full(stage), policy);
+  template <bool kMulticast>
+  __device__ __forceinline__ void load(int stages) {
+    const uint32_t ring = block_.ring() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kStageDepth;
+    const int bytes = feed_.rows * kStageDepth * (kMulticast ? 2 : 1);  // whoever loads them, and those past an edge too
+    const auto pair = static_cast<uint16_t>(3U << block_.rank_of(block_.split_rank, 0));
+#pragma unroll 1
+    for (int step = 0; step < stages; ++step, col_ += kStageDepth, cursor_.advance(p_.schedule.stages)) {
+      const uint32_t to = ring + cursor_.stage * p_.layout.stage_bytes;
+      const uint32_t full = block_.full(cursor_.stage);
+      wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
+      if (elect_one()) {
+        arrive_expecting(full, bytes);
+        if constexpr (kMulticast) {
+          multicast_box(to, feed_.map, col_, row_, full, feed_.policy, pair);
+        } else {
+          load_box(to, feed_.map, col_, row_, full, feed_.policy);
+        }
+      }
+      if constexpr (kShape.sums == Sums::kGrouped) copy_scales(full);
     }
   }
 
-  // Also tells the barrier of all the stage's bytes, whoever loads them, and those past an edge too.
-  __device__ __forceinline__ void load_weight(int stage, int step) const {
-    arrive_expecting(block_.full(stage), (schedule_.channels + schedule_.tokens) * kStageDepth);
-    const int offset = half(Multicast::kWeight, schedule_.channels) * kStageDepth;
-    load(p_.weight, Multicast::kWeight, offset, stage, step, weight_row_, p_.weight_policy);
+  __device__ __forceinline__ void copy_scales(uint32_t full) {
+    const uint32_t to = block_.stage_scales(cursor_.stage) + 4 * (kIsWeight == kShape.swapped() ? 0 : kShape.height());
+#pragma unroll
+    for (int i = 0; i < kScalesPerLane; ++i) {
+      if (32 * i + lane() < kScales) copy_float(to + 4 * (32 * i + lane()), scale_[i]);
+      scale_[i] += scales_.group_stride;
+    }
+    if (lane() < kScales) arrive_when_copied(full);
   }
-
-  __device__ __forceinline__ void load_activation(int stage, int step) const {
-    const int offset = p_.layout.activation + half(Multicast::kActivation, schedule_.tokens) * kStageDepth;
-    load(p_.activation, Multicast::kActivation, offset, stage, step, activation_row_, p_.activation_policy);
-  }
-
-  __device__ __forceinline__ void prefetch_weight(int step) const { prefetch_box(p_.weight, column(step), weight_row_, p_.prefetch_policy); }
 
   const Block<kShape>& block_;
   const Parameters& p_;
-  const Schedule& schedule_;
-  int weight_row_ = 0;
-  int activation_row_ = 0;
+  const Feed& feed_;
+  const Scales& scales_;
+  bool multicasts_;
+  int half_;  // of a multicast tile, this block loads the rows from here on
+  Cursor cursor_;
+  int row_ = 0;
+  int col_ = 0;
+  const float* scale_[kScalesPerLane];
 };
 
-// The scales of `kCount` rows of an operand, `kSpan` apart, as a warp copies them to shared memory. Plain copies, unlike
-// TMA, take scales of any strides. Rows past the operand's end repeat its last.
-template <int kCount, int kSpan = 1>
-class ScaleColumn {
- public:
-  __device__ __forceinline__ ScaleColumn(const Scales& scales, int first_row, int64_t rows, int group) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      from_[i] = &scales.at(min(first_row + (32 * i + lane()) * kSpan, static_cast<int>(rows) - 1), group);
-    }
-  }
-
-  // Each call moves on by `stride`, to the next group.
-  __device__ __forceinline__ void copy(float* to, int64_t stride) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (32 * i + lane() < kCount) copy_float(shared_address(to + 32 * i + lane()), from_[i]);
-      from_[i] += stride;
-    }
-  }
-
- private:
-  static constexpr int kPerLane = ceil_div(kCount, 32);
-  const float* from_[kPerLane];
-};
-
+// Memory would idle while the kernel before this one ends, so the weight starts to flow at once.
 template <Shape kShape>
-__device__ __forceinline__ void load_group_scales(const Block<kShape>& block, Tile tile, Cursor& cursor) {
-  constexpr int kSpan = kShape.scale_span();
-  const Product& product = block.p.product;
-  ScaleColumn<kShape.tokens()> tokens(product.scale_a, tile.token, product.m(), block.depth.first);
-  ScaleColumn<kShape.channels() / kSpan, kSpan> channels(product.scale_w, tile.channel, product.n(), block.depth.first);
-#pragma unroll 1
-  for (int step = 0; step < block.depth.count; ++step, cursor.advance(block.p.schedule.stages)) {
-    float* rows = block.stage_scales(cursor.stage);
-    float* cols = rows + kShape.height();
-    wait_for_phase(block.empty(cursor.stage), cursor.parity ^ 1);
-    tokens.copy(kShape.swapped() ? cols : rows, product.scale_a.group_stride);
-    channels.copy(kShape.swapped() ? rows : cols, product.scale_w.group_stride);
-    arrive_when_copied(block.full(cursor.stage));
+__device__ __forceinline__ void load_weight(const Block<kShape>& block) {
+  const Parameters& p = block.p;
+  const int depth = block.depth.count;
+  Loader<kShape, Operand::kWeight> loader(block);
+  int unit = block.first_unit();
+  loader.aim_at(block.tile(unit));
+  int loaded = p.product.constant_weight ? min(p.schedule.stages, depth) : 0;
+  loader.load(loaded);
+  loader.prefetch(min(p.schedule.prefetch, depth - loaded));
+  gpu::wait_for_earlier_kernels();
+  for (;; loaded = 0) {
+    loader.load(depth - loaded);
+    if (!block.next_unit(unit)) break;
+    loader.aim_at(block.tile(unit));
   }
-}
-
-// Tensor or row scales. A lane's first goes `to`, and its others `step` floats further each.
-template <int kCount>
-__device__ __forceinline__ void copy_scales(const Scales& scales, int first_row, int64_t rows, float* to, int step) {
-  const int count = min(kCount, static_cast<int>(rows) - first_row);
-  const float* from = scales.data + (first_row + lane()) * scales.row_stride;
-#pragma unroll 1
-  for (int i = lane(); i < count; i += 32, to += step, from += 32 * scales.row_stride) copy_float(shared_address(to), from);
-}
-
-// Every load is issued before the first is used: a short product waits for them.
-template <class Bits, Shape kShape>
-__device__ __forceinline__ void load_bias(const Block<kShape>& block, Tile tile) {
-  constexpr int kPerLane = ceil_div(kShape.channels(), 32);
-  const Product& product = block.p.product;
-  Bits bits[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int channel = tile.channel + 32 * i + lane();
-    const bool present = product.bias.data != nullptr && channel < product.n();
-    bits[i] = present ? static_cast<const Bits*>(product.bias.data)[channel * product.bias.stride] : 0;
-  }
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int index = 32 * i + lane();
-    float bias;
-    if constexpr (sizeof(Bits) == 4) {
-      bias = bits[i];
-    } else {
-      bias = product.bias.type == Type::kFloat16 ? from_float16(bits[i]) : from_bfloat16(bits[i]);
-    }
-    if (index < kShape.channels()) block.control().channels[index / 2].bias[index % 2] = bias;
-  }
+  if (p.schedule.shared != Operand::kNone) loader.wait_until_all_is_read();
 }
 
 template <Shape kShape>
-__device__ __forceinline__ void load_factors(const Block<kShape>& block) {
-  const Product& product = block.p.product;
-  Control<kShape>& control = block.control();
-  Cursor cursor;
-  uint32_t parity = 0;
-  for (int unit = block.first_unit(); unit < block.p.order.count(); unit += block.p.schedule.clusters, parity ^= 1) {
-    const Tile tile = block.tile(unit);
-    gpu::wait_for_earlier_kernels();
-    if constexpr (kShape.sums == Sums::kGrouped) load_group_scales(block, tile, cursor);
-    wait_for_phase(block.factors_empty(), parity ^ 1);
-    if constexpr (kShape.sums != Sums::kGrouped) {
-      copy_scales<kShape.tokens()>(product.scale_a, tile.token, product.m(), control.token_scales + lane(), 32);
-      copy_scales<kShape.channels()>(product.scale_w, tile.channel, product.n(),
-                                     &control.channels[lane() / 2].scale[lane() % 2], 64);
-    }
-    if (product.bias.type == Type::kFloat32) {
-      load_bias<float>(block, tile);
-    } else {
-      load_bias<uint16_t>(block, tile);
-    }
-    wait_for_copies();
-    arrive(block.factors_full());
+__device__ __forceinline__ void load_activation(const Block<kShape>& block) {
+  const Schedule& schedule = block.p.schedule;
+  Loader<kShape, Operand::kActivation> loader(block);
+  int unit = block.first_unit();
+  loader.aim_at(block.tile(unit));
+  if (schedule.lead < 0) gpu::let_next_kernel_start();
+  gpu::wait_for_earlier_kernels();
+  while (block.next_unit(unit)) {
+    loader.load(block.depth.count);
+    loader.aim_at(block.tile(unit));
   }
-}
-
-// All that the warps after the consumers do.
-template <Shape kShape>
-__device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
-  if (block.warp == kShape.consumer_warps()) {
-    if (elect_one()) OperandLoader<kShape>(block).run();
-  } else if (block.warp == kShape.consumer_warps() + 1) {
-    load_factors(block);
-  }
-  if (block.p.schedule.split > 1) block.finish();  // the meeting after the partial sums
-  block.finish();
+  const int lead = min(max(schedule.lead, 0), block.depth.count);
+  loader.load(block.depth.count - lead);
+  gpu::let_next_kernel_start();
+  loader.load(lead);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -35,13 +35,13 @@ class Multiplier {
     if (ordered() && block.warp >= 4) pass_turn();
   }
 
-  // `meanwhile(step)` runs while the tensor cores work, and only for direct sums.
+  // `meanwhile(step)` runs while the tensor cores work.
   template <class Meanwhile>
   __device__ __forceinline__ void multiply(Totals<kShape>& totals, Meanwhile meanwhile) {
     const int depth = block_.depth.count;
     if constexpr (kShape.sums == Sums::kDirect) {
       int previous = 0;
-      const bool eager = p_.schedule.flags & kEager;
+      const bool eager = kShape.swapped() && (p_.schedule.flags & kEager);
 #pragma unroll 1
       for (int step = 0; step < depth; ++step) {
         const int stage = next_stage();
@@ -70,7 +70,7 @@ class Multiplier {
         }
       }
 #pragma unroll 1
-      for (; step < depth; ++step) promote_stage(totals);
+      for (; step < depth; ++step) promote_stage(totals, [&] { meanwhile(step); });
     }
   }
 
@@ -89,14 +89,17 @@ class Multiplier {
     static constexpr int kKept = kShape.swapped() ? 1 : kShape.width / kShape.scale_span();
     float rows[2];
     float kept[kKept];
-    const float* cols;
+    uint32_t cols;
 
-    __device__ __forceinline__ float col(int column) const {
-      return kShape.swapped() ? cols[column] : kept[column / kShape.scale_span()];
+    // Of this thread's two columns in a group of eight.
+    __device__ __forceinline__ float2 at(int group) const {
+      if constexpr (kShape.swapped()) return load_floats(cols + 32 * group);
+      return {kept[8 * group / kShape.scale_span()], kept[8 * group / kShape.scale_span()]};
     }
   };
 
-  __device__ __forceinline__ bool ordered() const { return !kShape.swapped() && (p_.schedule.flags & kOrdered); }
+  // The two warpgroups take turns, so that one promotes while the other multiplies.
+  __device__ __forceinline__ static constexpr bool ordered() { return !kShape.swapped() && kShape.sums != Sums::kDirect; }
   __device__ __forceinline__ void take_turn() const { sync_named(2 + block_.warp / 4, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_named(3 - block_.warp / 4, 256); }
 
@@ -123,13 +126,13 @@ class Multiplier {
   __device__ __forceinline__ StageScales read_scales(int stage) const {
     StageScales scales{};
     if constexpr (kShape.sums == Sums::kGrouped) {
-      const float* staged = block_.stage_scales(stage);
-      scales.rows[0] = staged[16 * block_.warp + lane() / 4];
-      scales.rows[1] = staged[16 * block_.warp + lane() / 4 + 8];
-      scales.cols = staged + kShape.height() + 2 * (lane() % 4);
+      const uint32_t staged = block_.stage_scales(stage);
+      scales.rows[0] = load_float(staged + 4 * (16 * block_.warp + lane() / 4));
+      scales.rows[1] = load_float(staged + 4 * (16 * block_.warp + lane() / 4 + 8));
+      scales.cols = staged + 4 * (kShape.height() + 2 * (lane() % 4));
       if constexpr (!kShape.swapped()) {
 #pragma unroll
-        for (int i = 0; i < StageScales::kKept; ++i) scales.kept[i] = staged[kShape.height() + i];
+        for (int i = 0; i < StageScales::kKept; ++i) scales.kept[i] = load_float(staged + 4 * (kShape.height() + i));
       }
     }
     return scales;
@@ -142,26 +145,36 @@ class Multiplier {
     if (!kReadsStage && piece == kPieces - 1) release(stage);
     claim(partials);
 #pragma unroll
-    for (int i = 0; i < kPieceWidth / 2; ++i) {
-      const int index = piece * kPieceWidth / 2 + i;
-      const auto partial = static_cast<float>(partials[i]);
-      if constexpr (kShape.sums == Sums::kGrouped) {
-        totals[index] = scaled_sum(partial, scales.rows[i / 2 % 2], scales.col(8 * (index / 4) + i % 2), totals[index]);
-      } else {
-        totals[index] += partial;
+    for (int group = 0; group < kPieceWidth / 8; ++group) {
+      const int whole_group = piece * kPieceWidth / 8 + group;
+      float2 cols{};
+      if constexpr (kShape.sums == Sums::kGrouped) cols = scales.at(whole_group);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto partial = static_cast<float>(partials[4 * group + i]);
+        float& total = totals[4 * whole_group + i];
+        if constexpr (kShape.sums == Sums::kGrouped) {
+          total = scaled_sum(partial, scales.rows[i / 2], i % 2 == 0 ? cols.x : cols.y, total);
+        } else {
+          total += partial;
+        }
       }
     }
     if (kReadsStage) release(stage);
   }
 
-  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals) {
+  template <class Meanwhile>
+  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals, Meanwhile meanwhile) {
     const int stage = next_stage();
     StageScales scales;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       Partials partials;
       start(partials, stage, piece * kPieceWidth, false);
-      if (piece == 0) scales = read_scales(stage);
+      if (piece == 0) {
+        meanwhile();
+        scales = read_scales(stage);
+      }
       wait_for_wgmma<0>();
       promote(totals, partials, scales, stage, piece);
       claim(totals);

@@ -10,9 +10,15 @@
 
 namespace gemm8::impl::sm90 {
 
+struct Feed {
+  CUtensorMap map;
+  uint64_t policy;  // for L2's evictions
+  int rows;         // that one load brings
+};
+
 struct Parameters {
-  CUtensorMap activation;
-  CUtensorMap weight;
+  Feed activation;
+  Feed weight;
   CUtensorMap slab;       // of the result, with `stores_by_tma`
   CUtensorMap last_slab;  // the same, for what a tile's width leaves over
   Schedule schedule;
@@ -22,10 +28,6 @@ struct Parameters {
   Shares token_shares;  // of a tile's results
   bool stores_by_tma;
   bool stores_quads;  // four channels of a token can be written at once
-  uint64_t weight_policy;
-  uint64_t prefetch_policy;
-  uint64_t activation_policy;
-  uint64_t store_policy;
   Product product;
 };
 

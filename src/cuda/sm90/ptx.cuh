@@ -15,8 +15,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
-// The shuffle tells the compiler that the value is uniform, so that what derives from it stays in uniform registers.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
+// Tells the compiler that all lanes hold the same value, so that what derives from it stays in uniform registers.
+// It also hides where the value came from, which the compiler would otherwise work out again in every loop.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
 
 // True in one lane of a converged warp, and always the same one.
 __device__ __forceinline__ bool elect_one() {
@@ -139,17 +143,13 @@ __device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int col, int row, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%1, %2}], %3;" ::"l"(&map), "r"(col), "r"(row), "l"(policy) : "memory");
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int col, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_run(const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy) : "memory");
-}
-
-__device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row, uint32_t from, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map), "r"(col),
-               "r"(row), "r"(from), "l"(policy)
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int row, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(col),
+               "r"(row), "r"(from)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -182,6 +182,18 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                : "r"(address)
                : "memory");
+  return value;
+}
+
+__device__ __forceinline__ float load_float(uint32_t address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ float2 load_floats(uint32_t address) {
+  float2 value;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
   return value;
 }
 

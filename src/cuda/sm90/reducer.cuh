@@ -19,15 +19,15 @@ class Reducer {
     channels_ = min(p_.schedule.channels, static_cast<int>(out_.cols) - tile.channel);
   }
 
-  __device__ __forceinline__ void store(const Totals<kShape>& totals, uint32_t parity) const {
+  // The tile's scales and bias have been delivered.
+  __device__ __forceinline__ void store(const Totals<kShape>& totals) const {
     const int split = p_.schedule.split;
-    block_.sync_consumers();  // the space is the ring that other warps still multiply from, or the last tile's sums
+    block_.sync_consumers();  // the space is the ring, which other warps may still multiply from
     lay_out(totals);
     if (split > 1) {
       release_shared_to_cluster();
       cluster_arrive();
     }
-    wait_for_phase(block_.factors_full(), parity);
     const Walk walk = start_walk();
     if (split == 1) {
       block_.sync_consumers();
@@ -36,10 +36,10 @@ class Reducer {
       cluster_wait();
       split == 2 ? add_up<2>(walk) : split <= 4 ? add_up<4>(walk) : add_up<kMaxCluster>(walk);
     }
-    arrive(block_.factors_empty());
     if (!p_.stores_quads) [[unlikely]] {
       store_elements();
     }
+    block_.meet_if_split();
   }
 
  private:

@@ -17,6 +17,8 @@ inline constexpr int kSlabBytes = 16 * 128;  // a warp's 16 rows of results, 128
 
 enum class Family { kDecode, kTile };
 
+enum class Operand { kNone, kActivation, kWeight };
+
 enum class Sums {
   kDirect,    // wgmma's own accumulator over all of K: INT8, and FP8 under fast_accum
   kPromoted,  // each stage's sum is added to fp32 totals
@@ -42,8 +44,12 @@ struct Shape {
 
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
   constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }
+  constexpr int staged_scales(Operand operand) const {
+    return operand == Operand::kWeight ? channels() / scale_span() : tokens();
+  }
   constexpr int stage_scale_bytes() const {
-    return sums == Sums::kGrouped ? round_up(4 * (height() + width / scale_span()), 16) : 0;
+    const int scales = staged_scales(Operand::kWeight) + staged_scales(Operand::kActivation);
+    return sums == Sums::kGrouped ? round_up(4 * scales, 16) : 0;
   }
 
   // Floats from one token's sums to the next in shared memory, padded so that writing fragments has no bank conflicts.
@@ -55,32 +61,28 @@ struct Shape {
   constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 1) + 8 * channels() + 4 * tokens(), 1024); }
 };
 
-// The operand that two blocks of a cluster both need. Each loads half of it and multicasts that to both.
-enum class Multicast { kNone, kActivation, kWeight };
-
 struct Schedule {
   // The decode family may fill its shape only in part. The rest of wgmma's result is garbage, and is dropped.
   int tokens;
   int channels;
   int split;  // blocks of a cluster that share a tile's K
-  Multicast multicast;
+  Operand shared;  // by a pair of blocks: each loads half of its tile, and multicasts that to both
   int stages;
-  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several; not with a split
+  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: in the tile family, without a split
   int band;
   int prefetch;  // stages of weights that are fetched into L2 ahead of the ring
   int lead;      // the next kernel may start when this many stages are left to load
-  int half_staging;
   int flags;
 
-  constexpr int pair() const { return multicast == Multicast::kNone ? 1 : 2; }
+  constexpr int pair() const { return shared == Operand::kNone ? 1 : 2; }
   constexpr int cluster() const { return pair() * split; }
-  constexpr int tokens_per_cluster() const { return tokens * (multicast == Multicast::kWeight ? 2 : 1); }
-  constexpr int channels_per_cluster() const { return channels * (multicast == Multicast::kActivation ? 2 : 1); }
-  constexpr int tokens_per_load() const { return tokens / (multicast == Multicast::kActivation ? 2 : 1); }
-  constexpr int channels_per_load() const { return channels / (multicast == Multicast::kWeight ? 2 : 1); }
+  constexpr int tokens_per_cluster() const { return tokens * (shared == Operand::kWeight ? 2 : 1); }
+  constexpr int channels_per_cluster() const { return channels * (shared == Operand::kActivation ? 2 : 1); }
+  constexpr int tokens_per_load() const { return tokens / (shared == Operand::kActivation ? 2 : 1); }
+  constexpr int channels_per_load() const { return channels / (shared == Operand::kWeight ? 2 : 1); }
 };
 
-enum Flags { kEager = 1, kPairs = 2, kOrdered = 4, kRolling = 8, kRowPrefetch = 16, kEvictFirst = 32, kPromote128 = 64, kPrefetchEvictFirst = 128, kStoreEvictFirst = 256, kKeepActivation = 512 };
+enum Flags { kEager = 1, kPairs = 2, kDefer = 4, kEvictFirst = 32, kPromote128 = 64 };
 
 inline TileOrder tile_order(const Product& product, const Schedule& schedule) {
   const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens_per_cluster()));
@@ -98,7 +100,7 @@ struct Layout {
   int total;
 };
 
-constexpr Layout layout_of(const Shape& shape, const Schedule& schedule, bool persistent) {
+constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
   const int ring = shape.control_bytes();
   Layout layout{};
   layout.activation = round_up(schedule.channels, 8) * kStageDepth;
@@ -106,10 +108,10 @@ constexpr Layout layout_of(const Shape& shape, const Schedule& schedule, bool pe
   const int ring_end = ring + schedule.stages * layout.stage_bytes;
 
   int result_bytes = 4 * shape.tokens() * shape.sums_pitch();
-  layout.results = persistent ? ring_end : ring;  // after a block's only tile, the ring is free
+  layout.results = ring;  // after a block's only tile, the ring is free
   if (!shape.swapped() && schedule.split == 1) {
     layout.results = ring_end;
-    layout.results_per_warp = schedule.half_staging ? 2 * kSlabBytes : round_up(32 * shape.width, 1024);
+    layout.results_per_warp = shape.holds_results() ? 2 * kSlabBytes : round_up(32 * shape.width, 1024);
     result_bytes = shape.consumer_warps() * layout.results_per_warp;
   }
   layout.stage_scales = std::max(ring_end, layout.results + result_bytes);

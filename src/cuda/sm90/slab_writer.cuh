@@ -17,9 +17,12 @@ class SlabWriter {
     }
   }
 
-  __device__ __forceinline__ void store(const Totals<kShape>& totals, Tile tile, uint32_t parity) {
+  // With `defer`, TMA is only told of the slabs once the next tile has started, by `go_on`.
+  __device__ __forceinline__ void store(const Totals<kShape>& totals, Tile tile, bool defer) {
     tile_ = {tile.token + 16 * block_.warp, tile.channel};
-    wait_for_phase(block_.factors_full(), parity);
+    defer_ = defer && p_.stores_by_tma;
+    if (elect_one()) wait_for_stores<0>();
+    __syncwarp();
     token_scales_[0] = block_.control().token_scales[16 * block_.warp + lane() / 4];
     token_scales_[1] = block_.control().token_scales[16 * block_.warp + lane() / 4 + 8];
     if (out_.type == Type::kBFloat16) {
@@ -29,26 +32,30 @@ class SlabWriter {
     } else {
       store_wide(totals);
     }
-    arrive(block_.factors_empty());
   }
 
-  // Sends the slabs that `store` kept in registers. All blocks end their tiles at about the same time, and memory takes
-  // a few stages' time to absorb the first half.
-  __device__ __forceinline__ void flush() {
-    if constexpr (kShape.holds_results()) {
-      if (!holding_) return;
-      holding_ = false;
-      send<2>(held_[0]);
-      send<3>(held_[1]);
+  // Runs beside each step of the next tile. All blocks end their tiles at about the same time, and memory takes a few
+  // steps to absorb the staged slabs; only then is there room for those that wait in registers.
+  __device__ __forceinline__ void go_on(int step) {
+    if (defer_) [[unlikely]] {
+      defer_ = false;
+      ship<0, kStaged>();
+    }
+    if (kShape.holds_results() && holding_ && step == min(3, block_.depth.count - 1)) [[unlikely]] {
+      send_held();
     }
   }
 
   __device__ __forceinline__ void finish() {
-    flush();
+    if (kShape.holds_results() && holding_) send_held();
     if (elect_one()) wait_for_stores<0>();
   }
 
  private:
+  static constexpr int kStaged = kShape.holds_results() ? 2 : ceil_div(kShape.width, 64);
+
+  __device__ __forceinline__ static constexpr int cols_of(int slab) { return std::min(64, kShape.width - 64 * slab); }
+
   // A full slab is swizzled as TMA's descriptor says. What the tile's width leaves over is not.
   template <int kRowBytes>
   __device__ __forceinline__ static int place(int row, int byte) {
@@ -70,11 +77,11 @@ class SlabWriter {
 
   template <Type kType, int kSlab = 0>
   __device__ __forceinline__ void store_narrow(const Totals<kShape>& totals) {
-    constexpr bool kHeld = kShape.holds_results() && kSlab >= 2;
+    constexpr bool kHeld = kSlab >= kStaged;
     uint32_t fresh[16];
     uint32_t(&packed)[16] = kHeld ? held_[kSlab % 2] : fresh;
 #pragma unroll
-    for (int group = 0; group < std::min(64, kShape.width - 64 * kSlab) / 8; ++group) {
+    for (int group = 0; group < cols_of(kSlab) / 8; ++group) {
       const float4 values = results(totals, 8 * kSlab + group);
       packed[2 * group] = pack<kType>(values.x, values.y);
       packed[2 * group + 1] = pack<kType>(values.z, values.w);
@@ -89,25 +96,41 @@ class SlabWriter {
 
   template <int kSlab>
   __device__ __forceinline__ void send(const uint32_t (&packed)[16]) const {
-    constexpr int kCols = std::min(64, kShape.width - 64 * kSlab);
-    const bool reuses = kSlab >= 2 && (kShape.holds_results() || p_.schedule.half_staging);
-    std::byte* slab = staging() + (reuses ? kSlab - 2 : kSlab) * kSlabBytes;
-    if (kSlab == 0 || reuses) {
-      if (elect_one()) wait_for_stores<kSlab == 0 ? 0 : 1>();
-      __syncwarp();
-    }
+    constexpr int kCols = cols_of(kSlab);
+    std::byte* slab = staging() + kSlab % kStaged * kSlabBytes;
 #pragma unroll
     for (int i = 0; i < kCols / 16; ++i) {
       store_matrices(shared_address(slab) + place<2 * kCols>(lane() % 16, 32 * i + 16 * (lane() / 16)), packed + 4 * i);
     }
-    if (p_.stores_by_tma) [[likely]] {
-      fence_before_tma();
-      __syncwarp();
-      if (elect_one()) {
-        store_box(kCols == 64 ? p_.slab : p_.last_slab, tile_.channel + 64 * kSlab, tile_.token, shared_address(slab), p_.store_policy);
-      }
-    } else {
+    if (!p_.stores_by_tma) [[unlikely]] {
       copy_out<uint16_t, kCols>(slab, 64 * kSlab);
+    } else if (!defer_) {
+      ship<kSlab, kSlab + 1>();
+    }
+  }
+
+  template <int kFirst, int kEnd>
+  __device__ __forceinline__ void ship() const {
+    fence_before_tma();
+    __syncwarp();
+    if (elect_one()) {
+#pragma unroll
+      for (int slab = kFirst; slab < kEnd; ++slab) {
+        store_box(cols_of(slab) == 64 ? p_.slab : p_.last_slab, tile_.channel + 64 * slab, tile_.token,
+                  shared_address(staging() + slab % kStaged * kSlabBytes));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void send_held() {
+    if constexpr (kShape.holds_results()) {
+      holding_ = false;
+      if (elect_one()) wait_for_stores<1>();
+      __syncwarp();
+      send<2>(held_[0]);
+      if (elect_one()) wait_for_stores<1>();
+      __syncwarp();
+      send<3>(held_[1]);
     }
   }
 
@@ -162,6 +185,7 @@ class SlabWriter {
   float token_scales_[2];
   uint32_t held_[2][16];
   bool holding_ = false;
+  bool defer_ = false;
 };
 
 }  // namespace gemm8::impl::sm90
