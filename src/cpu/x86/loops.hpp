@@ -14,7 +14,7 @@
 #define GEMM8_UNROLL _Pragma("GCC unroll 16")
 
 namespace gemm8::impl::cpu {
-namespace {  // NOLINT(cert-dcl59-cpp, google-build-namespaces): each instruction set needs a copy of its own
+namespace {  // each instruction set needs a copy of its own
 
 #ifdef __AVX512F__
 using Bits = __m512i;
@@ -54,15 +54,12 @@ inline Floats as_floats(Integers sum) { return __builtin_convertvector(bit_cast<
 
 template <class Sum>
 GEMM8_HOST_DEVICE Word add_lanes(Sum sum) {
-#ifdef __AVX512F__
-  const auto eight = __builtin_shufflevector(sum, sum, 0, 1, 2, 3, 4, 5, 6, 7) +
-                     __builtin_shufflevector(sum, sum, 8, 9, 10, 11, 12, 13, 14, 15);
-#else
-  const Sum eight = sum;
-#endif
-  auto four = __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
-  four += __builtin_shufflevector(four, four, 2, 3, 0, 1);
-  return bit_cast<Word>(four[0] + four[1]);
+  if constexpr (sizeof(Sum) == 4 * sizeof(Word)) {
+    return bit_cast<Word>((sum[0] + sum[2]) + (sum[1] + sum[3]));
+  } else {
+    using Half [[gnu::vector_size(sizeof(Sum) / 2)]] = decltype(sum[0] + sum[0]);
+    return add_lanes(load<Half>(&sum) + load<Half>(reinterpret_cast<const char*>(&sum) + sizeof(Half)));
+  }
 }
 
 // The lines may lie outside any array, so their addresses are reckoned as numbers.
@@ -145,11 +142,12 @@ class Loops {
   template <int kChannels, int kTokens, bool kGrouped>
   struct Streamer {
     static constexpr bool kHasZeros = kGrouped && Arithmetic::kOffsetWeights;
-    Sum sums[kChannels + int{kHasZeros}][kTokens] = {};
+    static constexpr int kRows = kHasZeros ? kChannels + 1 : kChannels;
+    Sum sums[kRows][kTokens] = {};
     Floats totals[kChannels][kTokens] = {};
 
     GEMM8_HOST_DEVICE void add_vector(const uint8_t* const* rows, int64_t code, const Word* words, int64_t stride) {
-      GEMM8_UNROLL for (int channel = 0; channel < kChannels + int{kHasZeros}; ++channel) {
+      GEMM8_UNROLL for (int channel = 0; channel < kRows; ++channel) {
         GEMM8_UNROLL for (int part = 0; part < kParts; ++part) {
           const Bits weights =
               Arithmetic::for_weights(channel < kChannels ? Arithmetic::widen(rows[channel] + code, part) : Bits{});
@@ -277,7 +275,7 @@ class Loops {
   }
 
  public:
-  static constexpr Routines routines() {
+  static constexpr Routines routines() noexcept {
     return {.type = std::is_same_v<decltype(Sum{}[0] + 0), float> ? Type::kFp8 : Type::kInt8,
             .lanes = kLanes,
             .words_per_cell = kWordsPerCell,

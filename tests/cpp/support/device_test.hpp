@@ -51,9 +51,11 @@ class DeviceTest : public ::testing::TestWithParam<int32_t> {
 };
 
 // The tests of `Suite` become Suite.Name/cpu and Suite.Name/cuda.
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a name
 #define GEMM8_ON_EACH_DEVICE(Suite)                                           \
   using Suite = ::gemm8::test::DeviceTest;                                    \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values(GEMM8_CPU, GEMM8_CUDA), \
                            [](const auto& test) { return test.param == GEMM8_CPU ? "cpu" : "cuda"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace gemm8::test
