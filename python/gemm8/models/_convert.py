@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 
 import gemm8
+from gemm8._operators import Granularity
 from gemm8.models import _calibrate, _formats
 from gemm8.nn import Embedding, Linear, _schemes
 
@@ -58,7 +59,7 @@ def replace(
     family: Family,
     codes: torch.Tensor,
     scale: torch.Tensor,
-    granularity: str,
+    granularity: Granularity,
     input_amax: dict[torch.nn.Module, torch.Tensor],
 ) -> None:
     made: dict[torch.nn.Module, Linear | Embedding] = {}

@@ -4,23 +4,26 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
 
+from gemm8._operators import Granularity
 from gemm8.nn import Embedding, Linear, _schemes
 
 FP8 = torch.float8_e4m3fn
 _BLOCK = [_schemes.CELL, _schemes.CELL]
+
+Inputs = Granularity | Literal["static"]
 
 
 class Recipe(NamedTuple):
     """What a checkpoint says of one layer."""
 
     codes: torch.dtype
-    weights: tuple[str, ...]  # the granularities that its scale may have
-    inputs: str | None  # "static", a dynamic granularity, or None for an embedding
+    weights: tuple[Granularity, ...]  # the granularities that its scale may have
+    inputs: Inputs | None  # None for an embedding
     amax_limit: float | None = None
 
 
@@ -54,7 +57,7 @@ class _Fields:
             raise self.refuse(key, "none")
 
 
-def _arguments(fields: _Fields, strategies: dict[str, str]) -> tuple[torch.dtype, str]:
+def _arguments(fields: _Fields, strategies: dict[str, Granularity]) -> tuple[torch.dtype, Granularity]:
     fields.one_of("num_bits", 8, default=8)
     fields.one_of("symmetric", True, default=True)
     codes = torch.int8 if fields.one_of("type", "int", "float", default="int") == "int" else FP8
@@ -69,7 +72,7 @@ def _arguments(fields: _Fields, strategies: dict[str, str]) -> tuple[torch.dtype
 
 def _group(group: _Fields) -> Recipe:
     group.empty("output_activations")
-    strategies = {"tensor": "tensor", "group": "group"}
+    strategies: dict[str, Granularity] = {"tensor": "tensor", "group": "group"}
     codes, weights = _arguments(group.inner("weights"), {**strategies, "channel": "row", "block": "block"})
     if group.values.get("input_activations") is None:
         return Recipe(codes, (weights,), None)
@@ -79,7 +82,7 @@ def _group(group: _Fields) -> Recipe:
         raise fields.refuse("type", "only the weights' type")
     if not fields.one_of("dynamic", True, False, default=False):
         fields.one_of("strategy", "tensor", default="tensor")
-        inputs = "static"
+        return Recipe(codes, (weights,), "static")
     return Recipe(codes, (weights,), inputs)
 
 
@@ -189,7 +192,7 @@ def describe(model: torch.nn.Module) -> dict[str, Any] | None:
     ignore = []
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
-            inputs = module.granularity_a if module.input_scale is None else "static"
+            inputs: Inputs = module.granularity_a if module.input_scale is None else "static"
             members[Recipe(module.weight.dtype, (module.granularity_w,), inputs)].append(name)
         elif isinstance(module, Embedding):
             members[Recipe(module.weight.dtype, (module.granularity_w,), None)].append(name)

@@ -51,8 +51,9 @@ class _Siblings:
         self.whole: Linear | None = None
         self.join()
 
-    def _join(self, name: str, held: torch.Tensor | None) -> torch.Tensor:
-        """The buffers called `name` end to end. `held` is kept if they still lie in it: graphs have its address."""
+    def _join(self, name: str) -> torch.Tensor:
+        """The buffers called `name` end to end. If they still lie so, nothing moves: graphs have the address."""
+        held = None if self.whole is None else self.whole.get_buffer(name)
         parts = [layer.get_buffer(name) for layer in self.layers]
         sizes = [len(part) for part in parts]
         if held is not None and all(
@@ -72,21 +73,21 @@ class _Siblings:
             return
         if granularity == "block" and any(size % _schemes.CELL for size in self.sizes[:-1]):
             return
-        weight = self._join("weight", old and old.weight)
-        bias = None if first.bias is None else self._join("bias", old and old.bias)
+        weight = self._join("weight")
+        bias = None if first.bias is None else self._join("bias")
         if granularity == "tensor":  # a scale for each row keeps each layer's own, so nothing is quantized again
             granularity = "row"
             scale = torch.cat([layer.weight_scale.expand(layer.out_features, 1) for layer in self.layers])
             if old is not None and weight is old.weight:
                 scale = old.weight_scale.copy_(scale)
         else:
-            scale = self._join("weight_scale", old and old.weight_scale)
+            scale = self._join("weight_scale")
         self.whole = first._with(weight, scale, bias, granularity)
 
-    def __call__(self, codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    def __call__(self, quantized: tuple[torch.Tensor, torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
         if self.whole is None:
-            return [layer._multiply(codes, scale, dtype) for layer in self.layers]
-        return self.whole._multiply(codes, scale, dtype, options=self.layers[0]).split(self.sizes, -1)
+            return [layer._multiply(*quantized, dtype) for layer in self.layers]
+        return torch.split(self.whole._multiply(*quantized, dtype, options=self.layers[0]), self.sizes, -1)
 
 
 def _quantizing_for(layer: Linear) -> dict[str, Any]:
@@ -112,22 +113,23 @@ class _Fused(torch.nn.Module):
     gate_up: _Siblings
 
     def forward(self, hidden_states: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        x, down = hidden_states.detach(), self.mlp.down_proj
-        qkv = self.qkv(*_normalize(self.input_layernorm, x, self.self_attn.q_proj), x.dtype)
-        h = self.self_attn(hidden_states=_Projected(x.shape, qkv), **kwargs)[0]
+        x = hidden_states.detach()
+        down: Linear = self.mlp.down_proj
+        qkv = self.qkv(_normalize(self.input_layernorm, x, self.self_attn.q_proj), x.dtype)
+        h: torch.Tensor = self.self_attn(hidden_states=_Projected(x.shape, qkv), **kwargs)[0]
         # The sum overwrites attention's result, which is ours. The caller may still hold x.
-        gate, up = self.gate_up(*_normalize(self.post_attention_layernorm, x, self.mlp.gate_proj, h), x.dtype)
+        gate, up = self.gate_up(_normalize(self.post_attention_layernorm, x, self.mlp.gate_proj, h), x.dtype)
         codes, scale = gemm8.silu_mul_quantize(gate, up, **_quantizing_for(down))
         return h + down._multiply(codes, scale, x.dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self.qkv.join()
         self.gate_up.join()
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
+        return _blank, (type(self).__bases__[1],), self.__dict__
 
 
 @functools.cache
@@ -161,7 +163,7 @@ def _fuse(layer: Any) -> bool:
     layer.qkv, layer.gate_up = _Siblings(*qkv), _Siblings(*gate_up)
     for position, projection in enumerate(qkv):
         projection.__class__, projection.position = _Projection, position
-    layer.__class__ = _fused_class(type(layer))
+    layer.__class__ = _fused_class(layer.__class__)
     layer.register_load_state_dict_post_hook(_after_loading)
     return True
 

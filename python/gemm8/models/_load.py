@@ -44,8 +44,10 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> transformers.
         if not (isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel)):
             raise ValueError(f"architectures is {config.architectures!r}, which transformers lacks")
         stored = (_FLOAT_TYPES.get(checkpoint.type_of(key)) for key in checkpoint if key.endswith(".weight"))
+        chosen = dtype or config.dtype or next(filter(None, stored), None)
         with torch.device("meta"):
-            return architecture._from_config(config, dtype=dtype or config.dtype or next(filter(None, stored), None))
+            model: transformers.PreTrainedModel = architecture._from_config(config, dtype=chosen)
+        return model
     except Exception as error:  # each architecture has its own ways to fail on a bad field
         raise ValueError(f"config.json does not describe a {kind} model: {error}") from error
 
@@ -110,19 +112,19 @@ def _layer(name: str, module: Any, recipe: _formats.Recipe, tensors: Tensors) ->
             raise ValueError(f"{key} is not zero: gemm8 supports symmetric quantization only")
     key = f"{name}.weight_scale_inv"  # a multiplier like the others, despite its name
     key = key if key in tensors else f"{name}.weight_scale"
-    scale, granularity = _schemes.fit_scale(key, tensors.take_scale(key), *codes.shape, recipe.weights)
+    scale, granularity = _schemes.fit_scale(key, tensors.take_scale(key), codes, recipe.weights)
     if isinstance(module, torch.nn.Embedding):
         return Embedding(codes, scale, dtype=module.weight.dtype, granularity_w=granularity)
     static = None
     if recipe.inputs == "static":
         key = f"{name}.input_scale"
-        static, _ = _schemes.fit_scale(key, tensors.take_scale(key), *codes.shape, ("tensor",))
+        static, _ = _schemes.fit_scale(key, tensors.take_scale(key), codes, ("tensor",))
     return Linear(
         codes,
         scale,
         None if module.bias is None else tensors.take_as(f"{name}.bias", module.bias),
         input_scale=static,
-        granularity_a=recipe.inputs if static is None else None,
+        granularity_a=None if recipe.inputs == "static" else recipe.inputs,
         granularity_w=granularity,
         amax_limit=recipe.amax_limit,
     )
@@ -207,4 +209,5 @@ def load(
     if model.can_generate() and (generation := checkpoint.json(_checkpoint.GENERATION)) is not None:
         model.generation_config = transformers.GenerationConfig.from_dict(generation)
     torch.nn.Module.to(model, device)
-    return model.eval()
+    model.eval()
+    return model

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import gemm8
+from gemm8._operators import Granularity
 from gemm8.nn import _schemes
 from gemm8.nn._product import product, unsettle
 
@@ -28,7 +29,7 @@ class Quantized(torch.nn.Module):
     weight: torch.Tensor
     weight_scale: torch.Tensor
 
-    def __init__(self, weight: torch.Tensor, weight_scale: torch.Tensor, granularity_w: str | None) -> None:
+    def __init__(self, weight: torch.Tensor, weight_scale: torch.Tensor, granularity_w: Granularity | None) -> None:
         super().__init__()
         name = type(self).__name__
         if weight.dtype not in _schemes.CODES:
@@ -41,7 +42,7 @@ class Quantized(torch.nn.Module):
             raise ValueError(f"{name}: granularity_w is {granularity_w!r}: expected one of {_schemes.GRANULARITIES}")
         allowed = (granularity_w,) if granularity_w else _schemes.GRANULARITIES
         name += ": weight_scale"
-        scale, self.granularity_w = _schemes.fit_scale(name, _scale(name, weight_scale), *weight.shape, allowed)
+        scale, self.granularity_w = _schemes.fit_scale(name, _scale(name, weight_scale), weight, allowed)
         self.register_buffer("weight", weight.detach())
         self.register_buffer("weight_scale", scale)
 
@@ -52,7 +53,7 @@ class Quantized(torch.nn.Module):
         exact = self._exact()
         self._buffers.update(dict.fromkeys(exact))
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self._buffers.update(exact)
         for name, tensor in exact.items():
@@ -102,8 +103,8 @@ class Linear(Quantized):
         bias: torch.Tensor | None = None,
         *,
         input_scale: torch.Tensor | None = None,
-        granularity_a: str | None = None,
-        granularity_w: str | None = None,
+        granularity_a: Granularity | None = None,
+        granularity_w: Granularity | None = None,
         amax_limit: float | None = None,
     ) -> None:
         super().__init__(weight, weight_scale, granularity_w)
@@ -118,8 +119,10 @@ class Linear(Quantized):
             if granularity_a not in (None, "tensor") or amax_limit is not None:
                 raise ValueError("Linear: input_scale is static, so it takes no amax_limit and no finer granularity_a")
             name = "Linear: input_scale"
-            input_scale, granularity_a = _schemes.fit_scale(name, _scale(name, input_scale), *weight.shape, ("tensor",))
-        self.granularity_a = granularity_a or ("group" if self.granularity_w in ("group", "block") else "row")
+            input_scale, granularity_a = _schemes.fit_scale(name, _scale(name, input_scale), weight, ("tensor",))
+        self.granularity_a: Granularity = granularity_a or (
+            "group" if self.granularity_w in ("group", "block") else "row"
+        )
         self.amax_limit = amax_limit
         self.fast_accum = False
         self.batch_invariant = False
@@ -158,7 +161,9 @@ class Linear(Quantized):
             options.batch_invariant,
         )
 
-    def _with(self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, granularity: str) -> Linear:
+    def _with(
+        self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, granularity: Granularity
+    ) -> Linear:
         """A layer that treats its inputs as this one does, around another weight."""
         layer = Linear(
             weight,
@@ -192,7 +197,7 @@ class Embedding(Quantized):
         weight_scale: torch.Tensor,
         *,
         dtype: torch.dtype = torch.bfloat16,
-        granularity_w: str | None = None,
+        granularity_w: Granularity | None = None,
     ) -> None:
         super().__init__(weight, weight_scale, granularity_w)
         if dtype not in _schemes.FLOATS:
@@ -219,7 +224,7 @@ class Embedding(Quantized):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         vocabulary = self.num_embeddings if self.check_ids and may_wait(ids) else None
-        return gemm8.embedding(
+        rows: torch.Tensor = gemm8.embedding(
             ids,
             self.weight,
             self.weight_scale,
@@ -227,6 +232,7 @@ class Embedding(Quantized):
             check_ids=vocabulary,
             granularity=self.granularity_w,
         )
+        return rows
 
 
 def may_wait(tensor: torch.Tensor) -> bool:

@@ -50,9 +50,12 @@ def _product(
         "batch_invariant": batch_invariant,
         "constant_weight": w.is_cuda and settled(w) and settled(scale_w),
     }
+    y: torch.Tensor
     if scale_a is not None and a.dtype == w.dtype:
-        return gemm8.scaled_mm(a, w, scale_a, scale_w, bias, **options)
-    return gemm8.linear(a, w, scale_w, bias, scale_x=scale_a, amax_limit=amax_limit, **options)
+        y = gemm8.scaled_mm(a, w, scale_a, scale_w, bias, **options)
+    else:
+        y = gemm8.linear(a, w, scale_w, bias, scale_x=scale_a, amax_limit=amax_limit, **options)
+    return y
 
 
 # An operator of its own, so that a compiled graph decides on the promise when it runs and not when it is traced.
@@ -67,4 +70,5 @@ def _(a: torch.Tensor, scale_a: torch.Tensor | None, w: torch.Tensor, *rest: Any
 
 def product(a: torch.Tensor, *rest: Any) -> torch.Tensor:
     """Takes `_product`'s arguments: `a` is floats, with a static scale or none, or codes with theirs."""
-    return _traced(a.detach(), *rest) if torch.compiler.is_compiling() else _product(a, *rest)
+    y: torch.Tensor = _traced(a.detach(), *rest) if torch.compiler.is_compiling() else _product(a, *rest)
+    return y

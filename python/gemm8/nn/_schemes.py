@@ -4,15 +4,17 @@ from typing import NamedTuple
 
 import torch
 
+from gemm8._operators import Granularity, cells_along
+
 CELL = 128
 CODES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-GRANULARITIES = ("tensor", "row", "group", "block")
+GRANULARITIES: tuple[Granularity, ...] = ("tensor", "row", "group", "block")
 
 
 class Scheme(NamedTuple):
     codes: torch.dtype
-    granularity: str  # of the weight
+    granularity: Granularity  # of the weight
 
 
 SCHEMES = {
@@ -28,23 +30,20 @@ def scheme_named(name: str) -> Scheme:
     return SCHEMES[name]
 
 
-def cells(size: int) -> int:
-    return -(-size // CELL)
-
-
 def scale_shape(granularity: str, rows: int, columns: int) -> tuple[int, ...]:
     return {
         "tensor": (1,),
         "row": (rows, 1),
-        "group": (rows, cells(columns)),
-        "block": (cells(rows), cells(columns)),
+        "group": (rows, cells_along(columns)),
+        "block": (cells_along(rows), cells_along(columns)),
     }[granularity]
 
 
 def fit_scale(
-    name: str, scale: torch.Tensor, rows: int, columns: int, allowed: tuple[str, ...]
-) -> tuple[torch.Tensor, str]:
+    name: str, scale: torch.Tensor, weight: torch.Tensor, allowed: tuple[Granularity, ...]
+) -> tuple[torch.Tensor, Granularity]:
     """Gives `scale` in its usual shape, with the first allowed granularity that it fits."""
+    rows, columns = weight.shape
     for granularity in allowed:
         shape = scale_shape(granularity, rows, columns)
         if (
