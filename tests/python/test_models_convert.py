@@ -173,6 +173,14 @@ def test_a_fused_model_loads_copies_casts_and_saves(assign, tmp_path):
     same_state(load(tmp_path / "saved"), other)
 
 
+def test_a_projection_replaced_after_fusing_is_not_ignored():
+    model = quantized()
+    fuse_(model)
+    model.model.layers[0].mlp.up_proj = Linear.from_float(torch.nn.Linear(256, 384))
+    with pytest.raises(RuntimeError, match="replaced after fuse_"):
+        model(IDS)
+
+
 def test_a_fused_model_compiles_whole():
     model = quantized(num_hidden_layers=1)
     fuse_(model)

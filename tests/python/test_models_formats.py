@@ -176,6 +176,12 @@ def test_a_field_that_cannot_be_honoured_is_named(name, field, value, message, t
         load(tmp_path)
 
 
+def test_names_that_transformers_has_changed_are_followed(tmp_path):
+    model = tiny_llama(kind="gpt_neox")  # its head is stored as embed_out
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
 def test_a_config_cannot_ask_for_code(tmp_path):
     publish(tmp_path, "deepseek")
     asks = {"attn_implementation": "nobody/kernel", "auto_map": {"AutoModelForCausalLM": "custom.Model"}}

@@ -113,12 +113,15 @@ class _Fused(torch.nn.Module):
     gate_up: _Siblings
 
     def forward(self, hidden_states: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        x = hidden_states.detach()
-        down: Linear = self.mlp.down_proj
+        x, mlp = hidden_states.detach(), self.mlp
+        down = mlp.down_proj
+        gate_proj, up_proj = self.gate_up.layers
+        if mlp.gate_proj is not gate_proj or mlp.up_proj is not up_proj or not isinstance(down, Linear):
+            raise RuntimeError("a projection of this layer was replaced after fuse_, which must be the last step")
         qkv = self.qkv(_normalize(self.input_layernorm, x, self.self_attn.q_proj), x.dtype)
         h: torch.Tensor = self.self_attn(hidden_states=_Projected(x.shape, qkv), **kwargs)[0]
         # The sum overwrites attention's result, which is ours. The caller may still hold x.
-        gate, up = self.gate_up(_normalize(self.post_attention_layernorm, x, self.mlp.gate_proj, h), x.dtype)
+        gate, up = self.gate_up(_normalize(self.post_attention_layernorm, x, gate_proj, h), x.dtype)
         codes, scale = gemm8.silu_mul_quantize(gate, up, **_quantizing_for(down))
         return h + down._multiply(codes, scale, x.dtype)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,18 +53,34 @@ def skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None) -> transformers.
         raise ValueError(f"config.json does not describe a {kind} model: {error}") from error
 
 
+def _renamer(model: transformers.PreTrainedModel) -> Callable[[str], str]:
+    """Follows the names that transformers has changed since checkpoints were published."""
+    from transformers.conversion_mapping import get_model_conversion_mapping  # seconds to import
+    from transformers.core_model_loading import WeightRenaming
+
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    own, base = dict(model.named_children()), dict(model.base_model.named_children())
+
+    def rename(key: str) -> str:
+        for renaming in renamings:
+            key, _ = renaming.rename_source_key(key)
+        head = key.partition(".")[0]  # GPT-2 and others were saved from the base model, without its prefix
+        return f"{model.base_model_prefix}.{key}" if head in base and head not in own else key
+
+    return rename
+
+
 class Tensors:
     """A checkpoint's tensors under the model's names. Each is taken once, so that those left over can be named."""
 
     def __init__(self, checkpoint: Checkpoint, model: transformers.PreTrainedModel) -> None:
         self.checkpoint = checkpoint
         self._ignored = [_UNUSED, *(model._keys_to_ignore_on_load_unexpected or ())]
-        # GPT-2 and others were saved from the base model, without its prefix.
-        own, base = dict(model.named_children()), dict(model.base_model.named_children())
-        self._keys = {}
+        self._keys: dict[str, str] = {}
+        rename = _renamer(model)
         for key in checkpoint:
-            head = key.partition(".")[0]
-            self._keys[f"{model.base_model_prefix}.{key}" if head in base and head not in own else key] = key
+            if (other := self._keys.setdefault(rename(key), key)) != key:
+                raise ValueError(f"{other} and {key} are two tensors for one place in the model")
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys

@@ -1,0 +1,5 @@
+"""Tensor-parallel layers on torch.distributed."""
+
+from gemm8.parallel._layers import ColumnLinear, Embedding, RowLinear
+
+__all__ = ["ColumnLinear", "Embedding", "RowLinear"]

@@ -1,0 +1,138 @@
+"""Sharded layers in real processes, against the one-rank result."""
+
+import datetime
+import itertools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import gemm8
+from gemm8 import nn
+from gemm8.parallel import ColumnLinear, Embedding, RowLinear
+
+
+def assert_close(got, expected, tolerance, what):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype), what
+    assert (got - expected).float().norm() <= tolerance * expected.float().norm(), what
+
+
+def linear_layers(n, k, device):
+    dense = torch.nn.Linear(k, n).to(device)
+    dense.bias.data.normal_()
+    for scheme in ("fp8", "fp8-block", "int8"):
+        yield nn.Linear.from_float(dense, scheme)
+    static = torch.tensor(0.05, device=device)
+    yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "tensor"), input_scale=static)
+    yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "group"), granularity_a="tensor")
+    yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "row"), granularity_a="group", amax_limit=2.0)
+
+
+def check_linears(group, device):
+    # 300 and 420 are cut inside blocks, and 1 leaves ranks empty.
+    for (n, k), multiple in [((300, 420), 1), ((300, 420), 128), ((1, 1), 1)]:
+        for layer in linear_layers(n, k, device):
+            x, what = torch.randn(2, 3, k).to(device), f"{layer}, multiple_of={multiple}"
+            whole = layer(x)
+            exact = 1e-6 if device == "cpu" or layer.weight.dtype == torch.int8 else 1e-3
+            column = ColumnLinear.shard(layer, group, multiple_of=multiple)
+            assert_close(column(x), whole[..., column.span], exact, what)
+            assert_close(ColumnLinear.shard(layer, group, gather=True, multiple_of=multiple)(x), whole, exact, what)
+            for share in (False, True):
+                row = RowLinear.shard(layer, group, share_scales=share, multiple_of=multiple)
+                assert_close(row(x[..., row.span]), whole, exact if share else 0.06, f"{what}, share_scales={share}")
+
+
+def check_column_into_row(group, device):
+    up, down = (nn.Linear.from_float(torch.nn.Linear(*sizes).to(device), "int8") for sizes in [(64, 301), (301, 64)])
+    x = torch.randn(5, 64).to(device, torch.bfloat16)
+    x[3, 0] = torch.nan
+    row = RowLinear.shard(down, group, share_scales=True)
+    got, whole = row(ColumnLinear.shard(up, group)(x)), down(up(x))
+    assert got[3].isnan().all()
+    assert_close(got[:3], whole[:3], 2**-8, "a column layer into a row layer")
+    assert row(x.new_empty(0, len(row.span))).shape == (0, 64)
+    with pytest.raises(ValueError, match="expected this rank's"):
+        row(up(x))
+
+
+def check_embeddings(group, device):
+    for (rows, width), by in itertools.product([(301, 260), (1, 1)], ["vocabulary", "width"]):
+        dense, ids = torch.nn.Embedding(rows, width).to(device), torch.arange(rows, device=device).flip(0)[None]
+        for table in (
+            dense,
+            nn.Embedding.from_float(dense, "int8").half(),
+            nn.Embedding.from_float(dense, "fp8-block"),
+        ):
+            shard = Embedding.shard(table, group, by=by)
+            assert_close(shard(ids), table(ids), 0, f"{table} by {by}")
+    with pytest.raises(ValueError, match="12345"):
+        shard(torch.tensor([12345], device=device))
+
+
+def run_rank(rank, ranks, store, device):
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    timeout = datetime.timedelta(minutes=2)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=ranks, rank=rank)
+    groups = [None]
+    if ranks == 3:  # one whose ranks are not the world's
+        pair = dist.new_group([1, 2])
+        groups += [pair] * (rank > 0)
+    for group in groups:
+        torch.manual_seed(0)
+        for check in (check_linears, check_column_into_row, check_embeddings):
+            check(group, device)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def _loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_loopback")
+def test_two_ranks_match_one(device, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (2, tmp_path / "store", device), nprocs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_loopback")
+def test_three_ranks_match_one(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (3, tmp_path / "store", "cpu"), nprocs=3)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_loopback")
+def test_the_example_matches_one_rank():
+    example = Path(__file__).parents[2] / "examples" / "python" / "tensor_parallel.py"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    result = subprocess.run([*torchrun, "--nproc-per-node", "2", example], check=True, stdout=subprocess.PIPE)
+    assert b"2 ranks match one" in result.stdout
+
+
+@pytest.mark.parametrize(("vocabulary", "shares"), [(250682, [31336] * 7 + [31330]), (5, [2, 2, 1, 0])])
+def test_the_shards_of_many_ranks_sum_to_the_table(vocabulary, shares, monkeypatch):
+    table, ids = nn.Embedding.from_float(torch.nn.Embedding(vocabulary, 4), "fp8-block"), torch.arange(vocabulary)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: len(shares))
+    monkeypatch.setattr(dist, "get_rank", lambda group: group)
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: None)
+    shards = [Embedding.shard(table, rank) for rank in range(len(shares))]
+    assert [len(shard.span) for shard in shards] == shares
+    assert torch.equal(sum(shard(ids) for shard in shards), table(ids))
+
+
+def test_what_cannot_be_sharded_is_refused():
+    dense = torch.nn.Linear(4, 4)
+    with pytest.raises(TypeError, match="quantize first"):
+        ColumnLinear.shard(dense)
+    with pytest.raises(ValueError, match="init_process_group"):
+        RowLinear.shard(nn.Linear.from_float(dense))
+    with pytest.raises(ValueError, match="by is 'rows'"):
+        Embedding.shard(torch.nn.Embedding(4, 4), by="rows")
