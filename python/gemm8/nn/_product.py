@@ -50,11 +50,11 @@ def _product(
         "batch_invariant": batch_invariant,
         "constant_weight": w.is_cuda and settled(w) and settled(scale_w),
     }
-    y: torch.Tensor
-    if scale_a is not None and a.dtype == w.dtype:
-        y = gemm8.scaled_mm(a, w, scale_a, scale_w, bias, **options)
-    else:
-        y = gemm8.linear(a, w, scale_w, bias, scale_x=scale_a, amax_limit=amax_limit, **options)
+    y: torch.Tensor = (
+        gemm8.scaled_mm(a, w, scale_a, scale_w, bias, **options)
+        if scale_a is not None and a.dtype == w.dtype
+        else gemm8.linear(a, w, scale_w, bias, scale_x=scale_a, amax_limit=amax_limit, **options)
+    )
     return y
 
 
