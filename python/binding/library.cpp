@@ -46,10 +46,9 @@ void plan_serialize(Call& call) {
 }
 
 void use_plan(Call& call) {
-  const SharedPlan* plan = read_plan(call);
-  const bool tuning = call.flag("tuning");
+  const ActivePlan chosen{*read_plan(call), call.flag("tuning")};
   const std::lock_guard lock(active_mutex);
-  active = plan != nullptr ? ActivePlan{*plan, tuning} : ActivePlan{};
+  active = chosen;
 }
 
 void set_threads(Call& call) {

@@ -41,7 +41,8 @@ class Framework:
         if name not in allowed:
             raise TypeError(f"{operator}: {argument} is {name}: expected {', '.join(allowed[:-1])} or {allowed[-1]}")
         if name not in self.types:
-            raise TypeError(f"{operator}: {self.name} has no {name} for the result: choose another type, or pass out=")
+            remedy = "pass out_scale=" if argument == "out_scale" else "choose another type, or pass out="
+            raise TypeError(f"{operator}: {self.name} has no {name} for the result: {remedy}")
         return self.types[name]
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:

@@ -58,22 +58,25 @@ class Plan:
 class _Process:
     """The active plan, and the autotune blocks that are open in any thread, innermost last."""
 
-    lock = threading.RLock()
-    plan: Plan | None = None  # until the first choice, the library follows GEMM8_PLAN
-    tuning: dict[object, bool] = {}  # noqa: RUF012
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.plan: Plan | None = None  # until the first choice, the library follows GEMM8_PLAN
+        self.tuning: dict[object, bool] = {}
 
-    @classmethod
-    def activate(cls, plan: Plan) -> None:
-        cls.plan = plan
-        library.use_plan(plan._handle, next(reversed(cls.tuning.values()), False))
+    def activate(self, plan: Plan) -> None:
+        self.plan = plan
+        library.use_plan(plan._handle, next(reversed(self.tuning.values()), False))
+
+
+_process = _Process()
 
 
 def use_plan(plan: Plan | None) -> None:
     """Makes ``plan`` the process's active plan. ``None`` returns to the default choice of kernels."""
     if plan is not None and not isinstance(plan, Plan):
         raise TypeError(f"use_plan: plan is {type(plan).__name__}: expected a Plan or None")
-    with _Process.lock:
-        _Process.activate(plan or Plan())
+    with _process.lock:
+        _process.activate(plan or Plan())
 
 
 def _startup_plan() -> Plan:
@@ -90,20 +93,20 @@ def autotune(enabled: bool = True, path: StrPath | None = None) -> Iterator[Plan
     ``enabled=False`` uses the plan, and neither times nor saves anything.
     """
     block = object()
-    with _Process.lock:
-        plan = _Process.plan or _startup_plan()
+    with _process.lock:
+        plan = _process.plan or _startup_plan()
         if path is not None and os.path.exists(path):
             try:
                 library.plan_load(plan._handle, _encoded(path))
             except ValueError as error:
                 warnings.warn(f"gemm8 goes on without a damaged plan: {error}", stacklevel=3)
-        _Process.tuning[block] = bool(enabled)
-        _Process.activate(plan)
+        _process.tuning[block] = bool(enabled)
+        _process.activate(plan)
     try:
         yield plan
     finally:
-        with _Process.lock:
-            del _Process.tuning[block]
-            _Process.activate(_Process.plan or plan)
+        with _process.lock:
+            del _process.tuning[block]
+            _process.activate(_process.plan or plan)
         if enabled and path is not None:
             plan.save(path)
