@@ -15,10 +15,6 @@
 #include "cuda/sm90/parameters.hpp"
 #include "cuda/sm90/ptx.cuh"
 
-#ifndef TRACE
-#define TRACE(i) (void)0
-#endif
-
 namespace gemm8::impl::sm90 {
 
 // One 16-byte load gives a thread all that it needs for two neighbouring channels.
@@ -65,9 +61,11 @@ struct Block {
   const Parameters& p;
   int warp = uniform(static_cast<int>(threadIdx.x / 32));
   uint32_t base = uniform(shared_address(memory()));
-  int pair_rank = rank_in_cluster() & (p.schedule.pair() - 1);
-  int split_rank = rank_in_cluster() >> (p.schedule.pair() - 1);
+  int pair_rank = paired() ? rank_in_cluster() : 0;
+  int split_rank = paired() ? 0 : rank_in_cluster();
   Share depth = p.depth_shares[split_rank];
+
+  __device__ __forceinline__ bool paired() const { return !kShape.swapped() && p.schedule.pair > 1; }
 
   __device__ __forceinline__ static std::byte* memory() {
     extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -85,10 +83,6 @@ struct Block {
     return base + p.layout.stage_scales + stage * kShape.stage_scale_bytes();
   }
 
-  __device__ __forceinline__ int rank_of(int split_index, int pair_index) const {
-    return split_index * p.schedule.pair() + pair_index;
-  }
-
   // A unit of work is a tile, or under multicast a pair of them.
   __device__ __forceinline__ static int first_unit() { return cluster_index(); }
   __device__ __forceinline__ bool next_unit(int& unit) const {
@@ -97,11 +91,8 @@ struct Block {
 
   // The second tile of a pair may lie wholly outside the product. It multiplies zeros and stores nothing.
   __device__ __forceinline__ Tile tile(int unit) const {
-    const Schedule& schedule = p.schedule;
     const TileIndex index = p.order[unit];
-    const bool shares_weight = schedule.shared == Operand::kWeight;
-    return {index.row * schedule.tokens_per_cluster() + (shares_weight ? pair_rank * schedule.tokens : 0),
-            index.col * schedule.channels_per_cluster() + (shares_weight ? 0 : pair_rank * schedule.channels)};
+    return {(index.row * p.schedule.pair + pair_rank) * p.schedule.tokens, index.col * p.schedule.channels};
   }
 
   __device__ __forceinline__ void start() const {
@@ -110,20 +101,20 @@ struct Block {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
         init_barrier(full(stage), 2 + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
-        init_barrier(empty(stage), kShape.consumer_warps() * p.schedule.pair());
+        init_barrier(empty(stage), kShape.consumer_warps() * p.schedule.pair);
       }
       publish_barriers();
     }
     if (warp == kShape.consumer_warps() && elect_one()) {
-      prefetch_map(p.weight.map);
-      prefetch_map(p.activation.map);
+      prefetch_map(p.weight);
+      prefetch_map(p.activation);
       if constexpr (!kShape.swapped()) {
         init_barrier(factors_full(), 32);
         init_barrier(factors_empty(), kConsumerThreads);
       }
     }
     __syncthreads();
-    if (p.schedule.shared != Operand::kNone) {
+    if (paired()) {
       cluster_arrive();
       cluster_wait();
     }

@@ -10,7 +10,7 @@ namespace gemm8::impl::sm90 {
 struct Variant {
   Shape shape;
   int split;
-  Operand shared;
+  int pair;
 };
 
 Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);

@@ -18,7 +18,7 @@ class Factors {
     for (int i = 0; i < kPerThread; ++i) {
       const int index = thread() + i * kThreads;
       const int64_t offset = (tile.channel + index) * bias.stride;
-      bias_[i] = 0;
+      bias_[i] = kNoBias;
       if (index < channels && bias.type == Type::kFloat32) bias_[i] = static_cast<const uint32_t*>(bias.data)[offset];
       if (index < channels && bias.type > Type::kFloat32) bias_[i] = static_cast<const uint16_t*>(bias.data)[offset];
     }
@@ -53,6 +53,8 @@ class Factors {
 
  private:
   static constexpr int kPerThread = ceil_div(kShape.channels(), kThreads);
+  // In bf16. Adding -0 changes no bit, so with group scales a kernel is free to skip the addition.
+  static constexpr uint32_t kNoBias = kShape.sums == Sums::kGrouped ? 0x8000 : 0;
 
   __device__ __forceinline__ static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
   __device__ __forceinline__ static const float* row_scale(const Scales& scales, int row) {

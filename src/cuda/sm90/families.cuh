@@ -42,30 +42,25 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
 template <Shape kShape>
 __device__ __forceinline__ void run_decode(const Parameters& p) {
   const Block<kShape> block{p};
-  TRACE(0);
   block.start();
   if (block.warp >= kShape.consumer_warps()) return run_loaders(block);
 
   const Tile tile = block.tile(block.first_unit());
   Multiplier<kShape> multiplier(block);
   Factors<kShape, Block<kShape>::kConsumerThreads> factors(block);
-  TRACE(1);
+  const Reducer<kShape> reducer(block, tile);
   gpu::wait_for_earlier_kernels();
-  TRACE(2);
   factors.request(tile);
   Totals<kShape> totals;
-  multiplier.multiply(totals, [&](int step) { if (step == 0) TRACE(3); });
-  TRACE(4);
+  multiplier.multiply(totals, nullptr);
   factors.deliver();
-  Reducer<kShape>(block, tile).store(totals);
-  TRACE(7);
+  reducer.store(totals);
 }
 
 // For many tokens. A block fills a multiprocessor and walks its tiles; the loaders run ahead into the next tile.
 template <Shape kShape>
 __device__ __forceinline__ void run_tile(const Parameters& p) {
   const Block<kShape> block{p};
-  TRACE(0);
   block.start();
   if (block.warp >= kShape.consumer_warps()) {
     // The three warpgroups start with 168 registers a thread. A split that adds up to more hangs.
@@ -76,27 +71,21 @@ __device__ __forceinline__ void run_tile(const Parameters& p) {
     Multiplier<kShape> multiplier(block);
     SlabWriter<kShape> writer(block);
     int unit = block.first_unit();
-    TRACE(1);
     gpu::wait_for_earlier_kernels();
-    TRACE(2);
-    for (uint32_t parity = 0, more = true; more; parity ^= 1) {
+    for (bool more = true; more;) {
       const Tile tile = block.tile(unit);
       more = block.next_unit(unit);
       Totals<kShape> totals;
-      multiplier.multiply(totals, [&](int step) { if (step == 0) TRACE(parity == 0 ? 3 : 6); writer.go_on(step); });
-      if (parity == 0) TRACE(4);
-      wait_for_phase(block.factors_full(), parity);
+      multiplier.multiply(totals, writer);
+      if constexpr (kShape.sums != Sums::kDirect) writer.before_end();
       if (p.schedule.split > 1) {
         Reducer<kShape>(block, tile).store(totals);
         break;
       }
-      writer.store(totals, tile, more && (p.schedule.flags & kDefer));
-      arrive(block.factors_empty());
-      if (parity == 0) TRACE(5);
+      writer.store(totals, tile, more);
     }
     multiplier.finish();
     writer.finish();
-    TRACE(7);
   }
 }
 

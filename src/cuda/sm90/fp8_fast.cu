@@ -1,12 +1,10 @@
-// The kernels for FP8 under fast_accum.
+// The kernels for FP8 under fast_accum. With few tokens, promotion is free.
 #include "cuda/sm90/families.cuh"
 
 namespace gemm8::impl::sm90 {
 
 void add_fp8_fast(std::vector<Instance>& list) {
   using Fast = Instances<Type::kFp8, Sums::kDirect>;
-  Fast::decode<64, 16, 32, 64, 128>(list);
-  Fast::decode<128, 16, 32, 64, 128>(list);
   Fast::tile<64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
 }
 

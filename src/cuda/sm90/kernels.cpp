@@ -14,11 +14,8 @@ std::string name_of(const Variant& variant) {
   const Shape& shape = variant.shape;
   const bool integer = shape.format == Type::kInt8;
   const char* sums = shape.sums == Sums::kGrouped ? "-block" : shape.sums == Sums::kDirect && !integer ? "-fast" : "";
-  const char* multicast = variant.shared == Operand::kNone     ? ""
-                          : variant.shared == Operand::kWeight ? ".share-w"
-                                                                    : ".share-a";
   return concat("sm90.", shape.swapped() ? "decode." : "tile.", integer ? "int8" : "fp8", sums, ".", shape.height(), "x",
-                shape.width, variant.split > 1 ? concat(".split", variant.split) : "", multicast);
+                shape.width, variant.split > 1 ? concat(".split", variant.split) : "", variant.pair > 1 ? ".pair" : "");
 }
 
 class Row final : public gpu::AlignedKernel {
@@ -41,7 +38,7 @@ class Row final : public gpu::AlignedKernel {
     }
     if (variant_.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";
     if (variant_.split > ceil_div(product.k(), kStageDepth)) return "K is too short for its split";
-    if (hardware.clusters[variant_.split * (variant_.shared == Operand::kNone ? 1 : 2)] == 0) {
+    if (hardware.clusters[variant_.split * variant_.pair] == 0) {
       return "its cluster does not fit this device";
     }
     if (ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels()) > (1 << 27)) return "too many tiles";
@@ -71,17 +68,15 @@ std::vector<Instance> all_instances() {
 void add_kernels(KernelTable& table) {
   for (const Instance& instance : all_instances()) {
     const Shape& shape = instance.shape;
-    const auto add = [&](Operand shared, std::initializer_list<int> splits) {
-      for (const int split : splits) table.push_back(std::make_unique<Row>(instance, Variant{shape, split, shared}));
+    const auto add = [&](int split, int pair) {
+      table.push_back(std::make_unique<Row>(instance, Variant{shape, split, pair}));
     };
-    if (shape.swapped()) {
-      add(Operand::kNone, {1, 2, 3, 4, 6, 8});
-      if (shape.width >= 64) add(Operand::kActivation, {1, 2});
-    } else {
-      add(Operand::kNone, {1, 2, 3});
-      add(Operand::kActivation, {1});
-      add(Operand::kWeight, {1, 2});
+    for (const int split : {1, 2, 3, 4}) add(split, 1);
+    if (shape.width <= 128) {
+      add(6, 1);
+      add(8, 1);
     }
+    if (!shape.swapped()) add(1, 2);
   }
 }
 

@@ -8,10 +8,6 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-// What `createpolicy` gives for these L2 eviction priorities.
-constexpr uint64_t kEvictNormal = 0x1000000000000000;
-constexpr uint64_t kEvictFirstPolicy = 0x12F0000000000000;
-
 // Looked up, not linked, so that the library loads where there is no driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
   void* entry = nullptr;
@@ -22,7 +18,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 // Boxes of 128-byte rows are swizzled. Loads past an edge give zeros, and stores there are dropped.
-void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols, bool narrow = false) {
+void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols, CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   static const auto encode = find_encoder();
   const int bytes = bytes_of(matrix.type);
   const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows)};
@@ -33,7 +29,7 @@ void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols
     return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data,
                   sizes.data(), &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                   box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                  narrow ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {  // this thread's first CUDA work: the runtime binds its context lazily
@@ -60,14 +56,14 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   parameters.stores_by_tma = !shape.swapped() && schedule.split == 1 && bytes_of(out.type) == 2 &&
                              out.has_aligned_rows() && out.cols % 8 == 0;
   parameters.stores_quads = out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0;
+  // A weight that is read once should not push the activation and the results out of L2.
+  parameters.weight_policy = product.m() <= schedule.tokens * schedule.pair ? kEvictFirst : kEvictNormal;
   parameters.product = product;
 
-  parameters.activation.rows = schedule.tokens_per_load();
-  parameters.activation.policy = kEvictNormal;
-  describe(parameters.activation.map, product.a, parameters.activation.rows, kStageDepth);
-  parameters.weight.rows = schedule.channels_per_load();
-  parameters.weight.policy = schedule.flags & kEvictFirst ? kEvictFirstPolicy : kEvictNormal;
-  describe(parameters.weight.map, product.w, parameters.weight.rows, kStageDepth, schedule.flags & kPromote128);
+  describe(parameters.activation, product.a, schedule.tokens, kStageDepth);
+  // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
+  describe(parameters.weight, product.w, schedule.channels / schedule.pair, kStageDepth,
+           shape.swapped() ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   if (parameters.stores_by_tma) {
     describe(parameters.slab, out, 16, 64);
     if (shape.width % 64 != 0) describe(parameters.last_slab, out, 16, shape.width % 64);

@@ -13,10 +13,10 @@ class Loader {
   __device__ __forceinline__ explicit Loader(const Block<kShape>& block)
       : block_(block),
         p_(block.p),
-        feed_(kIsWeight ? p_.weight : p_.activation),
+        map_(kIsWeight ? p_.weight : p_.activation),
         scales_(kIsWeight ? p_.product.scale_w : p_.product.scale_a),
-        multicasts_(p_.schedule.shared == kOperand),
-        half_(multicasts_ ? block.pair_rank * feed_.rows : 0) {}
+        rows_(kIsWeight ? p_.schedule.channels : p_.schedule.tokens),
+        half_(kIsWeight ? block.pair_rank * (rows_ / 2) : 0) {}
 
   __device__ __forceinline__ void aim_at(Tile tile) {
     const int first = kIsWeight ? tile.channel : tile.token;
@@ -31,13 +31,13 @@ class Loader {
     }
   }
 
-  __device__ __forceinline__ void load(int stages) { multicasts_ ? load<true>(stages) : load<false>(stages); }
+  __device__ __forceinline__ void load(int stages) { kIsWeight && block_.paired() ? load<true>(stages) : load<false>(stages); }
 
   // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
   __device__ __forceinline__ void prefetch(int stages) const {
 #pragma unroll 1
     for (int step = 0; step < stages; ++step) {
-      if (elect_one()) prefetch_box(feed_.map, col_ + step * kStageDepth, row_);
+      if (elect_one()) prefetch_box(map_, col_ + step * kStageDepth, row_);
     }
   }
 
@@ -58,8 +58,7 @@ class Loader {
   template <bool kMulticast>
   __device__ __forceinline__ void load(int stages) {
     const uint32_t ring = block_.ring() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kStageDepth;
-    const int bytes = feed_.rows * kStageDepth * (kMulticast ? 2 : 1);  // whoever loads them, and those past an edge too
-    const auto pair = static_cast<uint16_t>(3U << block_.rank_of(block_.split_rank, 0));
+    const int bytes = rows_ * kStageDepth;  // whoever loads them, and those past an edge too
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, col_ += kStageDepth, cursor_.advance(p_.schedule.stages)) {
       const uint32_t to = ring + cursor_.stage * p_.layout.stage_bytes;
@@ -68,9 +67,9 @@ class Loader {
       if (elect_one()) {
         arrive_expecting(full, bytes);
         if constexpr (kMulticast) {
-          multicast_box(to, feed_.map, col_, row_, full, feed_.policy, pair);
+          multicast_box(to, map_, col_, row_, full, p_.weight_policy);
         } else {
-          load_box(to, feed_.map, col_, row_, full, feed_.policy);
+          load_box(to, map_, col_, row_, full, kIsWeight ? p_.weight_policy : kEvictNormal);
         }
       }
       if constexpr (kShape.sums == Sums::kGrouped) copy_scales(full);
@@ -89,9 +88,9 @@ class Loader {
 
   const Block<kShape>& block_;
   const Parameters& p_;
-  const Feed& feed_;
+  const CUtensorMap& map_;
   const Scales& scales_;
-  bool multicasts_;
+  int rows_;
   int half_;  // of a multicast tile, this block loads the rows from here on
   Cursor cursor_;
   int row_ = 0;
@@ -107,7 +106,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
   Loader<kShape, Operand::kWeight> loader(block);
   int unit = block.first_unit();
   loader.aim_at(block.tile(unit));
-  int loaded = p.product.constant_weight ? min(p.schedule.stages, depth) : 0;
+  int loaded = min(p.schedule.early, depth);
   loader.load(loaded);
   loader.prefetch(min(p.schedule.prefetch, depth - loaded));
   gpu::wait_for_earlier_kernels();
@@ -116,7 +115,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
     if (!block.next_unit(unit)) break;
     loader.aim_at(block.tile(unit));
   }
-  if (p.schedule.shared != Operand::kNone) loader.wait_until_all_is_read();
+  if (block.paired()) loader.wait_until_all_is_read();
 }
 
 template <Shape kShape>
@@ -125,13 +124,12 @@ __device__ __forceinline__ void load_activation(const Block<kShape>& block) {
   Loader<kShape, Operand::kActivation> loader(block);
   int unit = block.first_unit();
   loader.aim_at(block.tile(unit));
-  if (schedule.lead < 0) gpu::let_next_kernel_start();
   gpu::wait_for_earlier_kernels();
   while (block.next_unit(unit)) {
     loader.load(block.depth.count);
     loader.aim_at(block.tile(unit));
   }
-  const int lead = min(max(schedule.lead, 0), block.depth.count);
+  const int lead = min(schedule.lead, block.depth.count);
   loader.load(block.depth.count - lead);
   gpu::let_next_kernel_start();
   loader.load(lead);

@@ -31,51 +31,57 @@ class Multiplier {
     rows_ = (kShape.swapped() ? weight : activation) + block.warp / 4 * (64 * kStageDepth / 16);
     cols_ = kShape.swapped() ? activation : weight;
     // Lane i signals block i of the pair.
-    empty_ = in_block(block.empty(0), block.rank_of(block.split_rank, lane() & (p_.schedule.pair() - 1)));
-    if (ordered() && block.warp >= 4) pass_turn();
+    empty_ = in_block(block.empty(0), block.paired() ? lane() % 2 : block.split_rank);
+    if (kTakesTurns && block.warp >= 4) pass_turn();
   }
 
-  // `meanwhile(step)` runs while the tensor cores work.
-  template <class Meanwhile>
-  __device__ __forceinline__ void multiply(Totals<kShape>& totals, Meanwhile meanwhile) {
+  // With direct sums, a tile kernel's warps are idle while the tensor cores work. They lend that time to `idle`.
+  template <class Idle>
+  __device__ __forceinline__ void multiply(Totals<kShape>& totals, Idle&& idle) {
     const int depth = block_.depth.count;
-    if constexpr (kShape.sums == Sums::kDirect) {
-      int previous = 0;
-      const bool eager = kShape.swapped() && (p_.schedule.flags & kEager);
-#pragma unroll 1
-      for (int step = 0; step < depth; ++step) {
-        const int stage = next_stage();
-        start(totals, stage, 0, step > 0);
-        meanwhile(step);
-        if (eager) {
-          wait_for_wgmma<0>();
-          release(stage);
-        } else {
-          wait_for_wgmma<1>();
-          if (step > 0) release(previous);
-        }
-        previous = stage;
-      }
-      wait_for_wgmma<0>();
-      if (!eager) release(previous);
-      claim(totals);
-    } else {
+    if constexpr (kShape.sums != Sums::kDirect) {
 #pragma unroll
       for (float& total : totals) total = 0;
       int step = 0;
       if constexpr (kShape.width <= 32) {
-        if (p_.schedule.flags & kPairs) {
 #pragma unroll 1
-          for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
-        }
+        for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
       }
 #pragma unroll 1
-      for (; step < depth; ++step) promote_stage(totals, [&] { meanwhile(step); });
+      for (; step < depth; ++step) promote_stage(totals);
+    } else if constexpr (kShape.swapped()) {
+      // Memory is the limit, so a stage is given back at once, and does not wait for the next to land.
+#pragma unroll 1
+      for (int step = 0; step < depth; ++step) {
+        const int stage = next_stage();
+        start(totals, stage, 0, step > 0);
+        wait_for_wgmma<0>();
+        release(stage);
+      }
+      claim(totals);
+    } else {
+      // Outside the loop, the compiler can see that the first step overwrites the totals, which frees their registers.
+      int previous = next_stage();
+      start(totals, previous, 0, false);
+      idle.after_start();
+#pragma unroll 1
+      for (int step = 1; step < depth; ++step) {
+        const int stage = next_stage();
+        start(totals, stage, 0, true);
+        wait_for_wgmma<1>();
+        release(previous);
+        previous = stage;
+        idle.beside(step);
+      }
+      idle.before_end();
+      wait_for_wgmma<0>();
+      release(previous);
+      claim(totals);
     }
   }
 
   __device__ __forceinline__ void finish() const {
-    if (ordered() && block_.warp < 4) take_turn();
+    if (kTakesTurns && block_.warp < 4) take_turn();
   }
 
  private:
@@ -99,7 +105,7 @@ class Multiplier {
   };
 
   // The two warpgroups take turns, so that one promotes while the other multiplies.
-  __device__ __forceinline__ static constexpr bool ordered() { return !kShape.swapped() && kShape.sums != Sums::kDirect; }
+  static constexpr bool kTakesTurns = !kShape.swapped() && kShape.sums != Sums::kDirect;
   __device__ __forceinline__ void take_turn() const { sync_named(2 + block_.warp / 4, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_named(3 - block_.warp / 4, 256); }
 
@@ -112,15 +118,15 @@ class Multiplier {
 
   __device__ __forceinline__ void release(int stage) const {
     if constexpr (kShape.sums == Sums::kGrouped) __syncwarp();  // every lane has read its scales
-    if (lane() < p_.schedule.pair()) arrive_in_cluster(empty_ + 8 * stage);
+    if (lane() < (block_.paired() ? 2 : 1)) arrive_in_cluster(empty_ + 8 * stage);
   }
 
   template <class Sums>
   __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add) const {
     const uint32_t offset = stage * (p_.layout.stage_bytes >> 4);
-    if (ordered()) take_turn();
+    if (kTakesTurns) take_turn();
     start_wgmma(sums, rows_ + offset, cols_ + offset + first_col * (kStageDepth / 16), add);
-    if (ordered()) pass_turn();
+    if (kTakesTurns) pass_turn();
   }
 
   __device__ __forceinline__ StageScales read_scales(int stage) const {
@@ -163,18 +169,14 @@ class Multiplier {
     if (kReadsStage) release(stage);
   }
 
-  template <class Meanwhile>
-  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals, Meanwhile meanwhile) {
+  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals) {
     const int stage = next_stage();
     StageScales scales;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       Partials partials;
       start(partials, stage, piece * kPieceWidth, false);
-      if (piece == 0) {
-        meanwhile();
-        scales = read_scales(stage);
-      }
+      if (piece == 0) scales = read_scales(stage);
       wait_for_wgmma<0>();
       promote(totals, partials, scales, stage, piece);
       claim(totals);

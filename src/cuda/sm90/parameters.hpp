@@ -10,15 +10,13 @@
 
 namespace gemm8::impl::sm90 {
 
-struct Feed {
-  CUtensorMap map;
-  uint64_t policy;  // for L2's evictions
-  int rows;         // that one load brings
-};
+// What `createpolicy` gives for these priorities of eviction from L2.
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 
 struct Parameters {
-  Feed activation;
-  Feed weight;
+  CUtensorMap activation;
+  CUtensorMap weight;
   CUtensorMap slab;       // of the result, with `stores_by_tma`
   CUtensorMap last_slab;  // the same, for what a tile's width leaves over
   Schedule schedule;
@@ -28,6 +26,7 @@ struct Parameters {
   Shares token_shares;  // of a tile's results
   bool stores_by_tma;
   bool stores_quads;  // four channels of a token can be written at once
+  uint64_t weight_policy;  // for L2's evictions
   Product product;
 };
 

@@ -133,13 +133,13 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
-// Writes the same place, and signals the same barrier, in each block of the mask.
+// Writes the same place, and signals the same barrier, in both blocks of a pair.
 __device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier,
-                                              uint64_t policy, uint16_t blocks) {
+                                              uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
-      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(blocks), "l"(policy)
+      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(uint16_t{0b11}), "l"(policy)
       : "memory");
 }
 
@@ -151,14 +151,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int r
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map), "r"(col),
                "r"(row), "r"(from)
                : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until all but this thread's last `kPending` stores have read their shared memory.
-template <int kPending>
-__device__ __forceinline__ void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Each thread that wrote shared memory owes this before TMA reads it.
 __device__ __forceinline__ void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -191,10 +189,25 @@ __device__ __forceinline__ float load_float(uint32_t address) {
   return value;
 }
 
+template <class Bits>
+__device__ __forceinline__ Bits load_element(uint32_t address) {
+  if constexpr (sizeof(Bits) == 4) {
+    return bit_cast<Bits>(load_float(address));
+  } else {
+    Bits bits;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=h"(bits) : "r"(address) : "memory");
+    return bits;
+  }
+}
+
 __device__ __forceinline__ float2 load_floats(uint32_t address) {
   float2 value;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(value.x), "=f"(value.y) : "r"(address) : "memory");
   return value;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float x, float y) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
 }
 
 __device__ __forceinline__ void store_shared(uint32_t address, float4 v) {

@@ -17,6 +17,15 @@ class Reducer {
     first_token_ = share.first;
     end_token_ = min(share.first + share.count, static_cast<int>(out_.rows) - tile.token);
     channels_ = min(p_.schedule.channels, static_cast<int>(out_.cols) - tile.channel);
+
+    const int token = first_token_ + static_cast<int>(threadIdx.x / kQuads);
+    const bool busy = threadIdx.x < kTokensAtOnce * kQuads && channel() < channels_;
+    const int bytes = out_.type == Type::kFloat32 ? 4 : 2;
+    walk_ = {token, busy ? end_token_ : 0, shared_address(sums() + token * kPitch + channel()),
+             static_cast<std::byte*>(out_.data) + ((tile.token + token) * out_.row_stride + tile.channel + channel()) * bytes,
+             out_.row_stride * bytes * kTokensAtOnce};
+    // Worked out here and now, since the decode family has time before its main loop and none after.
+    asm volatile("" : "+r"(walk_.token), "+r"(walk_.end), "+r"(walk_.sums), "+l"(walk_.out));
   }
 
   // The tile's scales and bias have been delivered.
@@ -28,13 +37,14 @@ class Reducer {
       release_shared_to_cluster();
       cluster_arrive();
     }
-    const Walk walk = start_walk();
+    const ChannelPair* mine = block_.control().channels + channel() / 2;
+    const ChannelPair factors[2]{mine[0], mine[1]};
     if (split == 1) {
       block_.sync_consumers();
-      add_up<1>(walk);
+      add_up<1>(factors);
     } else {
       cluster_wait();
-      split == 2 ? add_up<2>(walk) : split <= 4 ? add_up<4>(walk) : add_up<kMaxCluster>(walk);
+      split == 2 ? add_up<2>(factors) : split <= 4 ? add_up<4>(factors) : add_up<kMaxCluster>(factors);
     }
     if (!p_.stores_quads) [[unlikely]] {
       store_elements();
@@ -56,7 +66,6 @@ class Reducer {
     uint32_t sums;
     std::byte* out;
     int64_t out_step;
-    ChannelPair factors[2];
   };
 
   __device__ __forceinline__ Sum* sums() const { return reinterpret_cast<Sum*>(block_.memory() + p_.layout.results); }
@@ -79,23 +88,12 @@ class Reducer {
     }
   }
 
-  __device__ __forceinline__ Walk start_walk() const {
-    const int channel = 4 * static_cast<int>(threadIdx.x % kQuads);
-    const int token = first_token_ + static_cast<int>(threadIdx.x / kQuads);
-    const bool busy = threadIdx.x < kTokensAtOnce * kQuads && channel < channels_;
-    const int bytes = out_.type == Type::kFloat32 ? 4 : 2;
-    const ChannelPair* factors = block_.control().channels + channel / 2;
-    return {token,
-            busy ? end_token_ : 0,
-            shared_address(sums() + token * kPitch + channel),
-            static_cast<std::byte*>(out_.data) + ((tile_.token + token) * out_.row_stride + tile_.channel + channel) * bytes,
-            out_.row_stride * bytes * kTokensAtOnce,
-            {factors[0], factors[1]}};
-  }
+  __device__ __forceinline__ static int channel() { return 4 * static_cast<int>(threadIdx.x % kQuads); }
 
   // For a split of up to kRanks. Another block's memory is far, so a thread keeps several loads in flight.
   template <int kRanks>
-  __device__ __forceinline__ void add_up(Walk walk) const {
+  __device__ __forceinline__ void add_up(const ChannelPair (&factors)[2]) const {
+    Walk walk = walk_;
     constexpr int kStep = 4 * kTokensAtOnce * kPitch;
     constexpr int kBatch = std::clamp(ceil_div(kShape.tokens(), kRanks * kTokensAtOnce), 1, std::min(4, kMaxCluster / kRanks));
 #pragma unroll 1
@@ -113,7 +111,7 @@ class Reducer {
           if constexpr (kRanks == 1) {
             parts[i][rank] = load_shared(address);
           } else if (inside && (2 * rank <= kRanks || rank < p_.schedule.split)) {
-            parts[i][rank] = load_from_cluster(in_block(address, block_.rank_of(rank, block_.pair_rank)));
+            parts[i][rank] = load_from_cluster(in_block(address, rank));
           }
         }
       }
@@ -123,7 +121,7 @@ class Reducer {
           Sum total = bit_cast<Sum>(parts[i][0].*member);
 #pragma unroll
           for (int rank = 1; rank < kRanks; ++rank) total += bit_cast<Sum>(parts[i][rank].*member);
-          const ChannelPair& pair = walk.factors[index / 2];
+          const ChannelPair& pair = factors[index / 2];
           return result_of<kShape>(total, token_scales[i], pair.scale[index % 2], pair.bias[index % 2]);
         };
         const float4 results{result(&uint4::x, 0), result(&uint4::y, 1), result(&uint4::z, 2), result(&uint4::w, 3)};
@@ -170,6 +168,7 @@ class Reducer {
   int first_token_;  // of those in the tile that this block stores
   int end_token_;
   int channels_;
+  Walk walk_;
 };
 
 }  // namespace gemm8::impl::sm90

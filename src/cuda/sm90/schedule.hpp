@@ -17,7 +17,7 @@ inline constexpr int kSlabBytes = 16 * 128;  // a warp's 16 rows of results, 128
 
 enum class Family { kDecode, kTile };
 
-enum class Operand { kNone, kActivation, kWeight };
+enum class Operand { kActivation, kWeight };
 
 enum class Sums {
   kDirect,    // wgmma's own accumulator over all of K: INT8, and FP8 under fast_accum
@@ -65,28 +65,23 @@ struct Schedule {
   // The decode family may fill its shape only in part. The rest of wgmma's result is garbage, and is dropped.
   int tokens;
   int channels;
-  int split;  // blocks of a cluster that share a tile's K
-  Operand shared;  // by a pair of blocks: each loads half of its tile, and multicasts that to both
-  int stages;
+  // A cluster is a split or a pair, never both.
+  int split;  // blocks that share a tile's K
+  int pair;   // 2 if two tiles of tokens share their weight: each block loads half of it, and multicasts that to both
   int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: in the tile family, without a split
-  int band;
-  int prefetch;  // stages of weights that are fetched into L2 ahead of the ring
-  int lead;      // the next kernel may start when this many stages are left to load
-  int flags;
+  int band;      // of the tile order
+  int stages;
+  // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
+  int early;
+  int prefetch;
+  int lead;  // the next kernel may start when this many stages are left to load
 
-  constexpr int pair() const { return shared == Operand::kNone ? 1 : 2; }
-  constexpr int cluster() const { return pair() * split; }
-  constexpr int tokens_per_cluster() const { return tokens * (shared == Operand::kWeight ? 2 : 1); }
-  constexpr int channels_per_cluster() const { return channels * (shared == Operand::kActivation ? 2 : 1); }
-  constexpr int tokens_per_load() const { return tokens / (shared == Operand::kActivation ? 2 : 1); }
-  constexpr int channels_per_load() const { return channels / (shared == Operand::kWeight ? 2 : 1); }
+  constexpr int cluster() const { return pair * split; }
 };
 
-enum Flags { kEager = 1, kPairs = 2, kDefer = 4, kEvictFirst = 32, kPromote128 = 64 };
-
 inline TileOrder tile_order(const Product& product, const Schedule& schedule) {
-  const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens_per_cluster()));
-  return {rows, static_cast<int>(ceil_div(product.n(), schedule.channels_per_cluster())), std::min(schedule.band, rows)};
+  const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens * schedule.pair));
+  return {rows, static_cast<int>(ceil_div(product.n(), schedule.channels)), std::min(schedule.band, rows)};
 }
 
 // Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; the ring of
