@@ -1,6 +1,8 @@
 // Turns a row's few choices into a whole schedule, and estimates how long that takes.
 #pragma once
 
+#include <map>
+
 #include "core/kernel.hpp"
 #include "cuda/sm90/schedule.hpp"
 
@@ -12,6 +14,9 @@ struct Variant {
   int split;
   int pair;
 };
+
+// By name, for each row of the table.
+std::map<std::string, Variant> variants();
 
 Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);
 

@@ -57,6 +57,16 @@ class Row final : public gpu::AlignedKernel {
   Variant variant_;
 };
 
+// A wide tile has too many sums to add up across many blocks.
+std::vector<Variant> variants_of(const Shape& shape) {
+  std::vector<Variant> variants;
+  for (const int split : {1, 2, 3, 4, 6, 8}) {
+    if (split <= 4 || shape.width <= 128) variants.push_back({shape, split, 1});
+  }
+  if (!shape.swapped()) variants.push_back({shape, 1, 2});
+  return variants;
+}
+
 }  // namespace
 
 std::vector<Instance> all_instances() {
@@ -65,18 +75,17 @@ std::vector<Instance> all_instances() {
   return instances;
 }
 
+std::map<std::string, Variant> variants() {
+  std::map<std::string, Variant> named;
+  for (const Instance& instance : all_instances()) {
+    for (const Variant& variant : variants_of(instance.shape)) named.emplace(name_of(variant), variant);
+  }
+  return named;
+}
+
 void add_kernels(KernelTable& table) {
   for (const Instance& instance : all_instances()) {
-    const Shape& shape = instance.shape;
-    const auto add = [&](int split, int pair) {
-      table.push_back(std::make_unique<Row>(instance, Variant{shape, split, pair}));
-    };
-    for (const int split : {1, 2, 3, 4}) add(split, 1);
-    if (shape.width <= 128) {
-      add(6, 1);
-      add(8, 1);
-    }
-    if (!shape.swapped()) add(1, 2);
+    for (const Variant& variant : variants_of(instance.shape)) table.push_back(std::make_unique<Row>(instance, variant));
   }
 }
 
