@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +35,8 @@ class Framework:
     name = "this array library"
     types: Mapping[str, DType] = {}
     default_type: DType = "float32"
+    allocating: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Surrounds the reading of shapes and the allocation of results."""
 
     def dtype(self, operator: str, argument: str, dtype: DType, allowed: Sequence[str]) -> DType:
         """The framework's form of the type that the caller asked for."""
@@ -53,6 +56,9 @@ class Framework:
 
     def assign(self, target: Array, source: Array) -> None:
         target[...] = source
+
+    def note_write(self, array: Array) -> None:
+        """Called for each array of the caller's that an operator is to write."""
 
     def stream(self, like: Array) -> int:
         return 0

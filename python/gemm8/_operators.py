@@ -46,9 +46,11 @@ def _float_type(framework: Framework, operator: str, out_dtype: DType, source: A
 
 
 def _product_result(framework: Framework, operator: str, a: Array, w: Array, dtype: DType) -> Array:
-    shape = [*a.shape] or [1]
-    shape[-1] = shape_of(operator, "w", w)[0]
-    return framework.empty(a, shape, dtype)
+    """With no ``dtype``, of ``a``'s type."""
+    with framework.allocating():
+        shape = [*a.shape] or [1]
+        shape[-1] = shape_of(operator, "w", w)[0]
+        return framework.empty(a, shape, a.dtype if dtype is None else dtype)
 
 
 def _quantize(
@@ -62,17 +64,24 @@ def _quantize(
     min_scale: float | None,
     out: Array,
     out_scale: Array,
+    residual: Array = None,
 ) -> tuple[Array, Array]:
     x = inputs[0]
     framework, like = dispatch(operator, argument, x, out)
-    name, shape = type_name(dtype), shape_of(operator, argument, x)
-    if out is None:
-        out = framework.empty(like, shape, framework.dtype(operator, "dtype", dtype, CODES))
-    elif name not in CODES:
+    name = type_name(dtype)
+    if name not in CODES:
         raise TypeError(f"{operator}: dtype is {name}: expected {' or '.join(CODES)}")
-    if scale is None and out_scale is None:
-        scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
-        out_scale = framework.empty(like, _scale_shape(shape, granularity), scale_type)
+    for written in out, out_scale, residual:
+        if written is not None:
+            framework.note_write(written)
+    if out is None or (scale is None and out_scale is None):
+        with framework.allocating():
+            shape = shape_of(operator, argument, x)
+            if out is None:
+                out = framework.empty(like, shape, framework.dtype(operator, "dtype", name, CODES))
+            if scale is None and out_scale is None:
+                scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
+                out_scale = framework.empty(like, _scale_shape(shape, granularity), scale_type)
     limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
     framework.run(operator, like, *inputs, name != "int8", out, scale, out_scale, granularity, *limit, min_scale)
     return out, out_scale if scale is None else scale
@@ -116,7 +125,9 @@ def rms_norm_quantize(
     ``h`` is ``x``, or ``x + residual``, which then replaces the contents of ``residual``.
     """
     inputs = x, weight, residual, eps
-    return _quantize("rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale)
+    return _quantize(
+        "rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale, residual
+    )
 
 
 def silu_mul_quantize(
@@ -148,8 +159,11 @@ def dequantize(
     """``codes * scale``, each code with the scale of its cell."""
     framework, like = dispatch("dequantize", "codes", codes, out)
     if out is None:
-        shape = shape_of("dequantize", "codes", codes)
-        out = framework.empty(like, shape, _float_type(framework, "dequantize", out_dtype, None))
+        with framework.allocating():
+            shape = shape_of("dequantize", "codes", codes)
+            out = framework.empty(like, shape, _float_type(framework, "dequantize", out_dtype, None))
+    else:
+        framework.note_write(out)
     framework.run("dequantize", like, codes, scale, out, granularity)
     return out
 
@@ -184,6 +198,8 @@ def scaled_mm(
     if out is None:
         dtype = framework.default_type if out_dtype is None else _float_type(framework, "scaled_mm", out_dtype, None)
         out = _product_result(framework, "scaled_mm", a, w, dtype)
+    else:
+        framework.note_write(out)
     framework.run(
         "scaled_mm", like, a, w, scale_a, scale_w, bias, out,
         granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
@@ -216,8 +232,10 @@ def linear(
     """
     framework, like = dispatch("linear", "x", x, out)
     if out is None:
-        dtype = x.dtype if out_dtype is None else _float_type(framework, "linear", out_dtype, None)
+        dtype = None if out_dtype is None else _float_type(framework, "linear", out_dtype, None)
         out = _product_result(framework, "linear", x, w, dtype)
+    else:
+        framework.note_write(out)
     limit_tensor, limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
     framework.run(
         "linear", like, x, w, scale_x, scale_w, bias, out,
@@ -272,7 +290,10 @@ def embedding(
     """
     framework, like = dispatch("embedding", "ids", ids, out)
     if out is None:
-        shape = *ids.shape, shape_of("embedding", "table", table)[-1]
-        out = framework.empty(like, shape, _float_type(framework, "embedding", out_dtype, table))
+        with framework.allocating():
+            shape = *ids.shape, shape_of("embedding", "table", table)[-1]
+            out = framework.empty(like, shape, _float_type(framework, "embedding", out_dtype, table))
+    else:
+        framework.note_write(out)
     framework.run("embedding", like, ids, table, scale, out, granularity, first_id, check_ids)
     return out

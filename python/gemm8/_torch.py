@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
 from ._native import FUNCTIONS, SCHEMAS
@@ -27,6 +28,10 @@ class _Torch(Framework):
     def assign(self, target: Array, source: Array) -> None:
         target.detach().copy_(source)
 
+    def note_write(self, array: Array) -> None:
+        if isinstance(array, torch.Tensor):  # autograd and gemm8.nn learn of writes from this counter
+            increment_version(array)
+
     def stream(self, like: Array) -> int:
         return torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
 
@@ -37,6 +42,9 @@ class _Torch(Framework):
 
 class _Eager(_Torch):
     """tvm-ffi finds PyTorch's stream and allocator by itself."""
+
+    # torch.set_default_device would else run Python for each shape that is read, at microseconds a time.
+    allocating = torch._C.DisableTorchFunction
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         try:
@@ -51,6 +59,9 @@ class _Eager(_Torch):
 
 
 class _Traced(_Torch):
+    def note_write(self, array: Array) -> None:
+        """The operator's schema has said so."""
+
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         if operator == "candidates":
             return EAGER.run(operator, like, *arguments)

@@ -114,6 +114,22 @@ def test_parameters_go_in_and_no_gradient_comes_out(device):
     torch.testing.assert_close(got, layer(x), atol=0.03, rtol=0)
 
 
+def test_pytorch_counts_the_writes():
+    x, out, residual = (torch.randn(4, 4) for _ in range(3))
+    codes, scale = torch.empty(4, 4, dtype=INT8), torch.empty(4, 1)
+    gemm8.rms_norm_quantize(x, x[0], INT8, residual=residual, out=codes, out_scale=scale)
+    gemm8.linear(x, codes, scale, out=out)
+    assert [tensor._version for tensor in (x, residual, codes, scale, out)] == [0, 1, 1, 1, 1]
+    with torch.inference_mode():
+        gemm8.linear(x, codes, scale, out=torch.empty(4, 4))
+
+
+def test_results_follow_the_input_and_not_the_default_device():
+    x = torch.ones(2, 4)
+    with torch.device("meta"):
+        assert gemm8.linear(x, *gemm8.quantize(x, INT8)).device == x.device
+
+
 def test_results_belong_to_pytorchs_allocator(device):
     assert gemm8.quantize(torch.ones(2, 2, device=device), INT8)[0].untyped_storage().resizable()
 
