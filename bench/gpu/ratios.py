@@ -36,7 +36,13 @@ def odd_sizes() -> Iterator[Row]:
             ("odd K", 5120, 13653),
         ):
             layer = Layer(suite, (m, n, k))
-            yield compare(case, Layer(suite, (m, round(n / 128) * 128, round(k / 128) * 128)), layer, layer.run)
+            yield compare(
+                case,
+                Layer(suite, (m, round(n / 128) * 128, round(k / 128) * 128)),
+                layer,
+                layer.run,
+                layer.candidates()[0],
+            )
 
 
 def misalignments() -> Iterator[Row]:
@@ -47,7 +53,7 @@ def misalignments() -> Iterator[Row]:
         yield compare("misaligned activation", plain, layer, partial(layer.run, a=off_by_one(layer.a)))
         layer.w = [off_by_one(w) for w in layer.w]
         torch.cuda.synchronize()
-        yield compare("misaligned weight", plain, layer, layer.run)
+        yield compare("misaligned weight", plain, layer, layer.run, layer.candidates()[0])
 
 
 def portable_kernel(shape: Shape) -> Row:

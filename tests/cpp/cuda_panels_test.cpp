@@ -10,7 +10,9 @@ INSTANTIATE_TEST_SUITE_P(, Panels, ::testing::Values(GEMM8_CUDA), [](const auto&
 TEST_P(Panels, EachFindsItsOwnScalesBiasAndResults) {
   ProductCase problem{.m = 3, .n = 7001, .k = 4099, .type = GEMM8_INT8, .bias = GEMM8_FLOAT16};
   problem.options = GEMM8_CONSTANT_WEIGHT;  // which must not hold for the copy
-  ProductRun(*this, problem).check({});
+  ProductRun run(*this, problem);
+  run.check({});
+  run.check("sm80.decode.64x16");
 
   problem.type = GEMM8_FLOAT8_E4M3;
   problem.cell_a = kPerGroup;

@@ -58,6 +58,7 @@ std::string describe(const Product& product) {
 const impl::sm80::Tile* tile_of(const std::string& name) {
   for (const auto& tile : impl::sm80::kTiles) {
     const std::string size = impl::concat(".", tile.channels, "x", tile.tokens, ".");
+    if (tile.unaligned != (name.find(".unaligned") != std::string::npos)) continue;
     if (name.starts_with("sm80.") && (name + ".").find(size) != std::string::npos) return &tile;
   }
   return nullptr;
@@ -91,7 +92,8 @@ class CudaSelection : public ::testing::TestWithParam<Hardware> {
 TEST_P(CudaSelection, DefaultIsOnTheCardsOwnTensorCores) {
   for (const Product& product : products()) {
     const std::string name = accepting(product).at(0)->name();
-    EXPECT_TRUE(name.starts_with(family())) << name << " for " << describe(product);
+    const bool saves_a_copy = product.k() % 16 != 0 && name.find(".unaligned") != std::string::npos;
+    EXPECT_TRUE(name.starts_with(family()) || saves_a_copy) << name << " for " << describe(product);
   }
   EXPECT_EQ(accepting(product_of(5, 7, 0, Type::kFp8, false)).at(0)->name(), "cuda.general");
 }

@@ -112,7 +112,7 @@ TEST_P(Overlap, LinearAndRepackingWait) {
     for (const int64_t k : {1024, 1003}) {
       for (const gemm8_type x : {GEMM8_ABSENT, GEMM8_BFLOAT16}) {
         for (const uint64_t options : {0, +GEMM8_CONSTANT_WEIGHT}) {
-          check_product(*this, {m, 200, k, GEMM8_FLOAT8_E4M3, m > 1, options, x}, false);
+          check_product(*this, {m, 200, k, GEMM8_FLOAT8_E4M3, m > 1, options, x}, k % 16 != 0 && x == GEMM8_ABSENT);
         }
       }
     }
@@ -145,7 +145,7 @@ void check_quantizer(DeviceTest& test, int64_t rows, int64_t cols, Cell cell, bo
 }
 
 TEST_P(Overlap, QuantizersWait) {
-  for (const auto& [rows, cols] : {std::pair{3, 4096}, {140, 256}, {5, 1001}}) {
+  for (const auto& [rows, cols] : {std::pair{3, 4096}, {140, 256}, {5, 1001}, {40, 1001}}) {
     for (const Cell cell : kCells) check_quantizer(*this, rows, cols, cell, false, GEMM8_PRODUCER_NONE);
     for (const int32_t producer : {GEMM8_PRODUCER_RMS_NORM, GEMM8_PRODUCER_SILU_MUL}) {
       for (const Cell cell : {kPerRow, kPerGroup}) check_quantizer(*this, rows, cols, cell, false, producer);

@@ -1,12 +1,23 @@
 // Conversions and arithmetic on two or four elements at a time. They give the values of numeric/formats.hpp.
 #pragma once
 
+#include <bit>
+#include <tuple>
 #include <type_traits>
 
 #include "cuda/common/widen.hpp"
 #include "numeric/formats.hpp"
 
 namespace gemm8::impl::gpu {
+
+// What one access of so many bytes moves.
+template <int kBytes>
+struct Access {
+  using Type =
+      std::tuple_element_t<std::countr_zero(unsigned{kBytes}), std::tuple<uint8_t, uint16_t, uint32_t, uint2, uint4>>;
+};
+template <int kBytes>
+using Bytes = typename Access<kBytes>::Type;
 
 // Two fp16 or bf16 numbers, the first in the low half. Unlike CUDA's own types, it may be copied as bytes.
 template <Type kType>

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kThreads) realign_kernel(const __grid_constant
 #pragma unroll
   for (int i = 0; i < kPiecesPerThread; ++i) {
     places[i] = copy.pieces_per_line.split(min(first + i * kThreads, copy.pieces - 1));
-    prefetch_to_l2(copy.source(places[i]));  // memory is idle while the product of the last panel runs from the cache
+    // Memory is idle while the product of the last panel runs from the cache.
+    if (threadIdx.x % 4 == 0) prefetch_to_l2(copy.source(places[i]));
   }
   wait_for_earlier_kernels();
 

@@ -33,16 +33,17 @@ struct Share {
   int step;
 };
 
-__device__ __forceinline__ bool find_share(const Spans& spans, Share& share) {
+// The next kernel is let in only after the wait. Else a row of lookups would queue up in the slots that happen to be
+// free, and each would crowd onto a few multiprocessors.
+__device__ __forceinline__ bool begin_share(const Spans& spans, Share& share) {
   const int64_t span = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> spans.team_shift;
   const Place place = spans.spans_per_row.split(span);
   const int team = 1 << spans.team_shift;
   share = {place.row, place.piece * team * kPiecesPerThread + static_cast<int>(threadIdx.x & (team - 1)), team};
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
   return span < spans.count;
 }
-
-template <int kBytes>
-using Bytes = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, uint32_t>>;
 
 template <Type kFrom, Type kTo, int kWidth = piece_width(kFrom, kTo)>
 __device__ __forceinline__ auto convert(Bytes<kWidth * bytes_of(kFrom)> piece, float scale) {
@@ -72,11 +73,9 @@ __global__ void __launch_bounds__(kThreads) dense_lookup_kernel(const __grid_con
   constexpr int kWidth = piece_width(kFrom, kTo);
   using Source = Bytes<kWidth * bytes_of(kFrom)>;
   using Target = Bytes<kWidth * bytes_of(kTo)>;
-  let_next_kernel_start();
   const Lookup& problem = spans.problem;
   Share share;
-  if (!find_share(spans, share)) return;
-  wait_for_earlier_kernels();
+  if (!begin_share(spans, share)) return;
 
   const int64_t row = problem.source_row(share.row);
   const int end = static_cast<int>(problem.out.cols) / kWidth;
@@ -100,11 +99,9 @@ __global__ void __launch_bounds__(kThreads) dense_lookup_kernel(const __grid_con
 
 // Here a piece is one element.
 __global__ void __launch_bounds__(kThreads) strided_lookup_kernel(const __grid_constant__ Spans spans) {
-  let_next_kernel_start();
   const Lookup& problem = spans.problem;
   Share share;
-  if (!find_share(spans, share)) return;
-  wait_for_earlier_kernels();
+  if (!begin_share(spans, share)) return;
 
   const int64_t row = problem.source_row(share.row);
   float values[kPiecesPerThread] = {};

@@ -21,7 +21,7 @@ int64_t panel_channels(const Product& product, const Hardware& hardware) {
   const int64_t pitch = round_up(product.k(), kLine);
   int64_t most = kMostPanelBytes / pitch;
   // Few tokens are bound by memory, so their panel should stay in the cache.
-  if (product.m() <= 256) most = std::min(most, std::max(kFewestChannels, hardware.cache_bytes * 3 / 8 / pitch));
+  if (product.m() <= 64) most = std::min(most, std::max(kFewestChannels, hardware.cache_bytes * 3 / 8 / pitch));
   if (most >= product.n()) return product.n();
   int64_t step = 2 * kCell;
   while (step > most && step > 1) step /= 2;
@@ -51,9 +51,10 @@ Product channels_of(Product product, int64_t first, int64_t count) {
 // How a product is cut and copied. The workspace holds the activation, the panel, then what the subclass asks for.
 class Repacking {
  public:
-  Repacking(const Product& product, const Hardware& hardware) : product_(product), channels_(product.n()) {
+  Repacking(const Product& product, const Hardware& hardware, bool realigns_weight)
+      : product_(product), channels_(product.n()) {
     if (!product.a.has_aligned_rows()) a_ = packed_like(product.a, product.m());
-    if (!product.w.has_aligned_rows()) {
+    if (!product.w.has_aligned_rows() && !(realigns_weight && product.w.col_stride == 1)) {
       channels_ = panel_channels(product, hardware);
       w_ = packed_like(product.w, channels_);
     }
@@ -100,13 +101,13 @@ bool is_ready(const Product& product) { return product.a.has_aligned_rows() && p
 
 const char* AlignedKernel::declines(const Product& product, const Hardware& hardware) const {
   if (product.k() == 0) return "K is zero";
-  return declines_aligned(Repacking(product, hardware).packed(0), hardware);
+  return declines_aligned(Repacking(product, hardware, realigns_weight()).packed(0), hardware);
 }
 
 double AlignedKernel::estimate(const Product& product, const Hardware& hardware) const {
-  const Repacking repacking(product, hardware);
+  const Repacking repacking(product, hardware, realigns_weight());
   const auto copy_time = [&](const Matrix& matrix) {
-    return 1.5 + 1.5 * static_cast<double>(matrix.rows * matrix.cols) / hardware.memory_bytes_per_us;
+    return 2 + 2.3 * static_cast<double>(matrix.rows * matrix.cols) / hardware.memory_bytes_per_us;
   };
   const auto panel_time = [&](const Product& panel) {
     return estimate_aligned(panel, hardware) + (repacking.copies_w() ? copy_time(panel.w) : 0);
@@ -118,14 +119,14 @@ double AlignedKernel::estimate(const Product& product, const Hardware& hardware)
 
 size_t AlignedKernel::workspace_bytes(const Product& product, const Hardware& hardware) const {
   if (is_ready(product)) return workspace_bytes_aligned(product, hardware);
-  const Repacking repacking(product, hardware);
+  const Repacking repacking(product, hardware, realigns_weight());
   return repacking.bytes() + std::max(workspace_bytes_aligned(repacking.packed(0), hardware),
                                       workspace_bytes_aligned(repacking.packed(repacking.panels() - 1), hardware));
 }
 
 void AlignedKernel::launch(const Product& product, const Context& context) const {
   if (is_ready(product)) return launch_aligned(product, context);
-  const Repacking repacking(product, context.hardware);
+  const Repacking repacking(product, context.hardware, realigns_weight());
   const Context rest{context.hardware, context.stream, context.workspace + repacking.bytes()};
   for (int64_t index = 0; index < repacking.panels(); ++index) {
     const Product panel = repacking.packed(index, context.workspace);

@@ -20,6 +20,9 @@ class AlignedKernel : public Kernel {
   void launch(const Product& product, const Context& context) const final;
 
  protected:
+  // If true, a weight is passed on as it is wherever its rows are contiguous.
+  virtual bool realigns_weight() const { return false; }
+
   // Whatever accepts a panel must accept a shorter one.
   virtual const char* declines_aligned(const Product& product, const Hardware& hardware) const = 0;
   virtual double estimate_aligned(const Product& product, const Hardware& hardware) const = 0;

@@ -1,4 +1,4 @@
-// The dense quantizers that need no whole row: static, by group, by block, and the two passes by tensor.
+// The quantizers that need no whole row: static, by group, by block, and the two passes by tensor.
 #include <algorithm>
 
 #include "cuda/common/dependency.cuh"
@@ -16,11 +16,11 @@ constexpr int kMaximaStrips = 2;
 
 Divisor strips_per_row(const Matrix& x) { return Divisor(round_up(x.cols, kCell) / kStripLength); }
 
-template <Type kType>
+template <Type kType, bool kDense = true>
 __device__ __forceinline__ Spot locate(const Matrix& x, const Divisor& strips_per_row, int64_t index) {
   // The bound keeps the row of a thread beyond the matrix from overflowing.
   const Place place = strips_per_row.split(min(index, x.rows * strips_per_row.value()));
-  return Strip<kType>::locate(x, place.row, place.piece);
+  return Strip<kType, kDense>::locate(x, place.row, place.piece);
 }
 
 struct Cells {
@@ -30,17 +30,17 @@ struct Cells {
 };
 
 // A thread takes one strip. The bound on blocks leaves registers enough to have x and `up` under way together.
-template <Type kType, bool kSiluMul>
+template <Type kType, bool kSiluMul, bool kDense = true>
 __global__ void __launch_bounds__(kCellThreads, kSiluMul ? 9 : 0) cells_kernel(const __grid_constant__ Cells cells) {
   let_next_kernel_start();
   const Quantization& problem = cells.problem;
   const bool by_tensor = cells.maxima.count > 0;
   // A second pass starts where the first one ended, with what is still in the cache.
   const int64_t block = by_tensor ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const Spot spot = locate<kType>(problem.x, cells.strips_per_row, block * kCellThreads + threadIdx.x);
+  const Spot spot = locate<kType, kDense>(problem.x, cells.strips_per_row, block * kCellThreads + threadIdx.x);
   wait_for_earlier_kernels();
 
-  Strip<kType> strip;
+  Strip<kType, kDense> strip;
   strip.load(problem.x, spot);
   if constexpr (kSiluMul) {
     Strip<kType> up;
@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_con
 void quantize_cells(const Quantization& problem, const Maxima& maxima, const Context& context) {
   const Cells cells{strips_per_row(problem.x), maxima, problem};
   const auto kernel = with_float_type(problem.x.type, [&](auto type) {
+    if (!is_dense(problem)) return cells_kernel<type(), false, false>;
     return problem.producer == Producer::kSiluMul ? cells_kernel<type(), true> : cells_kernel<type(), false>;
   });
   const dim3 blocks(ceil_div(problem.x.rows * cells.strips_per_row.value(), kCellThreads));

@@ -1,4 +1,4 @@
-// The quantizers' kernels. All but the last two need dense operands: aligned rows of whole 16-byte vectors.
+// The quantizers' kernels.
 #pragma once
 
 #include "core/kernel.hpp"
@@ -12,6 +12,10 @@ struct Maxima {
   uint32_t* bits = nullptr;
   int count = 0;
 };
+
+// Whether every operand has aligned rows of whole 16-byte vectors. Without a producer, quantize_rows and quantize_cells
+// need only contiguous rows; the strided kernels need nothing; the rest need this.
+bool is_dense(const Quantization& problem);
 
 inline bool needs_whole_rows(const Quantization& problem) {
   return problem.producer == Producer::kRmsNorm || (problem.dynamic && problem.scales.granularity == Granularity::kRow);

@@ -12,6 +12,27 @@ bool finds(const Quantization& problem, Granularity granularity) {
   return problem.dynamic && problem.scales.granularity == granularity;
 }
 
+bool suits_strips(const Quantization& problem) {
+  if (problem.producer != Producer::kNone) return is_dense(problem);
+  return problem.x.rows > 0 && problem.x.cols > 0 && problem.x.col_stride == 1 && problem.codes.col_stride == 1;
+}
+
+bool has_no_gaps(const Matrix& matrix) { return matrix.rows == 1 || matrix.row_stride == matrix.cols; }
+
+void quantize_by_tensor(Quantization problem, const Context& context) {
+  if (!suits_strips(problem)) return quantize_strided(problem, find_strided_maxima(problem.x, context), context);
+  const int64_t elements = problem.x.rows * problem.x.cols;
+  if (elements > kSmallTensor || !has_no_gaps(problem.x) || !has_no_gaps(problem.codes)) {
+    return quantize_cells(problem, (is_dense(problem) ? find_maxima : find_strided_maxima)(problem.x, context),
+                          context);
+  }
+  problem.x.rows = problem.codes.rows = 1;
+  problem.x.cols = problem.codes.cols = elements;
+  quantize_rows(problem, context);
+}
+
+}  // namespace
+
 bool is_dense(const Quantization& problem) {
   const auto absent_or_aligned = [](const Matrix& matrix) {
     return matrix.type == Type::kAbsent || matrix.has_aligned_rows();
@@ -25,29 +46,15 @@ bool is_dense(const Quantization& problem) {
          (weight.type == Type::kAbsent || (weight.stride == 1 && is_aligned(weight.data, 16)));
 }
 
-bool has_no_gaps(const Matrix& matrix) { return matrix.rows == 1 || matrix.row_stride == matrix.cols; }
-
-void quantize_by_tensor(Quantization problem, const Context& context) {
-  if (!is_dense(problem)) return quantize_strided(problem, find_strided_maxima(problem.x, context), context);
-  const int64_t elements = problem.x.rows * problem.x.cols;
-  if (elements > kSmallTensor || !has_no_gaps(problem.x) || !has_no_gaps(problem.codes)) {
-    return quantize_cells(problem, find_maxima(problem.x, context), context);
-  }
-  problem.x.rows = problem.codes.rows = 1;
-  problem.x.cols = problem.codes.cols = elements;
-  quantize_rows(problem, context);
-}
-
-}  // namespace
-
 size_t quantize_workspace_bytes(const Quantization& problem) {
   return finds(problem, Granularity::kTensor) ? Maxima::kMost * sizeof(uint32_t) : 0;
 }
 
 void quantize(const Quantization& problem, const Context& context) {
   if (finds(problem, Granularity::kTensor)) return quantize_by_tensor(problem, context);
-  if (is_dense(problem)) {
-    if (finds(problem, Granularity::kBlock)) return quantize_blocks(problem, context);
+  if (finds(problem, Granularity::kBlock)) {
+    if (is_dense(problem)) return quantize_blocks(problem, context);
+  } else if (suits_strips(problem)) {
     if (!needs_whole_rows(problem)) return quantize_cells(problem, {}, context);
     if (problem.x.cols <= longest_held_row(problem)) return quantize_rows(problem, context);
   }

@@ -17,8 +17,8 @@ constexpr int kMostThreads = 1024;
 constexpr int kUsualThreads = 128;
 
 // As many as fill 32 registers, with a producer's second operand.
-__host__ __device__ constexpr int strips_per_thread(Type type, Producer producer) {
-  return 8 / bytes_of(type) / (producer == Producer::kNone ? 1 : 2);
+__host__ __device__ constexpr int strips_per_thread(Type type, Producer producer, bool dense) {
+  return (dense ? 8 / bytes_of(type) : 2) / (producer == Producer::kNone ? 1 : 2);
 }
 
 struct Rows {
@@ -30,15 +30,15 @@ struct Rows {
 };
 
 // Left to choose, the compiler saves registers by loading `up` only after it has used x.
-template <Type kType, Producer kProducer>
+template <Type kType, Producer kProducer, bool kDense = true>
 __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul ? 1 : 0)
     rows_kernel(const __grid_constant__ Rows rows) {
-  constexpr int kStrips = strips_per_thread(kType, kProducer);
+  constexpr int kStrips = strips_per_thread(kType, kProducer, kDense);
   let_next_kernel_start();
   const Quantization& problem = rows.problem;
   const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
   const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
-  const Spot first = Strip<kType>::locate(problem.x, row, member);
+  const Spot first = Strip<kType, kDense>::locate(problem.x, row, member);
   const int step = rows.team * kStripLength;
   const auto spot = [&](int strip) { return Spot{row, first.col + strip * step, first.end}; };
   const auto for_each_strip = [&](const auto& work) {
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
       const int col = spot(i).col / kCell * kCell + member % kCellLanes * kStripLength;
-      if (col < first.end) prefetch_to_l2(Strip<kType>::address(problem.x, {row, col, first.end}));
+      if (col < first.end) prefetch_to_l2(Strip<kType, kDense>::address(problem.x, {row, col, first.end}));
     }
     if (member == 0 && first.end > 0) {
       prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
@@ -61,13 +61,13 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
   }
   wait_for_earlier_kernels();
 
-  Strip<kType> strips[kStrips];
+  Strip<kType, kDense> strips[kStrips];
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) strips[i].load(problem.x, spot(i));
   const float limit = problem.amax_limit_pointer != nullptr ? *problem.amax_limit_pointer : problem.amax_limit;
 
   if constexpr (kProducer != Producer::kNone) {
-    Strip<kType> others[kStrips];
+    Strip<kType, kDense> others[kStrips];
     const auto load_others = [&](const Matrix& matrix) {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) others[i].load(matrix, spot(i));
@@ -111,13 +111,14 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
 }  // namespace
 
 int64_t longest_held_row(const Quantization& problem) {
-  return int64_t{kMostThreads} * kStripLength * strips_per_thread(problem.x.type, problem.producer);
+  return int64_t{kMostThreads} * kStripLength * strips_per_thread(problem.x.type, problem.producer, is_dense(problem));
 }
 
 void quantize_rows(const Quantization& problem, const Context& context) {
   const Matrix& x = problem.x;
+  const bool dense = is_dense(problem);
   const int strips = static_cast<int>(round_up(x.cols, kCell) / kStripLength);
-  int team = ceil_div(strips, strips_per_thread(x.type, problem.producer));
+  int team = ceil_div(strips, strips_per_thread(x.type, problem.producer, dense));
   // A norm's sum follows its team, which therefore must not depend on the number of rows.
   const bool norm = problem.producer == Producer::kRmsNorm;
   if (is_small(x) && !norm) team = std::max(team, std::min(strips, kUsualThreads));
@@ -133,7 +134,7 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   const auto kernel = with_float_type(x.type, [&](auto type) {
     if (norm) return rows_kernel<type(), Producer::kRmsNorm>;
     if (problem.producer == Producer::kSiluMul) return rows_kernel<type(), Producer::kSiluMul>;
-    return rows_kernel<type(), Producer::kNone>;
+    return dense ? rows_kernel<type(), Producer::kNone> : rows_kernel<type(), Producer::kNone, false>;
   });
   const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
   launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_products = is_small(x)}, context,

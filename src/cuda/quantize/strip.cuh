@@ -29,10 +29,11 @@ __device__ __forceinline__ float quick_silu(float x) {
   return x * part;
 }
 
-template <Type kType>
+// Unless `kDense`, rows are merely contiguous, and a vector is one element.
+template <Type kType, bool kDense = true>
 class Strip {
  public:
-  static constexpr int kWidth = 16 / bytes_of(kType);  // of a vector
+  static constexpr int kWidth = kDense ? 16 / bytes_of(kType) : 1;  // of a vector
 
   // Strip `index` of a row.
   static __device__ __forceinline__ Spot locate(const Matrix& x, int64_t row, int index) {
@@ -44,13 +45,13 @@ class Strip {
   }
 
   __device__ __forceinline__ void load(const Matrix& matrix, const Spot& spot) {
-    const auto* vectors = reinterpret_cast<const uint4*>(address(matrix, spot));
+    const auto* vectors = reinterpret_cast<const Vector*>(address(matrix, spot));
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) vectors_[i] = holds(spot, i) ? vectors[i * kCellLanes] : uint4{};
+    for (int i = 0; i < kVectors; ++i) vectors_[i] = holds(spot, i) ? vectors[i * kCellLanes] : Vector{};
   }
 
   __device__ __forceinline__ void store(const Matrix& matrix, const Spot& spot) const {
-    auto* vectors = reinterpret_cast<uint4*>(address(matrix, spot));
+    auto* vectors = reinterpret_cast<Vector*>(address(matrix, spot));
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       if (holds(spot, i)) vectors[i * kCellLanes] = vectors_[i];
@@ -109,12 +110,9 @@ class Strip {
     char* first = static_cast<char*>(codes.data) + spot.row * codes.row_stride + spot.col;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (!holds(spot, i)) continue;
-      if constexpr (kWidth == 8) {
-        reinterpret_cast<uint2*>(first)[i * kCellLanes] = {words[2 * i], words[2 * i + 1]};
-      } else {
-        reinterpret_cast<uint32_t*>(first)[i * kCellLanes] = words[i];
-      }
+      Bytes<kWidth> vector;
+      memcpy(&vector, reinterpret_cast<const char*>(words) + i * kWidth, kWidth);
+      if (holds(spot, i)) reinterpret_cast<Bytes<kWidth>*>(first)[i * kCellLanes] = vector;
     }
   }
 
@@ -129,6 +127,7 @@ class Strip {
 
  private:
   using Pair = PairOf<kType>;
+  using Vector = Bytes<kWidth * bytes_of(kType)>;
   static constexpr int kPairs = kStripLength / 2;
   static constexpr int kVectors = kStripLength / kWidth;
 
@@ -145,7 +144,7 @@ class Strip {
     memcpy(reinterpret_cast<char*>(vectors_) + index * sizeof pair, &pair, sizeof pair);
   }
 
-  uint4 vectors_[kVectors];
+  Vector vectors_[kVectors];
 };
 
 }  // namespace gemm8::impl::gpu

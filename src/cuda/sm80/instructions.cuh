@@ -6,12 +6,15 @@
 
 namespace gemm8::impl::sm80 {
 
-__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to, const void* from) {
+// Then moves `from` on. Were that done outside, the compiler would keep a pointer for each row, and spill.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to, const uint8_t*& from, int64_t advance) {
   asm volatile(
       "{.reg .pred wanted;\n"
       "setp.ne.b32 wanted, %2, 0;\n"
-      "@wanted cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(to),
-      "l"(from), "r"(static_cast<int>(wanted))
+      "@wanted cp.async.cg.shared.global [%1], [%0], 16;\n"
+      "add.s64 %0, %0, %3;}"
+      : "+l"(from)
+      : "r"(to), "r"(static_cast<int>(wanted)), "l"(advance)
       : "memory");
 }
 
@@ -50,6 +53,14 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t row) {
   return words;
 }
 
+// Four bytes from `shift` % 32 bits past an aligned word on.
+__device__ __forceinline__ uint32_t load_shifted(uint32_t word, uint32_t shift) {
+  uint32_t low;
+  uint32_t high;
+  asm volatile("ld.shared.b32 %0, [%2];\nld.shared.b32 %1, [%2 + 4];" : "=&r"(low), "=r"(high) : "r"(word) : "memory");
+  return __funnelshift_r(low, high, shift);
+}
+
 // sums += 16 channels x 8 tokens, over 32 of K.
 __device__ __forceinline__ void multiply(int32_t (&sums)[4], uint4 w, uint2 a) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -57,30 +68,35 @@ __device__ __forceinline__ void multiply(int32_t (&sums)[4], uint4 w, uint2 a) {
       : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(a.x), "r"(a.y));
 }
 
-// Ampere has no FP8 instruction. Hopper's is emulated, so it takes Ampere's way, which can thus be tested there.
-#if __CUDA_ARCH__ < 890 || __CUDA_ARCH__ == 900
+// Ampere has no FP8 instruction. Hopper's is emulated, so there most tiles take Ampere's way, which is thus tested.
+#if __CUDA_ARCH__ < 890
+constexpr bool widens_by_hand(const Tile& /*tile*/) { return true; }
+#elif __CUDA_ARCH__ == 900
+constexpr bool widens_by_hand(const Tile& tile) { return !tile.unaligned; }
+#else
+constexpr bool widens_by_hand(const Tile& /*tile*/) { return false; }
+#endif
 
-inline constexpr float kFp8SumFactor = gpu::kFp8Shrink * gpu::kFp8Shrink;
+// Sums of codes that were widened by hand, and so are short by kFp8Shrink squared.
+struct ShrunkSum {
+  float value;
+};
 
 // The order within K is free as long as both operands share it, so a word's odd codes go first. The compiler widens
 // each word once, however many products use it.
-__device__ __forceinline__ void multiply_widened(float (&sums)[4], uint32_t upper, uint32_t lower, uint32_t a) {
+__device__ __forceinline__ void multiply_widened(ShrunkSum (&sums)[4], uint32_t upper, uint32_t lower, uint32_t a) {
   using gpu::shrunk_fp8_pair;
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(sums[0].value), "+f"(sums[1].value), "+f"(sums[2].value), "+f"(sums[3].value)
       : "r"(shrunk_fp8_pair(upper)), "r"(shrunk_fp8_pair(lower)), "r"(shrunk_fp8_pair(upper << 8)),
         "r"(shrunk_fp8_pair(lower << 8)), "r"(shrunk_fp8_pair(a)), "r"(shrunk_fp8_pair(a << 8)));
 }
 
-__device__ __forceinline__ void multiply(float (&sums)[4], uint4 w, uint2 a) {
+__device__ __forceinline__ void multiply(ShrunkSum (&sums)[4], uint4 w, uint2 a) {
   multiply_widened(sums, w.x, w.y, a.x);
   multiply_widened(sums, w.z, w.w, a.y);
 }
-
-#else
-
-inline constexpr float kFp8SumFactor = 1;
 
 __device__ __forceinline__ void multiply(float (&sums)[4], uint4 w, uint2 a) {
   asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -89,9 +105,8 @@ __device__ __forceinline__ void multiply(float (&sums)[4], uint4 w, uint2 a) {
       : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(a.x), "r"(a.y));
 }
 
-#endif
-
 __device__ __forceinline__ float value_of(int32_t sum) { return static_cast<float>(sum); }
-__device__ __forceinline__ float value_of(float sum) { return sum * kFp8SumFactor; }
+__device__ __forceinline__ float value_of(float sum) { return sum; }
+__device__ __forceinline__ float value_of(ShrunkSum sum) { return sum.value * (gpu::kFp8Shrink * gpu::kFp8Shrink); }
 
 }  // namespace gemm8::impl::sm80

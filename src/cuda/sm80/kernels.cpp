@@ -25,25 +25,31 @@ double clocks_per_element(const Tile& tile, const Product& product, int capabili
   const Sums sums = sums_of(product);
   const bool large = capability == 80 || capability == kHopper || capability / 10 == 10;
   const bool widens = sums == Sums::kFp8Cells && (large || capability < 89);
+  const bool converts = capability > kHopper || (capability == kHopper && tile.unaligned);  // else by integer steps
   const double multiply_adds = (capability == kHopper ? 2600.0 : large ? 2048.0 : 1024.0) / (widens ? 2 : 1);
   const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, product.m()));
   const double read = tile.threads(sums) / 32.0 * (tile.warp_channels + tile.warp_tokens(sums));  // by all warps
-  const double arithmetic = overlapped(tile.channels * tile.tokens / multiply_adds, widens ? read / 24 : 0);
-  return overlapped(arithmetic, std::max(fetched / 44, (fetched + read) / 128));  // from L2, and through shared memory
+  const double arithmetic =
+      overlapped(tile.channels * tile.tokens / multiply_adds, widens ? read / (converts ? 80 : 24) : 0);
+  return overlapped(arithmetic, std::max(fetched / 38, (fetched + read) / 128));  // from L2, and through shared memory
 }
 
 class TileKernel final : public gpu::AlignedKernel {
  public:
   TileKernel(size_t index, int splits)
       : AlignedKernel(concat("sm80.", kTiles[index].decodes() ? "decode." : "prefill.", kTiles[index].channels, "x",
-                             kTiles[index].tokens, splits > 1 ? concat(".split", splits) : "")),
+                             kTiles[index].tokens, kTiles[index].unaligned ? ".unaligned" : "",
+                             splits > 1 ? concat(".split", splits) : "")),
         index_(index),
         tile_(kTiles[index]),
         splits_(splits) {}
 
  private:
+  bool realigns_weight() const override { return tile_.unaligned; }
+
   const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
     if (!tile_.serves(sums_of(product))) return "it takes only INT8 with tensor or row scales";
+    if (tile_.unaligned && product.w.has_aligned_rows()) return "it is for contiguous weight rows that are not aligned";
     if (tile_.shared_bytes() > hardware.shared_bytes_per_block) return "the device has too little shared memory";
     if (product.batch_invariant && hardware.capability == kHopper) {
       return "its bits differ from wgmma's, which batch_invariant forbids";
@@ -66,7 +72,13 @@ class TileKernel final : public gpu::AlignedKernel {
 
     const double area = tile_.channels * tile_.tokens;
     const double clocks = clocks_per_element(tile_, product, hardware.capability);
-    const double work = std::ceil(blocks / hardware.multiprocessors) * (depth * clocks + area / 8 + 400) / kClocksPerUs;
+    double sharing = std::ceil(blocks / hardware.multiprocessors);
+    if (hardware.capability >= kHopper && tile_.decodes()) {
+      // Beside the kernel before, blocks take what room there is: the fullest multiprocessor sets the time.
+      const int room = resident_blocks(tile_, hardware) / hardware.multiprocessors;
+      sharing = std::max(sharing, std::min<double>(blocks, room));
+    }
+    const double work = sharing * (depth * clocks + area / 8 + 400) / kClocksPerUs;
 
     const auto weight_bytes = static_cast<double>(product.n() * product.k());
     const double in_flight =
@@ -76,7 +88,8 @@ class TileKernel final : public gpu::AlignedKernel {
     const auto partial_bytes = static_cast<double>(workspace_bytes_aligned(product, hardware));
     const double reduction = splits_ > 1 ? 1.5 + partial_bytes / hardware.memory_bytes_per_us : 0;
     const double time = 1.5 + overlapped(work, stream) + reduction;
-    return hardware.capability == kHopper ? 10 + 4 * time : time;  // there, only what wgmma declines
+    // On Hopper the family stands back, except where it saves wgmma's kernels their copy of the weight.
+    return hardware.capability == kHopper && !tile_.unaligned ? 10 + 4 * time : time;
   }
 
   size_t workspace_bytes_aligned(const Product& product, const Hardware& /*hardware*/) const override {

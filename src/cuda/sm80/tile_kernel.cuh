@@ -1,8 +1,7 @@
 // A block makes one tile of the product, over one split of K.
 //
-// Every thread both copies and multiplies. Shared memory is a ring of stages, each the tile's weight rows and then its
-// token rows, `depth` bytes long, with the 16-byte chunks of row r in the order chunk ^ (r % 8). One barrier a step
-// says both that this stage has arrived and that everyone has left the last, which is then refilled.
+// Every thread both copies and multiplies, through a ring of stages. One barrier a step says both that this stage has
+// arrived and that everyone has left the last, which is then refilled.
 // At the end the sums cross shared memory, so that results are written along channels.
 #pragma once
 
@@ -11,88 +10,16 @@
 #include "cuda/common/dependency.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/sm80/finish.cuh"
-#include "cuda/sm80/instructions.cuh"
+#include "cuda/sm80/ring.cuh"
 
 namespace gemm8::impl::sm80 {
-
-template <Sums kSums, size_t kIndex>
-struct Shape {
-  static constexpr int kChannels = kTiles[kIndex].channels;
-  static constexpr int kTokens = kTiles[kIndex].tokens;
-  static constexpr int kWarpChannels = kTiles[kIndex].warp_channels;
-  static constexpr int kWarpTokens = kTiles[kIndex].warp_tokens(kSums);
-  static constexpr int kDepth = kTiles[kIndex].depth;
-  static constexpr int kStages = kTiles[kIndex].stages;
-  static constexpr int kThreads = kTiles[kIndex].threads(kSums);
-  static constexpr bool kDecodes = kTiles[kIndex].decodes();
-  static constexpr bool kExact = kSums == Sums::kExact;
-  static constexpr int kRows = kChannels + kTokens;
-  static constexpr int kCells = kDepth / kCell;
-  static constexpr int kStageBytes = kRows * kDepth;
-
-  using Partial = std::conditional_t<kSums == Sums::kFp8Cells, float, int32_t>;
-  using Total = std::conditional_t<kExact, int32_t, float>;
-
-  struct Shared {
-    union {
-      uint8_t codes[kStages][kStageBytes];
-      Total sums[kTokens][kChannels + kQuad];  // the padding spreads a fragment over the banks
-    };
-    float scales[kStages][kCells][kRows];  // without groups, the first holds the tokens' scales
-  };
-  static_assert(sizeof(Shared) == kTiles[kIndex].shared_bytes());
-};
-
-// A thread's part in copying `kRows` rows of an operand: one chunk of every kPass-th row.
-template <class S, int kRows>
-class Loader {
- public:
-  __device__ __forceinline__ Loader(const Matrix& matrix, int first_row, uint32_t ring) {
-    const int row = threadIdx.x / kChunks;
-    const int chunk = threadIdx.x % kChunks;
-    source_ = static_cast<const uint8_t*>(matrix.data) + (first_row + row) * matrix.row_stride + 16 * chunk;
-    target_ = ring + row * S::kDepth + 16 * (chunk ^ row % 8);
-    rows_ = static_cast<int>(matrix.rows) - first_row - row;
-    cols_ = static_cast<int>(matrix.cols) - 16 * chunk;
-  }
-
-  // Rows beyond the matrix are left as they are: their sums are never stored.
-  __device__ __forceinline__ void load(const Matrix& matrix, int step, int stage) const {
-    const uint32_t target = target_ + stage * S::kStageBytes;
-    const int col = step * S::kDepth;
-    if (col + S::kDepth <= static_cast<int>(matrix.cols)) {
-      const uint8_t* source = source_ + col;
-#pragma unroll
-      for (int row = 0; row < kRows; row += kPass, source += kPass * matrix.row_stride) {
-        copy_async_if(row < rows_, target + row * S::kDepth, source);
-      }
-      return;
-    }
-    const int bytes = min(max(cols_ - col, 0), 16);
-    const uint8_t* source = source_ + (bytes > 0 ? col : cols_ - static_cast<int>(matrix.cols));  // always mapped
-#pragma unroll 1
-    for (int row = 0; row < min(kRows, rows_); row += kPass, source += kPass * matrix.row_stride) {
-      copy_async_padded(target + row * S::kDepth, source, bytes);
-    }
-  }
-
- private:
-  static constexpr int kChunks = S::kDepth / 16;
-  static constexpr int kPass = S::kThreads / kChunks;
-  static_assert(kPass % 8 == 0 && kRows % kPass == 0);
-
-  const uint8_t* source_;
-  uint32_t target_;
-  int rows_;
-  int cols_;
-};
 
 // A warp's part of the tile, as fragments of 16 channels x 8 tokens. Element e of a lane's fragment is channel
 // lane / 4 + 8 (e / 2), token 2 (lane % 4) + e % 2.
 template <class S>
 class Accumulator {
  public:
-  __device__ __forceinline__ explicit Accumulator(uint32_t ring) {
+  __device__ __forceinline__ Accumulator(uint32_t ring, const Matrix& w, int first_channel) {
     constexpr int kWarpsDown = S::kChannels / S::kWarpChannels;
     const int lane = threadIdx.x % 32;
     const int top = threadIdx.x / 32 % kWarpsDown * S::kWarpChannels;
@@ -100,19 +27,33 @@ class Accumulator {
     channel_ = top + lane / 4;
     token_ = left + 2 * (lane % 4);
     w_row_ = ring + (top + lane % 16) * S::kDepth + 16 * (lane / 16 ^ lane % 8);
-    a_row_ = ring + (S::kChannels + left + lane % 8) * S::kDepth + 16 * (lane / 8 ^ lane % 8);
+    a_row_ = ring + S::kWeightBytes + (left + lane % 8) * S::kDepth + 16 * (lane / 8 ^ lane % 8);
+    if constexpr (S::kUnaligned) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {  // rows 16 apart are equally misaligned
+        const int row = channel_ + 8 * i;
+        const uint32_t skip = (reinterpret_cast<uintptr_t>(w.data) + (first_channel + row) * w.row_stride) % 16;
+        w_words_[i] = ring + row * S::kPitch + skip / 4 * 4 + 4 * (lane % 4);
+        w_shifts_[i] = 8 * skip;
+      }
+    }
   }
 
-  // `scales` is null unless they come by cell.
-  __device__ __forceinline__ void add_cell(int stage, int cell, const float* scales) {
+  // `scales` is null unless they come by cell. Exact sums call `between(part, parts)` at even intervals.
+  template <class Between>
+  __device__ __forceinline__ void add_cell(int stage, int cell, const float* scales, const Between& between) {
     const uint32_t offset = stage * S::kStageBytes + cell * kCell;
     if constexpr (S::kExact) {
-#pragma unroll
+      // A large tile's halves stay a loop, or their loads would all be hoisted, and spill.
+#pragma unroll(S::kDecodes ? 2 : 1)
       for (int half = 0; half < 2; ++half) {
         uint4 a[kAcross];
         load_tokens(a, offset, half);
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) multiply_half(totals_[i], a, offset, i, half);
+        for (int i = 0; i < kDown; ++i) {
+          multiply_half(totals_[i], a, offset, i, half);
+          between(i, 2 * kDown);
+        }
       }
     } else {
       uint4 a[2][kAcross];
@@ -161,11 +102,23 @@ class Accumulator {
     for (int j = 0; j < kAcross; ++j) a[j] = load_matrices((a_row_ ^ 64 * half) + offset + 8 * j * S::kDepth);
   }
 
+  __device__ __forceinline__ uint4 load_weights(uint32_t offset, int i, int col) const {
+    offset += 16 * i * S::kPitch;
+    if constexpr (S::kUnaligned) {
+      const auto word = [&](int row, int chunk) {
+        return load_shifted(w_words_[row] + offset + col + 16 * chunk, w_shifts_[row]);
+      };
+      return {word(0, 0), word(1, 0), word(0, 1), word(1, 1)};
+    } else {
+      return load_matrices((w_row_ ^ col) + offset);
+    }
+  }
+
   template <class Sum>
   __device__ __forceinline__ void multiply_half(Sum (&sums)[kAcross][4], const uint4 (&a)[kAcross], uint32_t offset,
                                                 int i, int half) const {
-    const uint4 first = load_matrices((w_row_ ^ 64 * half) + offset + 16 * i * S::kDepth);
-    const uint4 second = load_matrices((w_row_ ^ (64 * half + 32)) + offset + 16 * i * S::kDepth);
+    const uint4 first = load_weights(offset, i, 64 * half);
+    const uint4 second = load_weights(offset, i, 64 * half + 32);
 #pragma unroll
     for (int j = 0; j < kAcross; ++j) multiply(sums[j], first, {a[j].x, a[j].y});
 #pragma unroll
@@ -177,25 +130,9 @@ class Accumulator {
   int token_;
   uint32_t w_row_;
   uint32_t a_row_;
+  uint32_t w_words_[2];  // in place of w_row_, if rows are unaligned
+  uint32_t w_shifts_[2];
 };
-
-template <class S>
-__device__ __forceinline__ void load_cell_scales(float (&scales)[S::kCells][S::kRows], const Product& product,
-                                                 int first_channel, int first_token, int step) {
-#pragma unroll
-  for (int first = 0; first < S::kCells * S::kRows; first += S::kThreads) {
-    const int cell = (first + threadIdx.x) / S::kRows;
-    const int row = (first + threadIdx.x) % S::kRows;
-    const int group = step * S::kCells + cell;
-    if (cell >= S::kCells || group * kCell >= product.k()) return;
-    if (row < S::kChannels) {
-      if (first_channel + row < product.n())
-        copy_async(&scales[cell][row], &product.scale_w.at(first_channel + row, group));
-    } else if (const int token = first_token + row - S::kChannels; token < product.m()) {
-      copy_async(&scales[cell][row], &product.scale_a.at(token, group));
-    }
-  }
-}
 
 template <Sums kSums, size_t kIndex, class S = Shape<kSums, kIndex>>
 __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_constant__ Job job) {
@@ -213,15 +150,14 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   const int end = job.first_step(blockIdx.y + 1);
   const int depth = static_cast<int>(product.k());
 
-  const Loader<S, S::kChannels> weights(product.w, first_channel, ring);
-  const Loader<S, S::kTokens> tokens(product.a, first_token, ring + S::kChannels * S::kDepth);
-  const auto fill = [&](int step, int stage, bool with_weights) {
-    if (step < end) {
-      if (with_weights) weights.load(product.w, step, stage);
-      tokens.load(product.a, step, stage);
-      if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
-    }
-    commit_copies();
+  const std::conditional_t<S::kUnaligned, UnalignedLoader<S>, Loader<S, S::kChannels>> weights(product.w, first_channel,
+                                                                                               ring);
+  const Loader<S, S::kTokens> tokens(product.a, first_token, ring + S::kWeightBytes);
+  const auto fill = [&](int step, int stage, bool with_weights, bool with_tokens) {
+    if (step >= end) return;
+    if (with_weights) weights.load(product.w, step, stage);
+    if (with_tokens) tokens.load(product.a, step, stage);
+    if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
   };
 
   // Weights that are read early join the first group of copies.
@@ -234,12 +170,16 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     const int bytes = min(job.early_bytes, min(end * S::kDepth, depth & ~15) - from);
     const int channel = first_channel + threadIdx.x;
     if (bytes > 0 && channel < product.n()) {
-      prefetch_span(static_cast<const uint8_t*>(product.w.data) + product.w.offset(channel, from), bytes);
+      const uint8_t* row = static_cast<const uint8_t*>(product.w.data) + product.w.offset(channel, from);
+      prefetch_span(row - reinterpret_cast<uintptr_t>(row) % 16, bytes);
     }
   }
   gpu::wait_for_earlier_kernels();
 #pragma unroll 1
-  for (int stage = 0; stage < S::kStages - 1; ++stage) fill(begin + stage, stage, !early);
+  for (int stage = 0; stage < S::kStages - 1; ++stage) {
+    fill(begin + stage, stage, !early, true);
+    commit_copies();
+  }
 
   constexpr int kQuads = S::kChannels / kQuad;
   const int quad = threadIdx.x % kQuads * kQuad;
@@ -252,18 +192,35 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     if (S::kDecodes) finisher.load(product, first_channel + quad);  // larger tiles cannot spare the registers
   }
 
-  Accumulator<S> accumulator(ring);
+  Accumulator<S> accumulator(ring, product.w, first_channel);
 #pragma unroll 1
   for (int step = begin, stage = 0, last = S::kStages - 1; step < end; ++step) {
     wait_for_copies<S::kStages - 2>();
     __syncthreads();
-    fill(step + S::kStages - 1, last, true);
+    const int next = step + S::kStages - 1;
+    const auto add_cell = [&](int cell, const auto& between) {
+      accumulator.add_cell(stage, cell, grouped ? shared.scales[stage][cell] : nullptr, between);
+    };
+    if constexpr (S::kDecodes || !S::kExact) {
+      fill(next, last, true, true);
 #pragma unroll
-    for (int cell = 0; cell < S::kCells; ++cell) {
-      // A cell beyond K holds zeros, but has no scales.
-      if (cell > 0 && grouped && step * S::kDepth + cell * kCell >= depth) break;
-      accumulator.add_cell(stage, cell, grouped ? shared.scales[stage][cell] : nullptr);
+      for (int cell = 0; cell < S::kCells; ++cell) {
+        // A cell beyond K holds zeros, but has no scales.
+        if (cell == 0 || !grouped || step * S::kDepth + cell * kCell < depth) add_cell(cell, [](int, int) {});
+      }
+    } else {
+      // The copies are spread among the multiplications: in one burst they would hold up every ldmatrix.
+      static_assert(S::kCells == 1);
+      const bool spreads = next < end && tokens.is_whole(product.a, next);
+      fill(next, last, !spreads, !spreads);
+      auto weight_copies = weights.copies(next, last, spreads);
+      auto token_copies = tokens.copies(next, last, spreads);
+      add_cell(0, [&](int part, int parts) {
+        weight_copies.issue(product.w, part, parts);
+        token_copies.issue(product.a, part, parts);
+      });
     }
+    commit_copies();
     last = stage;
     stage = stage + 1 < S::kStages ? stage + 1 : 0;
   }

@@ -28,6 +28,7 @@ struct Tile {
   int exact_warp_tokens;
   int depth;  // of a stage; narrow tiles take two cells, to have work enough for a barrier
   int stages;
+  bool unaligned = false;  // weight rows may start at any byte: for few tokens, a copy would treble the time
 
   constexpr bool decodes() const { return tokens <= 64; }
 
@@ -38,17 +39,23 @@ struct Tile {
   constexpr int threads(Sums sums) const { return 32 * (channels / warp_channels) * (tokens / warp_tokens(sums)); }
   constexpr bool serves(Sums sums) const { return threads(sums) <= 256; }
 
-  // A stage holds codes, and one scale a row for each cell.
-  constexpr int shared_bytes() const { return stages * (channels + tokens) * (depth + depth / kCell * 4); }
+  // Of a weight row in a stage. An unaligned one straddles one chunk more.
+  constexpr int pitch() const { return unaligned ? depth + 16 : depth; }
+  constexpr int stage_bytes() const { return channels * pitch() + tokens * depth; }
+
+  // Beside its codes, a stage has one scale a row for each cell.
+  constexpr int shared_bytes() const { return stages * (stage_bytes() + (channels + tokens) * (depth / kCell * 4)); }
 };
 
 // All but the last fit the 99 KB of sm_86, sm_89 and sm_120, and twice into Hopper's 228 KB.
-inline constexpr std::array<Tile, 7> kTiles{{
+inline constexpr std::array<Tile, 9> kTiles{{
     {32, 16, 16, 8, 256, 6},
     {32, 32, 16, 16, 256, 6},
     {64, 16, 16, 16, 256, 4},
     {64, 32, 32, 16, 256, 4},
     {64, 64, 32, 32, 128, 6},
+    {64, 16, 16, 16, 256, 4, true},
+    {64, 64, 32, 32, 128, 5, true},
     {128, 128, 64, 64, 128, 3},
     {256, 128, 64, 64, 128, 3},
 }};
