@@ -28,11 +28,13 @@ double clocks_per_element(const Tile& tile, const Product& product, int capabili
   const bool converts = capability > kHopper || (capability == kHopper && tile.unaligned);  // else by integer steps
   const double multiply_adds = (capability == kHopper ? 2600.0 : large ? 2048.0 : 1024.0) / (widens ? 2 : 1);
   const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, product.m()));
-  const int warp_channels = tile.unaligned ? 3 * tile.warp_channels : tile.warp_channels;    // twice, with conflicts
-  const double read = tile.threads(sums) / 32.0 * (warp_channels + tile.warp_tokens(sums));  // by all warps
+  const double warps = tile.threads(sums) / 32.0;
+  const double read = warps * (tile.warp_channels + tile.warp_tokens(sums));
+  const double reread = tile.unaligned ? 2 * warps * tile.warp_channels : 0;  // two words for one, and conflicts
   const double arithmetic =
       overlapped(tile.channels * tile.tokens / multiply_adds, widens ? read / (converts ? 80 : 24) : 0);
-  return overlapped(arithmetic, std::max(fetched / 38, (fetched + read) / 128));  // from L2, and through shared memory
+  // Bytes come from L2, and pass through shared memory.
+  return overlapped(arithmetic, std::max(fetched / 38, (fetched + read + reread) / 128));
 }
 
 class TileKernel final : public gpu::AlignedKernel {
