@@ -5,7 +5,7 @@ if(GEMM8_CUDA)
 endif()
 
 if(GEMM8_CUDA)
-  foreach(step measure)
+  foreach(step measure fit)
     add_executable(gemm8_${step} calibrate/${step}.cpp)
     target_link_libraries(gemm8_${step} PRIVATE gemm8_impl)
   endforeach()

@@ -83,7 +83,6 @@ struct Block {
     return base + p.layout.stage_scales + stage * kShape.stage_scale_bytes();
   }
 
-  // A unit of work is a tile, or under multicast a pair of them.
   __device__ __forceinline__ static int first_unit() { return cluster_index(); }
   __device__ __forceinline__ bool next_unit(int& unit) const {
     return !kShape.swapped() && (unit += p.schedule.clusters) < p.order.count();

@@ -1,55 +1,63 @@
 #include "cuda/sm90/cost.hpp"
 
+#include <cmath>
+
 namespace gemm8::impl::sm90 {
+namespace {
 
-Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware) {
-  const Shape& shape = variant.shape;
-  Schedule s{};
-  s.tokens = shape.tokens();
-  s.channels = shape.channels();
-  s.split = variant.split;
-  s.pair = variant.pair;
-  s.band = 16 / s.pair;
-  const int slots = hardware.clusters[s.cluster()];
-  if (shape.swapped()) {
-    const int64_t rows = ceil_div(product.m(), shape.tokens());
-    s.tokens = static_cast<int>(ceil_div(product.m(), rows));
-    // A slightly shorter tile may spread the weight over all multiprocessors.
-    const int64_t waves = ceil_div(rows * ceil_div(product.n(), s.channels), slots);
-    const auto even = static_cast<int>(round_up(ceil_div(product.n(), waves * slots / rows), 8));
-    if (s.split <= 2 && waves * s.split <= 2 && 4 * even >= 3 * s.channels && (shape.warpgroups == 2 || waves == 1)) s.channels = even;
-  }
-  const int units = tile_order(product, s).count();
-  const bool persistent = !shape.swapped() && s.split == 1;
-  s.clusters = persistent ? ceil_div(units, ceil_div(units, slots)) : units;
+constexpr Costs kDecodeCosts{1.21, 0.0781, 0.309, 2.65e-06, 2.29e-05, 0.00455, 0.26, 0.829, 0.107, 0.00011, 0.128, 1.15, 0.121, 0.64, 0.366, 1.27, 0.126, 0.0169, 4.28, 3.3e-05, 1.36, 0.000211, 1.94, 1.54};
+constexpr Costs kTileCosts{1.5, 0.0248, 0.281, 0.0533, 6.97e-06, 0.0756, 1.61e-05, 0.942, 0.0487, 0.109, 0.139, 0.692, 0.977, 0.0305, 0.696, 0.728, 0.665, 0.0296, 3.57, 0.102, 1.07, 0.000159, 2.53, 1.85};
 
-  const int budget = shape.swapped() ? 110 * 1024 : hardware.shared_bytes_per_block;
-  const auto depth = ceil_div(ceil_div(product.k(), kStageDepth), s.split);
-  s.stages = static_cast<int>(std::min<int64_t>(kMaxStages, depth * ceil_div(units, s.clusters)));
-  while (s.stages > 2 && layout_of(shape, s).total > budget) --s.stages;
-
-  const double wave_bytes = 1.0 * std::min<int64_t>(product.n(), int64_t{s.clusters} * s.channels) * s.split * kStageDepth;
-  if (shape.swapped()) {
-    s.early = product.constant_weight ? s.stages : 0;
-    s.prefetch = static_cast<int>(std::min(32.0, (product.constant_weight ? 3.2e6 : 4.5e6) / wave_bytes + 0.5));
-    s.lead = !product.constant_weight ? 1 : depth <= 8 ? 8 : 4;
-  } else {
-    s.early = product.constant_weight ? std::min(s.stages, 2) : 0;
-    s.lead = 4;
-  }
-  return s;
+// The largest of some limits, and a little more where others come close.
+template <class... Limits>
+double slowest(double exponent, Limits... limits) {
+  return std::pow((std::pow(limits, exponent) + ...), 1 / exponent);
 }
 
-double microseconds(const Shape& shape, const Schedule& s, const Product& product, const Hardware& hardware) {
-  const int units = tile_order(product, s).count();
-  const double waves = ceil_div(units, hardware.clusters[s.cluster()]);
-  const double depth = ceil_div(ceil_div(product.k(), kStageDepth), s.split);
-  const double tensor = shape.warpgroups * 2.0 * shape.width + (shape.sums == Sums::kDirect ? 0 : 80);
-  const double cache = (s.tokens + s.channels) * 1.6;
-  const double reduce = s.split > 1 ? 1000 + s.tokens * s.channels / 5.0 : 500 + s.tokens * s.channels / 25.0;
-  const double work = waves * (depth * std::max({tensor, cache, 250.0}) + reduce) / 1700;
-  const double memory = static_cast<double>(product.n() * product.k()) / (0.9 * hardware.memory_bytes_per_us);
-  return std::max(work, memory) + 0.15 * std::min(work, memory) + (shape.swapped() ? 1 : 2);
+}  // namespace
+
+const Costs& fitted_costs(Family family) { return family == Family::kDecode ? kDecodeCosts : kTileCosts; }
+
+double microseconds(const Shape& shape, const Schedule& schedule, const Product& product, const Hardware& hardware,
+                    const Costs& costs) {
+  const auto m = static_cast<double>(product.m());
+  const auto n = static_cast<double>(product.n());
+  const auto k = static_cast<double>(product.k());
+  const auto units = static_cast<double>(count_units(product, schedule));
+  const double depth = std::ceil(std::ceil(k / kStageDepth) / schedule.split);
+
+  // The busiest multiprocessor has `turns` tiles. The decode family runs them two at a time.
+  const double turns = std::ceil(units / hardware.clusters[schedule.cluster()]);
+  const double together = shape.swapped() ? std::min(turns, 2.0) : 1;
+  const double rounds = std::max(turns / together, std::ceil(turns / together) - 0.25);
+  const double busy = units * schedule.cluster() / turns / hardware.multiprocessors;
+
+  const double area = shape.tokens() * shape.channels() / (128.0 * 128);
+  const bool grouped = shape.sums == Sums::kGrouped;
+  const bool promotes = shape.sums != Sums::kDirect;
+  const double promotion_step = !promotes ? 0 : (grouped ? costs.grouped_step : costs.promoted_step) * shape.pieces();
+  const double promotion = !promotes ? 0 : grouped ? costs.grouped_multiply : costs.promoted_multiply;
+  const double multiply = (promotion_step + (costs.multiply + promotion) * area) * (1 + costs.crowding * busy) *
+                          (shape.format == Type::kInt8 ? costs.integer_share : 1);
+  const double rows_in = (schedule.tokens + schedule.channels) / 128.0;
+  const double rows_out = (schedule.tokens + 1.0 * schedule.channels / schedule.pair) / 128;
+  const double ring = costs.latency * std::max(0.0, 1.0 / schedule.stages - 1 / (depth * turns));
+  const double step = slowest(costs.step_overlap, costs.step + promotion_step, together * multiply,
+                              together * costs.load * rows_in, together * costs.cache * rows_out * busy, ring) *
+                      (schedule.pair > 1 ? costs.pair_share : 1);
+
+  const double results = std::min<double>(schedule.tokens, m) * shape.channels() / (128 * 128);
+  const double reduction = costs.split + costs.split_block * schedule.split +
+                           together * costs.exchange * results * (schedule.split - 1) / schedule.split;
+  const double end = costs.tile_end + together * costs.store * results / schedule.split;
+  const double work = rounds * (depth * step + end) + (schedule.split > 1 ? rounds * reduction : 0) +
+                      (shape.swapped() || schedule.split == 1 ? 0 : (turns - 1) * costs.launch);
+
+  const double bytes = n * k + costs.result_weight * m * n * bytes_of(product.out.type);
+  const double memory = bytes / (costs.memory_share * hardware.memory_bytes_per_us);
+  const double filled = std::clamp(units * schedule.cluster() / hardware.multiprocessors - 1, 0.0, 1.0);
+  return costs.launch * (1 + (shape.swapped() ? costs.second_block * filled : 0)) + (schedule.pair > 1 ? costs.pair_start : 0) +
+         slowest(costs.memory_overlap, work, memory);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -46,7 +46,7 @@ class Row final : public gpu::AlignedKernel {
   }
 
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
-    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware);
+    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware, fitted_costs(variant_.shape.family));
   }
 
   void launch_aligned(const Product& product, const Context& context) const override {

@@ -85,8 +85,7 @@ class Multiplier {
   }
 
  private:
-  // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
-  static constexpr int kPieces = kShape.width > 192 ? 2 : 1;
+  static constexpr int kPieces = kShape.pieces();
   static constexpr int kPieceWidth = kShape.width / kPieces;
   using Partials = Partial<kShape>[kPieceWidth / 2];
 

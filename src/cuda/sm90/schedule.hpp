@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/problems.hpp"
+#include "core/kernel.hpp"
 #include "numeric/tile_order.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -42,6 +42,9 @@ struct Shape {
   // setmaxnreg, which only the tile family needs, works on whole warpgroups.
   constexpr int threads() const { return 32 * (consumer_warps() + (swapped() ? 2 : 4)); }
 
+  // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
+  constexpr int pieces() const { return width > 192 ? 2 : 1; }
+
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
   constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }
   constexpr int staged_scales(Operand operand) const {
@@ -78,6 +81,20 @@ struct Schedule {
 
   constexpr int cluster() const { return pair * split; }
 };
+
+// What a row of the table fixes. The rest of a schedule follows from the product.
+struct Variant {
+  Shape shape;
+  int split;
+  int pair;
+};
+
+Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);
+
+// A unit of work is a tile, or a pair of them.
+inline int64_t count_units(const Product& product, const Schedule& schedule) {
+  return ceil_div(product.m(), schedule.tokens * schedule.pair) * ceil_div(product.n(), schedule.channels);
+}
 
 inline TileOrder tile_order(const Product& product, const Schedule& schedule) {
   const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens * schedule.pair));
