@@ -77,7 +77,7 @@ struct Schedule {
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
   int early;
   int prefetch;
-  int lead;  // the next kernel may start when this many stages are left to load
+  int lead;  // the next kernel may start when this many stages are left to load, or if negative, have been read since
 
   constexpr int cluster() const { return pair * split; }
 };
