@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -63,13 +64,13 @@ def cold(weight: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def milliseconds(calls: dict[str, Call], seconds: float) -> dict[str, float]:
-    """Medians. The contenders take turns, so that a change in the machine's load falls on all alike."""
+    """Medians. The contenders take turns in random order, so that load and cold code fall on all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     end = time.perf_counter() + seconds
     rounds = 0
     while rounds < 4 or time.perf_counter() < end:
         rounds += 1
-        for name, call in calls.items():
+        for name, call in random.sample(list(calls.items()), len(calls)):
             start = time.perf_counter()
             call()
             times[name].append(time.perf_counter() - start)

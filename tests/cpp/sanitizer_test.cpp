@@ -1,6 +1,5 @@
 // A few small launches of each kernel, for tools that slow a GPU a thousandfold:
 //   compute-sanitizer --tool racecheck gemm8_tests --gtest_filter='Sanitizer.*/cuda'
-#include <regex>
 #include <set>
 
 #include "support/elementwise_case.hpp"
@@ -9,13 +8,20 @@
 namespace gemm8::test {
 namespace {
 
+// Rows that differ only in how many ways they split K are one compiled kernel.
+std::string compiled_kernel(std::string row) {
+  const size_t split = row.find("split");
+  if (split == std::string::npos) return row;
+  const size_t ways = split + 5;
+  const size_t digits = std::min(row.find_first_not_of("0123456789", ways), row.size()) - ways;
+  return row.substr(ways, digits) == "1" ? row : row.erase(ways, digits);
+}
+
 GEMM8_ON_EACH_DEVICE(Sanitizer);
 
-// A row runs on the first problem that it accepts. Rows that differ only in how many ways they split K are one
-// compiled kernel, so one of them stands for all. The default runs on every problem, for what precedes a kernel.
+// Each runs on the first problem that it accepts. The default runs on more, for what is launched ahead of a kernel.
 TEST_P(Sanitizer, Products) {
   const ExactAllocations exact;
-  const std::regex ways("split([2-9]|[1-9][0-9])");
   std::set<std::string> seen;
   for (const int64_t m : {5, 13, 29, 61, 130}) {
     for (const gemm8_type type : kCodeTypes) {
@@ -27,7 +33,7 @@ TEST_P(Sanitizer, Products) {
       for (const ProductCase& problem : problems) {
         ProductRun run(*this, problem);
         for (const std::string& kernel : run.kernels()) {
-          if (seen.insert(std::regex_replace(kernel, ways, "split")).second) run.check(kernel);
+          if (seen.insert(compiled_kernel(kernel)).second) run.check(kernel);
         }
         if (is_selected("default") && (m == 5 || m == 130)) run.check({});
       }
