@@ -97,9 +97,8 @@ def test_opcheck(device):
     graph = torch.export.export(block, (ids,)).module()
     with Recorder() as recorder:
         graph(ids)
-    assert {operator.name() for operator in recorder.calls} == {
-        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("gemm8::")
-    }
+    recorded = {operator.name().removeprefix("gemm8::") for operator in recorder.calls}
+    assert recorded == gemm8._native.SCHEMAS.keys() - {"candidates"}
     for operator, arguments in recorder.calls.items():
         torch.library.opcheck(operator, arguments)
 
