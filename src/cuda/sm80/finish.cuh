@@ -23,7 +23,12 @@ class Finisher {
     }
   }
 
+  __device__ __forceinline__ bool writes_halves(const Product& product) const {
+    return vector_ && product.out.type != Type::kFloat32;
+  }
+
   // `sums` are int32 if `exact`, else fp32. With group or block scales they are scaled already, and `scale_a` is one.
+  template <bool kWritesHalves = false>
   __device__ __forceinline__ void store(const Product& product, int64_t token, uint4 sums, bool exact,
                                         float scale_a) const {
     const uint32_t bits[kQuad] = {sums.x, sums.y, sums.z, sums.w};
@@ -35,11 +40,13 @@ class Finisher {
     }
     const Matrix& out = product.out;
     const int64_t offset = token * out.row_stride + offset_;
-    if (out.type == Type::kFloat32) {
+    const uint2 halves = out.type == Type::kFloat16 ? packed<Type::kFloat16>(values) : packed<Type::kBFloat16>(values);
+    if (kWritesHalves) {
+      *reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + offset) = halves;
+    } else if (out.type == Type::kFloat32) {
       write(static_cast<float*>(out.data) + offset, out.col_stride, float4{values[0], values[1], values[2], values[3]});
     } else {
-      write(static_cast<uint16_t*>(out.data) + offset, out.col_stride,
-            out.type == Type::kFloat16 ? packed<Type::kFloat16>(values) : packed<Type::kBFloat16>(values));
+      write(static_cast<uint16_t*>(out.data) + offset, out.col_stride, halves);
     }
   }
 

@@ -63,7 +63,8 @@ __device__ __forceinline__ uint32_t load_shifted(uint32_t word, uint32_t shift) 
 
 // sums += 16 channels x 8 tokens, over 32 of K.
 __device__ __forceinline__ void multiply(int32_t (&sums)[4], uint4 w, uint2 a) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
       : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(a.x), "r"(a.y));
 }

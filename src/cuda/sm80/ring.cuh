@@ -66,7 +66,7 @@ class Loader {
     uint32_t target;
     int rows;
 
-    // Each call goes on from the last: `part` only decides how many copies fall to it.
+    // Parts go in order.
     __device__ __forceinline__ void issue(const Matrix& matrix, int part, int parts) {
 #pragma unroll
       for (int row = 0; row < kRows; row += kPass) {

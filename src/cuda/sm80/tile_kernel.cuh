@@ -28,6 +28,7 @@ class Accumulator {
     token_ = left + 2 * (lane % 4);
     w_row_ = ring + (top + lane % 16) * S::kDepth + 16 * (lane / 16 ^ lane % 8);
     a_row_ = ring + S::kWeightBytes + (left + lane % 8) * S::kDepth + 16 * (lane / 8 ^ lane % 8);
+    a_pair_ = ring + S::kWeightBytes + (left + lane % 8 + lane / 16 * 8) * S::kDepth + 16 * (lane / 8 % 2 ^ lane % 8);
     if constexpr (S::kUnaligned) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {  // rows 16 apart are equally misaligned
@@ -39,21 +40,16 @@ class Accumulator {
     }
   }
 
-  // `scales` is null unless they come by cell. Exact sums call `between(part, parts)` at even intervals.
-  template <class Between>
-  __device__ __forceinline__ void add_cell(int stage, int cell, const float* scales, const Between& between) {
+  // `scales` is null unless they come by cell.
+  __device__ __forceinline__ void add_cell(int stage, int cell, const float* scales) {
     const uint32_t offset = stage * S::kStageBytes + cell * kCell;
     if constexpr (S::kExact) {
-      // A large tile's halves stay a loop, or their loads would all be hoisted, and spill.
-#pragma unroll(S::kDecodes ? 2 : 1)
+#pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint4 a[kAcross];
         load_tokens(a, offset, half);
 #pragma unroll
-        for (int i = 0; i < kDown; ++i) {
-          multiply_half(totals_[i], a, offset, i, half);
-          between(i, 2 * kDown);
-        }
+        for (int i = 0; i < kDown; ++i) multiply_half(totals_[i], a, offset, i, half);
       }
     } else {
       uint4 a[2][kAcross];
@@ -72,6 +68,31 @@ class Accumulator {
                 scaled_sum(value_of(partials[j][e]), scales[S::kChannels + token], scales[channel], totals_[i][j][e]);
           });
         }
+      }
+    }
+  }
+
+  // The operands of 32 of K, for a loop that loads one slice while it multiplies another.
+  struct Slice {
+    uint4 w[S::kWarpChannels / 16];
+    uint4 a[S::kWarpTokens / 16];  // two fragments each
+  };
+
+  __device__ __forceinline__ void load(Slice& slice, int stage, int col) const {
+    const uint32_t offset = stage * S::kStageBytes;
+#pragma unroll
+    for (int j = 0; j < kAcross / 2; ++j) slice.a[j] = load_matrices((a_pair_ ^ col) + offset + 16 * j * S::kDepth);
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) slice.w[i] = load_weights(offset, i, col);
+  }
+
+  __device__ __forceinline__ void add(const Slice& slice) {
+#pragma unroll
+    for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < kAcross / 2; ++j) {
+        multiply(totals_[i][2 * j], slice.w[i], {slice.a[j].x, slice.a[j].y});
+        multiply(totals_[i][2 * j + 1], slice.w[i], {slice.a[j].z, slice.a[j].w});
       }
     }
   }
@@ -130,6 +151,7 @@ class Accumulator {
   int token_;
   uint32_t w_row_;
   uint32_t a_row_;
+  uint32_t a_pair_;
   uint32_t w_words_[2];  // in place of w_row_, if rows are unaligned
   uint32_t w_shifts_[2];
 };
@@ -153,10 +175,10 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   const std::conditional_t<S::kUnaligned, UnalignedLoader<S>, Loader<S, S::kChannels>> weights(product.w, first_channel,
                                                                                                ring);
   const Loader<S, S::kTokens> tokens(product.a, first_token, ring + S::kWeightBytes);
-  const auto fill = [&](int step, int stage, bool with_weights, bool with_tokens) {
+  const auto fill = [&](int step, int stage, bool with_weights) {
     if (step >= end) return;
     if (with_weights) weights.load(product.w, step, stage);
-    if (with_tokens) tokens.load(product.a, step, stage);
+    tokens.load(product.a, step, stage);
     if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
   };
 
@@ -177,7 +199,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   gpu::wait_for_earlier_kernels();
 #pragma unroll 1
   for (int stage = 0; stage < S::kStages - 1; ++stage) {
-    fill(begin + stage, stage, !early, true);
+    fill(begin + stage, stage, !early);
     commit_copies();
   }
 
@@ -193,36 +215,56 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   }
 
   Accumulator<S> accumulator(ring, product.w, first_channel);
+  const auto for_each_step = [&](const auto& work) {
 #pragma unroll 1
-  for (int step = begin, stage = 0, last = S::kStages - 1; step < end; ++step) {
+    for (int step = begin, stage = 0, last = S::kStages - 1; step < end; ++step) {
+      const int following = stage + 1 < S::kStages ? stage + 1 : 0;
+      work(step, last, stage, following);
+      last = stage;
+      stage = following;
+    }
+  };
+  const auto await_stage = [] {
     wait_for_copies<S::kStages - 2>();
     __syncthreads();
-    const int next = step + S::kStages - 1;
-    const auto add_cell = [&](int cell, const auto& between) {
-      accumulator.add_cell(stage, cell, grouped ? shared.scales[stage][cell] : nullptr, between);
-    };
-    if constexpr (S::kDecodes || !S::kExact) {
-      fill(next, last, true, true);
+  };
+  if constexpr (S::kDecodes || !S::kExact) {
+    for_each_step([&](int step, int last, int stage, int /*following*/) {
+      await_stage();
+      fill(step + S::kStages - 1, last, true);
+      commit_copies();
 #pragma unroll
       for (int cell = 0; cell < S::kCells; ++cell) {
         // A cell beyond K holds zeros, but has no scales.
-        if (cell == 0 || !grouped || step * S::kDepth + cell * kCell < depth) add_cell(cell, [](int, int) {});
+        if (cell > 0 && grouped && step * S::kDepth + cell * kCell >= depth) break;
+        accumulator.add_cell(stage, cell, grouped ? shared.scales[stage][cell] : nullptr);
       }
-    } else {
-      // The copies are spread among the multiplications: in one burst they would hold up every ldmatrix.
-      static_assert(S::kCells == 1);
+    });
+  } else {
+    // The tensor cores bound this tile. So copies are spread among the multiplications, and a slice is loaded ahead,
+    // across the barrier too. The very last load is never used.
+    static_assert(S::kDepth == 4 * 32);
+    typename Accumulator<S>::Slice slices[2];
+    await_stage();
+    accumulator.load(slices[0], 0, 0);
+    for_each_step([&](int step, int last, int stage, int following) {
+      const int next = step + S::kStages - 1;
       const bool spreads = next < end && tokens.is_whole(product.a, next);
-      fill(next, last, !spreads, !spreads);
+      if (!spreads) fill(next, last, true);
       auto weight_copies = weights.copies(next, last, spreads);
       auto token_copies = tokens.copies(next, last, spreads);
-      add_cell(0, [&](int part, int parts) {
-        weight_copies.issue(product.w, part, parts);
-        token_copies.issue(product.a, part, parts);
-      });
-    }
-    commit_copies();
-    last = stage;
-    stage = stage + 1 < S::kStages ? stage + 1 : 0;
+#pragma unroll
+      for (int part = 0; part < 3; ++part) {
+        accumulator.load(slices[(part + 1) % 2], stage, 32 * (part + 1));
+        weight_copies.issue(product.w, part, 3);
+        token_copies.issue(product.a, part, 3);
+        accumulator.add(slices[part % 2]);
+      }
+      commit_copies();
+      await_stage();
+      accumulator.load(slices[0], following, 0);
+      accumulator.add(slices[1]);
+    });
   }
 
   if (!S::kDecodes) finisher.load(product, first_channel + quad);
@@ -232,6 +274,15 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   __syncthreads();
   if (first_channel + quad >= product.n()) return;
   const int rows = min(S::kTokens, static_cast<int>(product.m()) - first_token);
+  if (!S::kDecodes && rows == S::kTokens && finisher.writes_halves(product)) {  // with no branch, rows overlap
+#pragma unroll 8
+    for (int first = 0; first < S::kTokens; first += S::kThreads / kQuads) {
+      const int row = first + threadIdx.x / kQuads;
+      finisher.store<true>(product, first_token + row, *reinterpret_cast<const uint4*>(&shared.sums[row][quad]),
+                           S::kExact, grouped ? 1 : token_scales[row]);
+    }
+    return;
+  }
 #pragma unroll 1
   for (int row = threadIdx.x / kQuads; row < rows; row += S::kThreads / kQuads) {
     const uint4 sums = *reinterpret_cast<const uint4*>(&shared.sums[row][quad]);
