@@ -48,7 +48,8 @@ std::vector<Case> read_cases(const std::vector<std::string>& paths) {
       if (!variants.contains(kernel)) continue;
       if (cases.empty() || cases.back().problem != problem) cases.push_back({problem, problem.product(), card, {}});
       const sm90::Variant& variant = variants.at(kernel);
-      cases.back().timings.push_back({kernel, variant.shape, schedule_for(variant, cases.back().product, card), 0, std::log(time)});
+      cases.back().timings.push_back(
+          {kernel, variant.shape, schedule_for(variant, cases.back().product, card), 0, std::log(time)});
     }
   }
   for (Case& entry : cases) {
@@ -111,7 +112,8 @@ Constants fit(std::vector<Case>& cases, Constants constants, int trials) {
     const size_t family = trial % 2;
     const double reach = std::array{0.01, 0.04, 0.15, 0.5}[random() % 4];
     Constants changed = constants;
-    for (auto count = 1 + random() % 3; count > 0; --count) changed[family][random() % kCount] *= std::exp(reach * normal(random));
+    for (auto count = 1 + random() % 3; count > 0; --count)
+      changed[family][random() % kCount] *= std::exp(reach * normal(random));
     estimate(cases, changed, family);
     if (const double value = badness(cases); value < best) {
       best = value;
@@ -125,7 +127,8 @@ Constants fit(std::vector<Case>& cases, Constants constants, int trials) {
 void report(const std::vector<Case>& cases) {
   std::map<std::string, std::vector<double>> losses;
   for (const Case& entry : cases) {
-    const Timing chosen = std::ranges::min(entry.timings, {}, [](const Timing& timing) { return timing.log_estimate[0]; });
+    const Timing chosen =
+        std::ranges::min(entry.timings, {}, [](const Timing& timing) { return timing.log_estimate[0]; });
     const int64_t m = entry.problem.m;
     losses[entry.card.name + (m <= 64 ? ", decode" : m < 1024 ? ", batch" : ", prefill")].push_back(chosen.log_loss);
     if (chosen.log_loss < 0.07) continue;
@@ -148,7 +151,8 @@ int main(int argc, char** argv) try {
   }
   std::vector<Case> cases = read_cases({argv + 2, argv + argc});
   const auto present = [](sm90::Family family) { return std::bit_cast<Constants::value_type>(fitted_costs(family)); };
-  const Constants constants = fit(cases, {present(sm90::Family::kDecode), present(sm90::Family::kTile)}, std::stoi(argv[1]));
+  const Constants constants =
+      fit(cases, {present(sm90::Family::kDecode), present(sm90::Family::kTile)}, std::stoi(argv[1]));
   std::cerr << std::setprecision(4);
   report(cases);
   for (const size_t family : {0, 1}) {

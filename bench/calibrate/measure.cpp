@@ -1,4 +1,5 @@
-// Times the Hopper kernels on many shapes, and prints what fit.cpp reads: a line for the card, then one for each timing.
+// Times the Hopper kernels on many shapes, and prints what fit.cpp reads: a line for the card, then one for each
+// timing.
 #include <algorithm>
 #include <iostream>
 #include <random>
@@ -15,10 +16,10 @@ constexpr int64_t kColdBytes = 200 << 20;
 constexpr int64_t kPoolBytes = int64_t{4} << 30;
 
 // Sides of real layers: Llama, Qwen, Gemma, Mistral and DeepSeek, whole and sharded.
-constexpr std::array kChannels{512,  768,  1024, 1280,  1536,  2048,  2112,  2560,  3072,  3584,  4096,  4608,
+constexpr std::array kChannels{512,  768,  1024, 1280, 1536,  2048,  2112,  2560,  3072,  3584,  4096,  4608,
                                5120, 6144, 7168, 8192, 10240, 12288, 14336, 18944, 24576, 28672, 37888, 51200};
 constexpr std::array kDepths{128, 512, 1024, 1536, 2048, 2560, 3584, 4096, 4096, 5120, 7168, 8192, 8192, 14336, 18944};
-constexpr std::array kTokens{1,  4,   16,  16,  24,  32,  48,  64,  64,  96,   128,  128,  160,  192,
+constexpr std::array kTokens{1,   4,   16,  16,  24,  32,  48,  64,   64,   96,   128,  128,  160,  192,
                              256, 256, 320, 384, 512, 512, 700, 1024, 1024, 1500, 2048, 3000, 4096, 8192};
 
 // Device memory that holds normally distributed values: what the bits are decides the power drawn, and so the clock.
@@ -55,7 +56,8 @@ class Bench {
 
     std::vector<Candidate> rows = rank(product, cuda_backend().kernels(), hardware);
     const double limit = rows.front().estimate * (problem.m <= 512 ? 1.6 : 1.25);
-    std::erase_if(rows, [&](const Candidate& row) { return row.estimate > limit || !row.kernel->name().starts_with("sm90."); });
+    std::erase_if(
+        rows, [&](const Candidate& row) { return row.estimate > limit || !row.kernel->name().starts_with("sm90."); });
     rows.resize(std::min<size_t>(rows.size(), 36));
     std::ranges::shuffle(rows, std::mt19937(problem.m));
 
@@ -90,8 +92,9 @@ class Bench {
 
 int main(int argc, char** argv) try {
   if (argc != 3) {
-    std::cerr << "usage: " << argv[0] << " PROBLEMS SEED > timings\n"
-              << "With 0 problems, they are read from standard input: a line of `fp8|fp8-fast|fp8-block|int8 M N K` each.\n";
+    std::cerr
+        << "usage: " << argv[0] << " PROBLEMS SEED > timings\n"
+        << "With 0 problems, they are read from standard input: a line of `fp8|fp8-fast|fp8-block|int8 M N K` each.\n";
     return 2;
   }
   const int count = std::stoi(argv[1]);
@@ -102,7 +105,8 @@ int main(int argc, char** argv) try {
   for (calibrate::Problem problem; count == 0 && std::cin >> problem;) bench.measure(problem);
   for (int done = 0; done < count;) {
     const calibrate::Problem problem{pick(calibrate::kKinds), pick(kTokens), pick(kChannels), pick(kDepths)};
-    if (problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20) continue;  // too slow
+    if (problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20)
+      continue;  // too slow
     bench.measure(problem);
     ++done;
   }

@@ -27,7 +27,8 @@ struct Problem {
             .w = {nullptr, type, n, k, k, 1},
             .out = {nullptr, Type::kBFloat16, m, n, n, 1},
             .scale_a = {nullptr, blocks ? Granularity::kGroup : Granularity::kRow, 1, blocks ? m : 0},
-            .scale_w = {nullptr, blocks ? Granularity::kBlock : Granularity::kRow, blocks ? (k + 127) / 128 : 1, blocks ? 1 : 0},
+            .scale_w = {nullptr, blocks ? Granularity::kBlock : Granularity::kRow, blocks ? (k + 127) / 128 : 1,
+                        blocks ? 1 : 0},
             .bias = {nullptr, blocks ? Type::kAbsent : Type::kBFloat16, 1},
             .fast_accum = kind == "fp8-fast",
             .constant_weight = true};
@@ -43,16 +44,16 @@ inline std::istream& operator>>(std::istream& in, Problem& problem) {
 }
 
 inline void write_card(std::ostream& out, const gemm8::impl::Hardware& card) {
-  out << card.multiprocessors << ' ' << card.shared_bytes_per_block << ' ' << card.shared_bytes_per_multiprocessor << ' '
-      << card.cache_bytes << ' ' << card.memory_bytes_per_us;
+  out << card.multiprocessors << ' ' << card.shared_bytes_per_block << ' ' << card.shared_bytes_per_multiprocessor
+      << ' ' << card.cache_bytes << ' ' << card.memory_bytes_per_us;
   for (const int clusters : card.clusters) out << ' ' << clusters;
   out << ' ' << card.name << '\n';
 }
 
 inline gemm8::impl::Hardware read_card(std::istream& in) {
   gemm8::impl::Hardware card;
-  in >> card.multiprocessors >> card.shared_bytes_per_block >> card.shared_bytes_per_multiprocessor >> card.cache_bytes >>
-      card.memory_bytes_per_us;
+  in >> card.multiprocessors >> card.shared_bytes_per_block >> card.shared_bytes_per_multiprocessor >>
+      card.cache_bytes >> card.memory_bytes_per_us;
   for (int& clusters : card.clusters) in >> clusters;
   std::getline(in >> std::ws, card.name);
   return card;

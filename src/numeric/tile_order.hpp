@@ -16,7 +16,11 @@ class TileOrder {
  public:
   TileOrder() = default;
   TileOrder(int rows, int cols, int band)
-      : count_(rows * cols), cols_(cols), whole_bands_(rows / band), band_(band), band_tiles_(int64_t{band} * cols),
+      : count_(rows * cols),
+        cols_(cols),
+        whole_bands_(rows / band),
+        band_(band),
+        band_tiles_(int64_t{band} * cols),
         last_band_(rows % band == 0 ? band : rows % band) {}
 
   GEMM8_HOST_DEVICE int count() const { return count_; }

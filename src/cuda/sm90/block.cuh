@@ -72,11 +72,19 @@ struct Block {
     return shared_memory;
   }
   __device__ __forceinline__ static Control<kShape>& control() { return *reinterpret_cast<Control<kShape>*>(memory()); }
-  __device__ __forceinline__ uint32_t full(int stage) const { return base + offsetof(Control<kShape>, full) + 8 * stage; }
-  __device__ __forceinline__ uint32_t empty(int stage) const { return base + offsetof(Control<kShape>, empty) + 8 * stage; }
+  __device__ __forceinline__ uint32_t full(int stage) const {
+    return base + offsetof(Control<kShape>, full) + 8 * stage;
+  }
+  __device__ __forceinline__ uint32_t empty(int stage) const {
+    return base + offsetof(Control<kShape>, empty) + 8 * stage;
+  }
   __device__ __forceinline__ uint32_t factors_full() const { return base + offsetof(Control<kShape>, factors_full); }
   __device__ __forceinline__ uint32_t factors_empty() const { return base + offsetof(Control<kShape>, factors_empty); }
   __device__ __forceinline__ uint32_t ring() const { return base + kShape.control_bytes(); }
+
+  __device__ __forceinline__ int stage_bytes() const {
+    return kShape.swapped() ? p.layout.stage_bytes : (kShape.tokens() + kShape.channels()) * kStageDepth;
+  }
 
   // The scales of wgmma's rows, then those of its columns.
   __device__ __forceinline__ uint32_t stage_scales(int stage) const {

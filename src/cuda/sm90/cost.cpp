@@ -5,8 +5,12 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-constexpr Costs kDecodeCosts{1.21, 0.0781, 0.309, 2.65e-06, 2.29e-05, 0.00455, 0.26, 0.829, 0.107, 0.00011, 0.128, 1.15, 0.121, 0.64, 0.366, 1.27, 0.126, 0.0169, 4.28, 3.3e-05, 1.36, 0.000211, 1.94, 1.54};
-constexpr Costs kTileCosts{1.5, 0.0248, 0.281, 0.0533, 6.97e-06, 0.0756, 1.61e-05, 0.942, 0.0487, 0.109, 0.139, 0.692, 0.977, 0.0305, 0.696, 0.728, 0.665, 0.0296, 3.57, 0.102, 1.07, 0.000159, 2.53, 1.85};
+constexpr Costs kDecodeCosts{1.21,  0.0781,  0.309, 2.65e-06, 2.29e-05, 0.00455,  0.26,  0.829,
+                             0.107, 0.00011, 0.128, 1.15,     0.121,    0.64,     0.366, 1.27,
+                             0.126, 0.0169,  4.28,  3.3e-05,  1.36,     0.000211, 1.94,  1.54};
+constexpr Costs kTileCosts{1.5,    0.0248, 0.281, 0.0533, 6.97e-06, 0.0756,   1.61e-05, 0.942,
+                           0.0487, 0.109,  0.139, 0.692,  0.977,    0.0305,   0.696,    0.728,
+                           0.665,  0.0296, 3.57,  0.102,  1.07,     0.000159, 2.53,     1.85};
 
 // The largest of some limits, and a little more where others come close.
 template <class... Limits>
@@ -56,8 +60,8 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
   const double bytes = n * k + costs.result_weight * m * n * bytes_of(product.out.type);
   const double memory = bytes / (costs.memory_share * hardware.memory_bytes_per_us);
   const double filled = std::clamp(units * schedule.cluster() / hardware.multiprocessors - 1, 0.0, 1.0);
-  return costs.launch * (1 + (shape.swapped() ? costs.second_block * filled : 0)) + (schedule.pair > 1 ? costs.pair_start : 0) +
-         slowest(costs.memory_overlap, work, memory);
+  return costs.launch * (1 + (shape.swapped() ? costs.second_block * filled : 0)) +
+         (schedule.pair > 1 ? costs.pair_start : 0) + slowest(costs.memory_overlap, work, memory);
 }
 
 }  // namespace gemm8::impl::sm90

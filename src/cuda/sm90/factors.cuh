@@ -27,7 +27,8 @@ class Factors {
       const int tokens = min(kShape.tokens(), static_cast<int>(product_.m()) - tile.token);
 #pragma unroll 1
       for (int i = thread(); i < channels; i += kThreads) {
-        copy_float(shared_address(&control.channels[i / 2].scale[i % 2]), row_scale(product_.scale_w, tile.channel + i));
+        copy_float(shared_address(&control.channels[i / 2].scale[i % 2]),
+                   row_scale(product_.scale_w, tile.channel + i));
       }
 #pragma unroll 1
       for (int i = thread(); i < tokens; i += kThreads) {

@@ -52,7 +52,7 @@ __device__ __forceinline__ void run_decode(const Parameters& p) {
   gpu::wait_for_earlier_kernels();
   factors.request(tile);
   Totals<kShape> totals;
-  multiplier.multiply(totals, nullptr);
+  multiplier.stream(totals);
   factors.deliver();
   reducer.store(totals);
 }
@@ -76,8 +76,12 @@ __device__ __forceinline__ void run_tile(const Parameters& p) {
       const Tile tile = block.tile(unit);
       more = block.next_unit(unit);
       Totals<kShape> totals;
-      multiplier.multiply(totals, writer);
-      if constexpr (kShape.sums != Sums::kDirect) writer.before_end();
+      if constexpr (kShape.sums == Sums::kDirect) {
+        multiplier.accumulate(totals, writer);
+      } else {
+        multiplier.alternate(totals);
+        writer.before_end();
+      }
       if (p.schedule.split > 1) {
         Reducer<kShape>(block, tile).store(totals);
         break;
@@ -105,7 +109,9 @@ template <Type kFormat, Sums kSums>
 struct Instances {
   template <Family kFamily, int kWarpgroups, int... kWidths>
   static void add(std::vector<Instance>& list) {
-    (list.push_back({{kFamily, kFormat, kSums, kWarpgroups, kWidths}, product<kFamily, kFormat, kSums, kWarpgroups, kWidths>}), ...);
+    (list.push_back(
+         {{kFamily, kFormat, kSums, kWarpgroups, kWidths}, product<kFamily, kFormat, kSums, kWarpgroups, kWidths>}),
+     ...);
   }
 
   // A decode shape for each number of tokens.

@@ -5,6 +5,8 @@ namespace gemm8::impl::sm90 {
 
 void add_fp8_fast(std::vector<Instance>& list) {
   using Fast = Instances<Type::kFp8, Sums::kDirect>;
+  Fast::decode<64, 128>(list);
+  Fast::decode<128, 128>(list);
   Fast::tile<64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
 }
 

@@ -5,8 +5,8 @@ namespace gemm8::impl::sm90 {
 
 void add_int8(std::vector<Instance>& list) {
   using Int8 = Instances<Type::kInt8, Sums::kDirect>;
-  Int8::decode<64, 16, 32, 64>(list);
-  Int8::decode<128, 16, 32, 64>(list);
+  Int8::decode<64, 16, 32, 64, 128>(list);
+  Int8::decode<128, 16, 32, 64, 128>(list);
   Int8::tile<64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
 }
 

@@ -14,8 +14,9 @@ std::string name_of(const Variant& variant) {
   const Shape& shape = variant.shape;
   const bool integer = shape.format == Type::kInt8;
   const char* sums = shape.sums == Sums::kGrouped ? "-block" : shape.sums == Sums::kDirect && !integer ? "-fast" : "";
-  return concat("sm90.", shape.swapped() ? "decode." : "tile.", integer ? "int8" : "fp8", sums, ".", shape.height(), "x",
-                shape.width, variant.split > 1 ? concat(".split", variant.split) : "", variant.pair > 1 ? ".pair" : "");
+  return concat("sm90.", shape.swapped() ? "decode." : "tile.", integer ? "int8" : "fp8", sums, ".", shape.height(),
+                "x", shape.width, variant.split > 1 ? concat(".split", variant.split) : "",
+                variant.pair > 1 ? ".pair" : "");
 }
 
 class Row final : public gpu::AlignedKernel {
@@ -41,12 +42,14 @@ class Row final : public gpu::AlignedKernel {
     if (hardware.clusters[variant_.split * variant_.pair] == 0) {
       return "its cluster does not fit this device";
     }
-    if (ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels()) > (1 << 27)) return "too many tiles";
+    if (ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels()) > (1 << 27))
+      return "too many tiles";
     return nullptr;
   }
 
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
-    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware, fitted_costs(variant_.shape.family));
+    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware,
+                        fitted_costs(variant_.shape.family));
   }
 
   void launch_aligned(const Product& product, const Context& context) const override {
@@ -85,7 +88,8 @@ std::map<std::string, Variant> variants() {
 
 void add_kernels(KernelTable& table) {
   for (const Instance& instance : all_instances()) {
-    for (const Variant& variant : variants_of(instance.shape)) table.push_back(std::make_unique<Row>(instance, variant));
+    for (const Variant& variant : variants_of(instance.shape))
+      table.push_back(std::make_unique<Row>(instance, variant));
   }
 }
 

@@ -18,7 +18,8 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 // Boxes of 128-byte rows are swizzled. Loads past an edge give zeros, and stores there are dropped.
-void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols, CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols,
+              CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   static const auto encode = find_encoder();
   const int bytes = bytes_of(matrix.type);
   const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.cols), static_cast<cuuint64_t>(matrix.rows)};
@@ -28,8 +29,8 @@ void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols
   const auto attempt = [&] {
     return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data,
                   sizes.data(), &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                  fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, fetch,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();
   if (result == CUDA_ERROR_INVALID_CONTEXT) {  // this thread's first CUDA work: the runtime binds its context lazily
@@ -53,8 +54,8 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   parameters.depth_shares = {static_cast<int>(ceil_div(product.k(), kStageDepth)), schedule.split};
   parameters.token_shares = {schedule.tokens, schedule.split};
   // TMA clips a store at the matrix's edge only to 16 bytes.
-  parameters.stores_by_tma = !shape.swapped() && schedule.split == 1 && bytes_of(out.type) == 2 &&
-                             out.has_aligned_rows() && out.cols % 8 == 0;
+  parameters.stores_by_tma =
+      !shape.swapped() && schedule.split == 1 && bytes_of(out.type) == 2 && out.has_aligned_rows() && out.cols % 8 == 0;
   parameters.stores_quads = out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0;
   // A weight that is read once should not push the activation and the results out of L2.
   parameters.weight_policy = product.m() <= schedule.tokens * schedule.pair ? kEvictFirst : kEvictNormal;

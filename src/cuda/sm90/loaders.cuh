@@ -31,7 +31,9 @@ class Loader {
     }
   }
 
-  __device__ __forceinline__ void load(int stages) { kIsWeight && block_.paired() ? load<true>(stages) : load<false>(stages); }
+  __device__ __forceinline__ void load(int stages) {
+    kIsWeight&& block_.paired() ? load<true>(stages) : load<false>(stages);
+  }
 
   // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
   __device__ __forceinline__ void prefetch(int stages) const {
@@ -61,7 +63,7 @@ class Loader {
     const int bytes = rows_ * kStageDepth;  // whoever loads them, and those past an edge too
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, col_ += kStageDepth, cursor_.advance(p_.schedule.stages)) {
-      const uint32_t to = ring + cursor_.stage * p_.layout.stage_bytes;
+      const uint32_t to = ring + cursor_.stage * block_.stage_bytes();
       const uint32_t full = block_.full(cursor_.stage);
       wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
       if (elect_one()) {

@@ -1,4 +1,4 @@
-// The consumers' main loop: multiplies a tile's stages as they land.
+// The consumers' main loops: multiply a tile's stages as they land.
 #pragma once
 
 #include "cuda/sm90/block.cuh"
@@ -25,58 +25,83 @@ __device__ __forceinline__ float result_of(Total<kShape> total, float token_scal
 template <Shape kShape>
 class Multiplier {
  public:
-  __device__ __forceinline__ explicit Multiplier(const Block<kShape>& block) : block_(block), p_(block.p) {
+  __device__ __forceinline__ explicit Multiplier(const Block<kShape>& block) : block_(block) {
     const uint32_t weight = block.ring() % (1U << 18) / 16;  // the higher bits are the block's rank in its cluster
-    const uint32_t activation = weight + p_.layout.activation / 16;
+    const uint32_t activation = weight + block.p.layout.activation / 16;
     rows_ = (kShape.swapped() ? weight : activation) + block.warp / 4 * (64 * kStageDepth / 16);
     cols_ = kShape.swapped() ? activation : weight;
-    // Lane i signals block i of the pair.
     empty_ = in_block(block.empty(0), block.paired() ? lane() % 2 : block.split_rank);
     if (kTakesTurns && block.warp >= 4) pass_turn();
   }
 
-  // With direct sums, a tile kernel's warps are idle while the tensor cores work. They lend that time to `idle`.
-  template <class Idle>
-  __device__ __forceinline__ void multiply(Totals<kShape>& totals, Idle&& idle) {
+  // The decode family's loop. Memory is its limit, so a stage is given back at once.
+  __device__ __forceinline__ void stream(Totals<kShape>& totals) {
     const int depth = block_.depth.count;
-    if constexpr (kShape.sums != Sums::kDirect) {
-#pragma unroll
-      for (float& total : totals) total = 0;
-      int step = 0;
-      if constexpr (kShape.width <= 32) {
+    clear(totals);
+    int step = 0;
+    if constexpr (kShape.sums != Sums::kDirect && kShape.width <= 32) {
 #pragma unroll 1
-        for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
-      }
+      for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
+    }
 #pragma unroll 1
-      for (; step < depth; ++step) promote_stage(totals);
-    } else if constexpr (kShape.swapped()) {
-      // Memory is the limit, so a stage is given back at once, and does not wait for the next to land.
-#pragma unroll 1
-      for (int step = 0; step < depth; ++step) {
-        const int stage = next_stage();
-        start(totals, stage, 0, step > 0);
+    for (; step < depth; ++step) {
+      const int stage = next_stage();
+      if constexpr (kShape.sums == Sums::kDirect) {
+        start(totals, stage, 0, true);
         wait_for_wgmma<0>();
         release(stage);
+      } else {
+        Partials partials;
+        start(partials, stage, 0, false);
+        promote<0>(totals, partials, read_scales(stage), stage, 0);
       }
-      claim(totals);
-    } else {
-      // Outside the loop, the compiler can see that the first step overwrites the totals, which frees their registers.
-      int previous = next_stage();
-      start(totals, previous, 0, false);
-      idle.after_start();
+    }
+    claim(totals);
+  }
+
+  // The tile family's loop for direct sums. Its warps are idle while the tensor cores work, and lend that time to
+  // `idle`.
+  template <class Idle>
+  __device__ __forceinline__ void accumulate(Totals<kShape>& totals, Idle& idle) {
+    // Outside the loop, the compiler can see that the first step overwrites the totals, which frees their registers.
+    int previous = next_stage();
+    start(totals, previous, 0, false);
+    idle.after_start();
 #pragma unroll 1
-      for (int step = 1; step < depth; ++step) {
-        const int stage = next_stage();
-        start(totals, stage, 0, true);
-        wait_for_wgmma<1>();
-        release(previous);
-        previous = stage;
-        idle.beside(step);
-      }
-      idle.before_end();
-      wait_for_wgmma<0>();
+    for (int step = 1; step < block_.depth.count; ++step) {
+      const int stage = next_stage();
+      start(totals, stage, 0, true);
+      wait_for_wgmma<1>();
       release(previous);
-      claim(totals);
+      previous = stage;
+      idle.beside(step);
+    }
+    idle.before_end();
+    wait_for_wgmma<0>();
+    release(previous);
+    claim(totals);
+  }
+
+  // The tile family's loop for promoted sums. The two warpgroups take turns, and one must promote and start again while
+  // the other multiplies. So nothing but the promotion lies between a wait and the next start: the loop's own branch
+  // and the wait for the next stage come while wgmma runs. In the plain order, the loop is 10-15% slower.
+  __device__ __forceinline__ void alternate(Totals<kShape>& totals) {
+    clear(totals);
+    Partials partials;
+    int stage = next_stage();
+    start(partials, stage, 0, false);
+#pragma unroll 1
+    for (int left = block_.depth.count - 1;; --left) {
+      const StageScales scales = read_scales(stage);
+      if constexpr (kPieces == 2) {
+        promote<0>(totals, partials, scales, stage, 0);
+        start(partials, stage, kPieceWidth, false);
+      }
+      if (left == 0) return promote<0>(totals, partials, scales, stage, kPieces - 1);
+      const int next = next_stage();
+      promote<0>(totals, partials, scales, stage, kPieces - 1);
+      stage = next;
+      start(partials, stage, 0, false);
     }
   }
 
@@ -85,6 +110,7 @@ class Multiplier {
   }
 
  private:
+  static constexpr bool kTakesTurns = !kShape.swapped() && kShape.sums != Sums::kDirect;
   static constexpr int kPieces = kShape.pieces();
   static constexpr int kPieceWidth = kShape.width / kPieces;
   using Partials = Partial<kShape>[kPieceWidth / 2];
@@ -103,26 +129,29 @@ class Multiplier {
     }
   };
 
-  // The two warpgroups take turns, so that one promotes while the other multiplies.
-  static constexpr bool kTakesTurns = !kShape.swapped() && kShape.sums != Sums::kDirect;
+  __device__ __forceinline__ static void clear(Totals<kShape>& totals) {
+#pragma unroll
+    for (Total<kShape>& total : totals) total = 0;
+  }
+
   __device__ __forceinline__ void take_turn() const { sync_named(2 + block_.warp / 4, 256); }
   __device__ __forceinline__ void pass_turn() const { arrive_named(3 - block_.warp / 4, 256); }
 
   __device__ __forceinline__ int next_stage() {
     const int stage = cursor_.stage;
     wait_for_phase(block_.full(stage), cursor_.parity);
-    cursor_.advance(p_.schedule.stages);
+    cursor_.advance(block_.p.schedule.stages);
     return stage;
   }
 
   __device__ __forceinline__ void release(int stage) const {
     if constexpr (kShape.sums == Sums::kGrouped) __syncwarp();  // every lane has read its scales
-    if (lane() < (block_.paired() ? 2 : 1)) arrive_in_cluster(empty_ + 8 * stage);
+    if (releases_) arrive_in_cluster(empty_ + 8 * stage);
   }
 
   template <class Sums>
   __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add) const {
-    const uint32_t offset = stage * (p_.layout.stage_bytes >> 4);
+    const uint32_t offset = stage * (block_.stage_bytes() >> 4);
     if (kTakesTurns) take_turn();
     start_wgmma(sums, rows_ + offset, cols_ + offset + first_col * (kStageDepth / 16), add);
     if (kTakesTurns) pass_turn();
@@ -143,10 +172,13 @@ class Multiplier {
     return scales;
   }
 
-  // Adds finished partial sums to the totals. The stage is released as early as its scales allow.
-  __device__ __forceinline__ void promote(Totals<kShape>& totals, Partials& partials, const StageScales& scales, int stage,
-                                          int piece) const {
+  // Waits for the partial sums, with `kPending` later ones still running, and adds them to the totals. The stage is
+  // released as early as its scales allow.
+  template <int kPending>
+  __device__ __forceinline__ void promote(Totals<kShape>& totals, Partials& partials, const StageScales& scales,
+                                          int stage, int piece) const {
     constexpr bool kReadsStage = kShape.sums == Sums::kGrouped && kShape.swapped();
+    wait_for_wgmma<kPending>();
     if (!kReadsStage && piece == kPieces - 1) release(stage);
     claim(partials);
 #pragma unroll
@@ -165,44 +197,30 @@ class Multiplier {
         }
       }
     }
+    claim(totals);  // or the additions might be put off past the next start, which overwrites the partial sums
     if (kReadsStage) release(stage);
   }
 
-  __device__ __forceinline__ void promote_stage(Totals<kShape>& totals) {
-    const int stage = next_stage();
-    StageScales scales;
-#pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      Partials partials;
-      start(partials, stage, piece * kPieceWidth, false);
-      if (piece == 0) scales = read_scales(stage);
-      wait_for_wgmma<0>();
-      promote(totals, partials, scales, stage, piece);
-      claim(totals);
-    }
-  }
-
-  // A narrow wgmma is mostly latency, which two at once halve.
+  // A narrow wgmma is mostly latency, which two at once share.
   __device__ __forceinline__ void promote_two_stages(Totals<kShape>& totals) {
-    Partials first, second;
+    Partials first;
+    Partials second;
     const int first_stage = next_stage();
     const int second_stage = next_stage();
     start(first, first_stage, 0, false);
     start(second, second_stage, 0, false);
     const StageScales first_scales = read_scales(first_stage);
     const StageScales second_scales = read_scales(second_stage);
-    wait_for_wgmma<1>();
-    promote(totals, first, first_scales, first_stage, 0);
-    wait_for_wgmma<0>();
-    promote(totals, second, second_scales, second_stage, 0);
+    promote<1>(totals, first, first_scales, first_stage, 0);
+    promote<0>(totals, second, second_scales, second_stage, 0);
   }
 
   const Block<kShape>& block_;
-  const Parameters& p_;
   Cursor cursor_;
   uint32_t rows_;  // where this warpgroup's operands lie in stage 0, as wgmma's descriptors count
   uint32_t cols_;
-  uint32_t empty_;
+  uint32_t empty_;  // lane i signals block i of a pair
+  bool releases_ = lane() < (block_.paired() ? 2 : 1);
 };
 
 }  // namespace gemm8::impl::sm90

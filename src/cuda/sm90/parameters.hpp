@@ -25,7 +25,7 @@ struct Parameters {
   Shares depth_shares;  // of K's stages, among the blocks of a split
   Shares token_shares;  // of a tile's results
   bool stores_by_tma;
-  bool stores_quads;  // four channels of a token can be written at once
+  bool stores_quads;       // four channels of a token can be written at once
   uint64_t weight_policy;  // for L2's evictions
   Product product;
 };

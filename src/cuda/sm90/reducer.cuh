@@ -1,7 +1,7 @@
 // Ends a tile through shared memory: transposes it if need be, adds up a split, and writes whole runs of channels.
 //
 // Every block of a split lays out its sums as [token][channel]. Each then takes a share of the tokens, reads all
-// blocks' sums for them, and adds these in rank order. A thread keeps to one quad of four channels.
+// blocks' sums for them, and adds these in a fixed order. A thread keeps to one quad of four channels.
 #pragma once
 
 #include "cuda/sm90/multiplier.cuh"
@@ -22,7 +22,8 @@ class Reducer {
     const bool busy = threadIdx.x < kTokensAtOnce * kQuads && channel() < channels_;
     const int bytes = out_.type == Type::kFloat32 ? 4 : 2;
     walk_ = {token, busy ? end_token_ : 0, shared_address(sums() + token * kPitch + channel()),
-             static_cast<std::byte*>(out_.data) + ((tile.token + token) * out_.row_stride + tile.channel + channel()) * bytes,
+             static_cast<std::byte*>(out_.data) +
+                 ((tile.token + token) * out_.row_stride + tile.channel + channel()) * bytes,
              out_.row_stride * bytes * kTokensAtOnce};
     // Worked out here and now, since the decode family has time before its main loop and none after.
     asm volatile("" : "+r"(walk_.token), "+r"(walk_.end), "+r"(walk_.sums), "+l"(walk_.out));
@@ -94,8 +95,14 @@ class Reducer {
   template <int kRanks>
   __device__ __forceinline__ void add_up(const ChannelPair (&factors)[2]) const {
     Walk walk = walk_;
+    int ranks[kRanks];  // from this block on, so that no block is read by all at once
+#pragma unroll
+    for (int i = 0; i < kRanks; ++i) {
+      ranks[i] = block_.split_rank + i - (block_.split_rank + i >= p_.schedule.split ? p_.schedule.split : 0);
+    }
     constexpr int kStep = 4 * kTokensAtOnce * kPitch;
-    constexpr int kBatch = std::clamp(ceil_div(kShape.tokens(), kRanks * kTokensAtOnce), 1, std::min(4, kMaxCluster / kRanks));
+    constexpr int kBatch =
+        std::clamp(ceil_div(kShape.tokens(), kRanks * kTokensAtOnce), 1, std::min(4, kMaxCluster / kRanks));
 #pragma unroll 1
     for (; walk.token < walk.end; walk.token += kBatch * kTokensAtOnce, walk.sums += kBatch * kStep) {
       uint4 parts[kBatch][kRanks];
@@ -108,10 +115,10 @@ class Reducer {
 #pragma unroll
         for (int rank = 0; rank < kRanks; ++rank) {
           parts[i][rank] = {};
-          if constexpr (kRanks == 1) {
+          if (rank == 0) {
             parts[i][rank] = load_shared(address);
           } else if (inside && (2 * rank <= kRanks || rank < p_.schedule.split)) {
-            parts[i][rank] = load_from_cluster(in_block(address, rank));
+            parts[i][rank] = load_from_cluster(in_block(address, ranks[rank]));
           }
         }
       }

@@ -1,5 +1,7 @@
 #include "cuda/sm90/schedule.hpp"
 
+#include <cmath>
+
 namespace gemm8::impl::sm90 {
 namespace {
 
@@ -20,20 +22,31 @@ int even_channels(const Variant& variant, int64_t token_tiles, int64_t n, int cl
 
 // From the end of one launch's loads to the first of the next launch's, memory would idle for about two microseconds.
 // Fetching more than fills that gap only delays the activation, which queues behind it.
-void plan_overlap(Schedule& schedule, const Shape& shape, const Product& product, int depth) {
-  if (!shape.swapped()) {
-    schedule.early = shape.sums == Sums::kGrouped ? std::min(schedule.stages, 2) : schedule.stages;
-    schedule.prefetch = product.m() <= 256 ? 2 : 0;
-    schedule.lead = 4;
-  } else {
+constexpr double kPrefetchBytes = 4.2e6;
+
+// A launch that starts too soon takes bandwidth from this one, and then has nothing left to fetch in the gap. So it
+// starts when what is left to read takes about three microseconds, and not long before the last load.
+int lead_for(const Schedule& schedule, const Product& product, const Hardware& hardware, double stage_bytes) {
+  const double bandwidth = hardware.memory_bytes_per_us;
+  // Blocks beyond one a multiprocessor hold the next launch back by themselves.
+  const double blocks = std::clamp(1.0 * schedule.clusters * schedule.split / hardware.multiprocessors, 1.0, 2.0);
+  const double by_time = (product.constant_weight ? 3.7 : 3.1) * blocks * bandwidth / stage_bytes;
+  const double by_ring = product.constant_weight ? schedule.stages * (0.7 + bandwidth / 6e6) : schedule.stages + 1;
+  return static_cast<int>(std::lround(std::min(by_time, by_ring))) - schedule.stages;
+}
+
+void plan_overlap(Schedule& schedule, const Shape& shape, const Product& product, const Hardware& hardware) {
+  schedule.early = product.constant_weight ? schedule.stages : 0;
+  if (shape.swapped()) {
     const double stage_bytes = static_cast<double>(product.n()) * schedule.split * kStageDepth;
-    const double bytes = product.constant_weight ? 3.2e6 : 4.5e6;
-    schedule.early = schedule.stages;
-    schedule.prefetch = static_cast<int>(std::min(32.0, std::round(bytes / stage_bytes)));
-    // Started sooner, the next launch takes bandwidth from this one and then has nothing left to fetch in the gap.
-    schedule.lead = !product.constant_weight ? 1 : depth <= 8 ? depth : 4;
+    schedule.prefetch = static_cast<int>(std::lround(std::min(32.0, kPrefetchBytes / stage_bytes)));
+    schedule.lead = lead_for(schedule, product, hardware, stage_bytes);
+  } else {
+    // Group scales come by a slower path, and a whole ring of weights ahead of them delays the first stage.
+    if (shape.sums == Sums::kGrouped) schedule.early = std::min(schedule.early, 2);
+    schedule.prefetch = product.m() <= 256 ? 2 : 0;
+    schedule.lead = schedule.stages;
   }
-  if (!product.constant_weight) schedule.early = 0;
 }
 
 }  // namespace
@@ -62,10 +75,11 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
   const auto depth = static_cast<int>(ceil_div(ceil_div(product.k(), kStageDepth), variant.split));
   const int budget = shared_bytes_for(shape, hardware);
   const int stages_that_might_fit = budget / layout_of(shape, schedule).stage_bytes;
-  schedule.stages = static_cast<int>(std::min<int64_t>(std::min(kMaxStages, stages_that_might_fit), int64_t{depth} * units_each));
+  schedule.stages =
+      static_cast<int>(std::min<int64_t>(std::min(kMaxStages, stages_that_might_fit), int64_t{depth} * units_each));
   while (layout_of(shape, schedule).total > budget) --schedule.stages;
 
-  plan_overlap(schedule, shape, product, depth);
+  plan_overlap(schedule, shape, product, hardware);
   return schedule;
 }
 

@@ -10,7 +10,9 @@ template <Shape kShape>
 class SlabWriter {
  public:
   __device__ __forceinline__ explicit SlabWriter(const Block<kShape>& block)
-      : block_(block), p_(block.p), out_(block.p.product.out),
+      : block_(block),
+        p_(block.p),
+        out_(block.p.product.out),
         staging_(uniform(block.base + p_.layout.results + block.warp * p_.layout.results_per_warp)) {
     if (p_.stores_by_tma && block.warp == 0 && elect_one()) {
       prefetch_map(p_.slab);
@@ -24,7 +26,8 @@ class SlabWriter {
     wait_for_phase(block_.factors_full(), parity_);
     parity_ ^= 1;
     if constexpr (kShape.sums != Sums::kGrouped) {
-      const uint32_t scales = block_.base + offsetof(Control<kShape>, token_scales) + 4 * (16 * block_.warp + lane() / 4);
+      const uint32_t scales =
+          block_.base + offsetof(Control<kShape>, token_scales) + 4 * (16 * block_.warp + lane() / 4);
       token_scales_[0] = load_float(scales);
       token_scales_[1] = load_float(scales + 4 * 8);
     }
@@ -98,7 +101,8 @@ class SlabWriter {
       const ChannelPair pair = group < kReadEarly ? early_[group] : read_factors(group);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        results[4 * group + i] = result_of<kShape>(totals[4 * group + i], token_scales_[i / 2], pair.scale[i % 2], pair.bias[i % 2]);
+        results[4 * group + i] =
+            result_of<kShape>(totals[4 * group + i], token_scales_[i / 2], pair.scale[i % 2], pair.bias[i % 2]);
       }
     }
   }
@@ -146,7 +150,8 @@ class SlabWriter {
     if (elect_one()) {
 #pragma unroll
       for (int slab = kFirst; slab < kEnd; ++slab) {
-        store_box(cols_of(slab) == 64 ? p_.slab : p_.last_slab, tile_.channel + 64 * slab, tile_.token, place(slab, 0, 0, 0));
+        store_box(cols_of(slab) == 64 ? p_.slab : p_.last_slab, tile_.channel + 64 * slab, tile_.token,
+                  place(slab, 0, 0, 0));
       }
       commit_stores();
     }

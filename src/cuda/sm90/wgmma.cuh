@@ -28,7 +28,8 @@ namespace gemm8::impl::sm90 {
 #define GEMM8_SLOTS_240 GEMM8_SLOTS_224 ",%115,%116,%117,%118,%119,%120,%121,%122"
 #define GEMM8_SLOTS_256 GEMM8_SLOTS_240 ",%123,%124,%125,%126,%127,%128,%129,%130"
 
-#define GEMM8_EIGHT(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define GEMM8_EIGHT(c, i) \
+  c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define GEMM8_SUMS_16(c) GEMM8_EIGHT(c, 0)
 #define GEMM8_SUMS_32(c) GEMM8_SUMS_16(c), GEMM8_EIGHT(c, 8)
 #define GEMM8_SUMS_48(c) GEMM8_SUMS_32(c), GEMM8_EIGHT(c, 16)
@@ -85,7 +86,8 @@ __device__ __forceinline__ uint64_t descriptor(uint32_t address_over_16) {
 
 // Starts multiplying 128 of K, as one group. Unless `add`, the sums start from zero.
 template <class Sum, int kCount>
-__device__ __forceinline__ void start_wgmma(Sum (&sums)[kCount], uint32_t rows_over_16, uint32_t cols_over_16, bool add) {
+__device__ __forceinline__ void start_wgmma(Sum (&sums)[kCount], uint32_t rows_over_16, uint32_t cols_over_16,
+                                            bool add) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
