@@ -42,6 +42,25 @@ struct Shape {
   static_assert(sizeof(Shared) == kTiles[kIndex].shared_bytes());
 };
 
+// The first `bytes` of a chunk, then zeros. A padded cp.async still touches all 16, so the chunk in which the matrix
+// ends is read by the byte.
+template <class S>
+__device__ __forceinline__ void copy_tail(uint32_t to, const uint8_t* from, int bytes, const Matrix& matrix) {
+  const int64_t last_row = max(matrix.offset(matrix.rows - 1, 0), int64_t{0});
+  if (bytes == 0 || from + 16 <= static_cast<const uint8_t*>(matrix.data) + last_row + matrix.cols) {
+    return copy_async_padded(to, from, bytes);
+  }
+  uint64_t low = 0;
+  uint64_t high = 0;
+#pragma unroll(S::kDecodes ? 15 : 1)
+  for (int i = 0; i < 15; ++i) {
+    const uint64_t byte = i < bytes ? from[i] : 0;
+    low |= i < 8 ? byte << i % 8 * 8 : 0;
+    high |= i < 8 ? 0 : byte << i % 8 * 8;
+  }
+  asm volatile("st.shared.v2.b64 [%0], {%1, %2};" ::"r"(to), "l"(low), "l"(high) : "memory");
+}
+
 // A thread's part in copying `kRows` rows of an operand: one chunk of every kPass-th row.
 template <class S, int kRows>
 class Loader {
@@ -90,7 +109,7 @@ class Loader {
     const uint8_t* source = source_ + (bytes > 0 ? col : cols_ - static_cast<int>(matrix.cols));  // always mapped
 #pragma unroll 1
     for (int row = 0; row < min(kRows, rows_); row += kPass, source += kPass * matrix.row_stride) {
-      copy_async_padded(target + row * S::kDepth, source, bytes);
+      copy_tail<S>(target + row * S::kDepth, source, bytes, matrix);
     }
   }
 
@@ -116,18 +135,32 @@ class UnalignedLoader {
         rows_(min(S::kChannels, static_cast<int>(matrix.rows) - first_row)) {}
 
   __device__ __forceinline__ void load(const Matrix& matrix, int step, int stage) const {
-    const auto copy = [&](int row, int chunk) {
-      const int col = step * S::kDepth + 16 * chunk;
-      const uint8_t* source = source_ + row * matrix.row_stride + col;
-      const auto skip = static_cast<int>(reinterpret_cast<uintptr_t>(source) % 16);
-      const int bytes = row < rows_ ? min(max(static_cast<int>(matrix.cols) - col + skip, 0), 16) : 0;
-      copy_async_padded(ring_ + stage * S::kStageBytes + row * S::kPitch + 16 * chunk, source - skip, bytes);
+    const int first = step * S::kDepth;
+    const int left = static_cast<int>(matrix.cols) - first;
+    const auto target = [&](int row, int chunk) {
+      return ring_ + stage * S::kStageBytes + row * S::kPitch + 16 * chunk;
     };
+    const auto start = [&](int row) { return source_ + row * matrix.row_stride + first; };
+    const auto skip = [&](int row) { return static_cast<int>(reinterpret_cast<uintptr_t>(start(row)) % 16); };
+    if (left >= S::kPitch) {
+      const auto copy = [&](int row, int chunk) {
+        const uint8_t* source = start(row) - skip(row) + 16 * chunk;
+        copy_async_if(row < rows_, target(row, chunk), source, 0);
+      };
 #pragma unroll
-    for (int row = 0; row < S::kChannels; row += S::kThreads / kChunks) {
-      copy(row + threadIdx.x / kChunks, threadIdx.x % kChunks);
+      for (int row = 0; row < S::kChannels; row += S::kThreads / kChunks) {
+        copy(row + threadIdx.x / kChunks, threadIdx.x % kChunks);
+      }
+      copy(threadIdx.x, kChunks);
+      return;
     }
-    if (threadIdx.x < S::kChannels) copy(threadIdx.x, kChunks);
+#pragma unroll 1
+    for (int index = threadIdx.x; index < rows_ * (kChunks + 1); index += S::kThreads) {
+      const int row = index / (kChunks + 1);
+      const int chunk = index % (kChunks + 1);
+      const int col = 16 * chunk - skip(row);
+      copy_tail<S>(target(row, chunk), start(row) + col, min(max(left - col, 0), 16), matrix);
+    }
   }
 
  private:
