@@ -55,6 +55,7 @@ std::vector<Case> read_cases(const std::vector<std::string>& paths) {
   for (Case& entry : cases) {
     const double best = std::ranges::min(entry.timings, {}, &Timing::log_time).log_time;
     for (Timing& timing : entry.timings) timing.log_loss = timing.log_time - best;
+    std::erase_if(entry.timings, [](const Timing& timing) { return timing.log_loss > 0.45; });
   }
   return cases;
 }
@@ -85,16 +86,19 @@ double badness(const std::vector<Case>& cases) {
   for (const Case& entry : cases) {
     const auto trial = [](const Timing& timing) { return timing.log_estimate[1]; };
     const double lowest = trial(std::ranges::min(entry.timings, {}, trial));
+    const auto count = static_cast<double>(entry.timings.size());
     double weights = 0;
     double loss = 0;
+    double offset = 0;
     double error = 0;
     for (const Timing& timing : entry.timings) {
       const double weight = std::exp((lowest - trial(timing)) / kBlur);
       weights += weight;
       loss += weight * timing.log_loss * (1 + 10 * timing.log_loss);
-      error += std::pow(trial(timing) - timing.log_time, 2);
+      offset += (trial(timing) - timing.log_time) / count;
+      error += std::pow(trial(timing) - timing.log_time, 2) / count;
     }
-    total += loss / weights + 1.5 * error / static_cast<double>(entry.timings.size());
+    total += loss / weights + 2 * error - 1.5 * offset * offset;  // an error that all rows share misleads no choice
   }
   return total / static_cast<double>(cases.size());
 }

@@ -1,7 +1,7 @@
 // The order in which blocks walk a product's tiles, and how they share out K.
 #pragma once
 
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl {
 
@@ -35,9 +35,9 @@ class TileOrder {
   int count_ = 0;
   int cols_ = 0;
   int whole_bands_ = 0;
-  gpu::Divisor band_;
-  gpu::Divisor band_tiles_;
-  gpu::Divisor last_band_;
+  Divisor band_;
+  Divisor band_tiles_;
+  Divisor last_band_;
 };
 
 struct Share {

@@ -6,6 +6,8 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
 if(GEMM8_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu)
+else()
+  list(FILTER sources EXCLUDE REGEX sm90_)
 endif()
 
 # One program with no data files, so that it can be built here and copied to a machine with a GPU.

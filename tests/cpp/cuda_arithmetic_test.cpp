@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/widen.hpp"
 #include "cuda/quantize/quotient.hpp"
 #include "support/formats.hpp"
@@ -80,7 +80,7 @@ TEST(CudaArithmetic, DivisorSplitsAtTheEdgesOfRows) {
     const int64_t width = random.size_up_to(1 << 27);
     const int64_t row = random.size_up_to(std::min<int64_t>(INT32_MAX, (int64_t{1} << 36) / width)) - 1;
     for (const int64_t piece : {int64_t{0}, width / 2, width - 1}) {
-      const impl::gpu::Place place = impl::gpu::Divisor(width).split(row * width + piece);
+      const impl::Place place = impl::Divisor(width).split(row * width + piece);
       ASSERT_TRUE(place.row == row && place.piece == piece) << row << " x " << width << " + " << piece;
     }
   }

@@ -3,7 +3,7 @@
 #include <cstdlib>
 
 #include "cuda/common/dependency.cuh"
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
 

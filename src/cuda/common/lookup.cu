@@ -4,7 +4,7 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/common/dependency.cuh"
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/common/dependency.cuh"
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/quantize/strip.cuh"
 

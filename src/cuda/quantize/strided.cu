@@ -3,7 +3,7 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/common/dependency.cuh"
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/quantize/quotient.hpp"
 #include "cuda/quantize/steps.cuh"

@@ -1,6 +1,6 @@
 // Adds the splits' partial sums, always in the same order, and finishes the product.
 #include "cuda/common/dependency.cuh"
-#include "cuda/common/divisor.hpp"
+#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/sm80/finish.cuh"
 
@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 
 struct Reduction {
-  gpu::Divisor quads_per_token;
+  Divisor quads_per_token;
   Job job;
 };
 
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
   gpu::let_next_kernel_start();
   const Job& job = reduction.job;
   const Product& product = job.product;
-  const gpu::Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
+  const Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
   if (place.row >= product.m()) return;
   gpu::wait_for_earlier_kernels();
 
@@ -49,7 +49,7 @@ void launch_reduction(const Job& job, const Context& context) {
   const int64_t quads = ceil_div(job.product.n(), kQuad);
   const dim3 blocks(ceil_div(job.product.m() * quads, kThreads));
   gpu::launch(reduce_kernel, {.blocks = blocks, .threads = kThreads, .among_products = true}, context,
-              Reduction{gpu::Divisor(quads), job});
+              Reduction{Divisor(quads), job});
 }
 
 }  // namespace gemm8::impl::sm80

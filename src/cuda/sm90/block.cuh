@@ -33,11 +33,6 @@ struct Control {
   float token_scales[kShape.tokens()];
 };
 
-struct Tile {
-  int token;
-  int channel;
-};
-
 // A place in the ring of stages.
 struct Cursor {
   int stage = 0;
@@ -93,14 +88,10 @@ struct Block {
 
   __device__ __forceinline__ static int first_unit() { return cluster_index(); }
   __device__ __forceinline__ bool next_unit(int& unit) const {
-    return !kShape.swapped() && (unit += p.schedule.clusters) < p.order.count();
+    return !kShape.swapped() && (unit += p.schedule.clusters) < p.tiling.order.count();
   }
 
-  // The second tile of a pair may lie wholly outside the product. It multiplies zeros and stores nothing.
-  __device__ __forceinline__ Tile tile(int unit) const {
-    const TileIndex index = p.order[unit];
-    return {(index.row * p.schedule.pair + pair_rank) * p.schedule.tokens, index.col * p.schedule.channels};
-  }
+  __device__ __forceinline__ Tile tile(int unit) const { return p.tiling.at(p.schedule, unit, pair_rank); }
 
   __device__ __forceinline__ void start() const {
     // Barriers are set up one by one whatever the lanes do, so several warps share the work.

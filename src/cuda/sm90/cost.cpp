@@ -5,18 +5,13 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-constexpr Costs kDecodeCosts{1.21,  0.0781,  0.309, 2.65e-06, 2.29e-05, 0.00455,  0.26,  0.829,
-                             0.107, 0.00011, 0.128, 1.15,     0.121,    0.64,     0.366, 1.27,
-                             0.126, 0.0169,  4.28,  3.3e-05,  1.36,     0.000211, 1.94,  1.54};
-constexpr Costs kTileCosts{1.5,    0.0248, 0.281, 0.0533, 6.97e-06, 0.0756,   1.61e-05, 0.942,
-                           0.0487, 0.109,  0.139, 0.692,  0.977,    0.0305,   0.696,    0.728,
-                           0.665,  0.0296, 3.57,  0.102,  1.07,     0.000159, 2.53,     1.85};
+constexpr Costs kDecodeCosts{.4, .04, .19,  .002, .005, .2, .85, .05,  .05, .1,  1.2, 1.4,
+                             .3, .3,  .005, 2.2,  .4,   .1, 1,   1.08, .4,  .01, 2.3};
+constexpr Costs kTileCosts{.7,  .012, .225, .036, .08, .001, .98, .017, .034, .3,  .45, 1.1,
+                           .85, 1.07, .04,  3.5,  .3,  .1,   .1,  .99,  .9,   .34, 4.5};
 
-// The largest of some limits, and a little more where others come close.
-template <class... Limits>
-double slowest(double exponent, Limits... limits) {
-  return std::pow((std::pow(limits, exponent) + ...), 1 / exponent);
-}
+// No fit may promise more than the tensor cores can do: an area of a stage takes 512 cycles.
+constexpr double kFastestArea = 0.26;
 
 }  // namespace
 
@@ -28,40 +23,47 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
   const auto n = static_cast<double>(product.n());
   const auto k = static_cast<double>(product.k());
   const auto units = static_cast<double>(count_units(product, schedule));
-  const double depth = std::ceil(std::ceil(k / kStageDepth) / schedule.split);
+  const double split = schedule.split;
+  const double blocks_each = units * schedule.cluster() / hardware.multiprocessors;
 
-  // The busiest multiprocessor has `turns` tiles. The decode family runs them two at a time.
+  // The busiest multiprocessor has `turns` tiles. The decode family runs them two at a time, and a last one faster.
   const double turns = std::ceil(units / hardware.clusters[schedule.cluster()]);
   const double together = shape.swapped() ? std::min(turns, 2.0) : 1;
   const double rounds = std::max(turns / together, std::ceil(turns / together) - 0.25);
-  const double busy = units * schedule.cluster() / turns / hardware.multiprocessors;
+  const double busy = blocks_each / turns;
 
+  // Multiplying and loading overlap, but both draw power, and the timings fit their sum better than their maximum.
   const double area = shape.tokens() * shape.channels() / (128.0 * 128);
   const bool grouped = shape.sums == Sums::kGrouped;
-  const bool promotes = shape.sums != Sums::kDirect;
-  const double promotion_step = !promotes ? 0 : (grouped ? costs.grouped_step : costs.promoted_step) * shape.pieces();
-  const double promotion = !promotes ? 0 : grouped ? costs.grouped_multiply : costs.promoted_multiply;
-  const double multiply = (promotion_step + (costs.multiply + promotion) * area) * (1 + costs.crowding * busy) *
+  const double promotion = shape.sums == Sums::kDirect ? 0 : grouped ? costs.grouped_step : costs.promoted_step;
+  const double multiply = (promotion * shape.pieces() + (costs.multiply + (grouped ? costs.grouped_area : 0)) * area) *
                           (shape.format == Type::kInt8 ? costs.integer_share : 1);
-  const double rows_in = (schedule.tokens + schedule.channels) / 128.0;
-  const double rows_out = (schedule.tokens + 1.0 * schedule.channels / schedule.pair) / 128;
-  const double ring = costs.latency * std::max(0.0, 1.0 / schedule.stages - 1 / (depth * turns));
-  const double step = slowest(costs.step_overlap, costs.step + promotion_step, together * multiply,
-                              together * costs.load * rows_in, together * costs.cache * rows_out * busy, ring) *
-                      (schedule.pair > 1 ? costs.pair_share : 1);
+  const double feed = (costs.load * (schedule.tokens + schedule.channels) +
+                       costs.cache * busy * (schedule.tokens + 1.0 * schedule.channels / schedule.pair)) /
+                      128;
+  const double step = std::max(costs.step + together * (multiply + feed), together * kFastestArea * area);
 
-  const double results = std::min<double>(schedule.tokens, m) * shape.channels() / (128 * 128);
-  const double reduction = costs.split + costs.split_block * schedule.split +
-                           together * costs.exchange * results * (schedule.split - 1) / schedule.split;
-  const double end = costs.tile_end + together * costs.store * results / schedule.split;
-  const double work = rounds * (depth * step + end) + (schedule.split > 1 ? rounds * reduction : 0) +
-                      (shape.swapped() || schedule.split == 1 ? 0 : (turns - 1) * costs.launch);
+  const double stored = schedule.tokens * shape.channels() / (128.0 * 128) / split;
+  const double reduction = costs.split + costs.split_block * split + together * costs.exchange * stored * (split - 1);
+  const double end = costs.tile_end + together * costs.store * stored + (split > 1 ? reduction : 0);
+  const double work = rounds * (std::ceil(std::ceil(k / kStageDepth) / split) * step + end);
 
-  const double bytes = n * k + costs.result_weight * m * n * bytes_of(product.out.type);
+  const double rereads = 1 - 1 / std::ceil(m / (schedule.tokens * schedule.pair));
+  const double bytes =
+      n * k * (1 + costs.reread_share * rereads) + costs.result_share * m * n * bytes_of(product.out.type);
   const double memory = bytes / (costs.memory_share * hardware.memory_bytes_per_us);
-  const double filled = std::clamp(units * schedule.cluster() / hardware.multiprocessors - 1, 0.0, 1.0);
-  return costs.launch * (1 + (shape.swapped() ? costs.second_block * filled : 0)) +
-         (schedule.pair > 1 ? costs.pair_start : 0) + slowest(costs.memory_overlap, work, memory);
+  const auto slower = [&](double first, double second) {
+    return std::pow(std::pow(first, costs.overlap) + std::pow(second, costs.overlap), 1 / costs.overlap);
+  };
+
+  // A decode launch starts and ends while memory works for its neighbours. A tile launch does not.
+  if (shape.swapped()) {
+    const double gap =
+        costs.second_block * std::clamp(blocks_each - 1, 0.0, 1.0) + costs.coarseness * busy * schedule.channels / 128;
+    return slower(costs.launch + work, memory + gap) + (split > 2 && turns > 1 ? costs.packing : 0);
+  }
+  const double starts = costs.launch * (split > 1 ? turns : 1) + (schedule.pair > 1 ? costs.pair : 0);
+  return starts + slower(work - end, memory) + end + costs.drain * busy * stored;
 }
 
 }  // namespace gemm8::impl::sm90

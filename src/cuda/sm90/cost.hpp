@@ -5,32 +5,32 @@
 
 namespace gemm8::impl::sm90 {
 
-// The model's constants for one family: microseconds, unless they are shares. bench/calibrate fits them to timings.
+// The model's constants for one family, in microseconds unless they are shares. bench/calibrate fits them to timings.
+// An area is 128 x 128 sums.
 struct Costs {
   double launch;
-  double step;           // the least that a stage takes
-  double multiply;       // a stage of 128 x 128 sums
-  double promoted_step;  // more for each stage and piece, and for each 128 x 128, where sums are promoted
-  double promoted_multiply;
-  double grouped_step;  // the same with group scales
-  double grouped_multiply;
+  double step;           // any stage
+  double multiply;       // an area of a stage
+  double promoted_step;  // more, for each piece of a stage whose sums are promoted
+  double grouped_step;   // the same with group scales
+  double grouped_area;
   double integer_share;  // INT8 draws less power, so the clock stays higher
-  double crowding;       // the share by which it drops when every multiprocessor is busy
   double load;           // 128 rows of a stage into one multiprocessor
   double cache;          // the same out of L2, when every multiprocessor asks
-  double latency;        // of a stage's way round the ring
-  double pair_share;     // of a stage's time, when two blocks keep in step
-  double pair_start;
-  double tile_end;  // for each tile, and for each 128 x 128 of its results
-  double store;
-  double split;  // for a split, each of its blocks, and each 128 x 128 of sums that crosses over
+  double pair;           // a pair's meeting at its start
+  double tile_end;
+  double store;  // an area of results
+  double drain;  // the same, for the last tiles: all blocks store at once, and nothing hides it
+  double split;
   double split_block;
-  double exchange;
-  double second_block;   // the share lost where a multiprocessor holds two blocks, and no next launch
-  double memory_share;   // of the card's peak bandwidth
-  double result_weight;  // of a result's bytes beside the operands'
-  double step_overlap;   // exponents: the larger, the more fully a limit hides the lesser ones
-  double memory_overlap;
+  double exchange;      // an area of sums from another block
+  double packing;       // clusters of three or more that do not all fit are placed two to a multiprocessor
+  double second_block;  // the gap in memory's work when the next launch finds no room
+  double coarseness;    // the same for each 128 channels of a tile, whose stages time the next launch less finely
+  double memory_share;  // of the card's peak bandwidth
+  double reread_share;  // of the weight, when several tiles of tokens read it
+  double result_share;  // of the result's bytes
+  double overlap;       // an exponent: the larger, the more fully the slower of work and memory hides the other
 };
 
 const Costs& fitted_costs(Family family);

@@ -49,7 +49,7 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   const Matrix& out = product.out;
   Parameters parameters{};
   parameters.schedule = schedule;
-  parameters.order = tile_order(product, schedule);
+  parameters.tiling = tiling_of(shape, schedule, product);
   parameters.layout = layout_of(shape, schedule);
   parameters.depth_shares = {static_cast<int>(ceil_div(product.k(), kStageDepth)), schedule.split};
   parameters.token_shares = {schedule.tokens, schedule.split};

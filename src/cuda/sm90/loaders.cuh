@@ -43,10 +43,9 @@ class Loader {
     }
   }
 
-  // After the last load: waits until so many more stages have been read.
-  __device__ __forceinline__ void wait_for_reads(int stages) {
+  __device__ __forceinline__ void wait_until_all_is_read() {
 #pragma unroll 1
-    for (int step = 0; step < stages; ++step, cursor_.advance(p_.schedule.stages)) {
+    for (int step = 0; step < p_.schedule.stages; ++step, cursor_.advance(p_.schedule.stages)) {
       wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
     }
   }
@@ -118,7 +117,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
     loader.aim_at(block.tile(unit));
   }
   // The other block of a pair signals this one's barriers, and must not find it gone.
-  if (block.paired()) loader.wait_for_reads(p.schedule.stages);
+  if (block.paired()) loader.wait_until_all_is_read();
 }
 
 template <Shape kShape>
@@ -132,9 +131,8 @@ __device__ __forceinline__ void load_activation(const Block<kShape>& block) {
     loader.load(block.depth.count);
     loader.aim_at(block.tile(unit));
   }
-  const int lead = min(max(schedule.lead, 0), block.depth.count);
+  const int lead = min(schedule.lead, block.depth.count);
   loader.load(block.depth.count - lead);
-  loader.wait_for_reads(-schedule.lead);
   gpu::let_next_kernel_start();
   loader.load(lead);
 }

@@ -39,9 +39,9 @@ class Multiplier {
     const int depth = block_.depth.count;
     clear(totals);
     int step = 0;
-    if constexpr (kShape.sums != Sums::kDirect && kShape.width <= 32) {
+    if constexpr (kShape.width <= 32) {
 #pragma unroll 1
-      for (; step + 2 <= depth; step += 2) promote_two_stages(totals);
+      for (; step + 2 <= depth; step += 2) multiply_two_stages(totals);
     }
 #pragma unroll 1
     for (; step < depth; ++step) {
@@ -202,17 +202,25 @@ class Multiplier {
   }
 
   // A narrow wgmma is mostly latency, which two at once share.
-  __device__ __forceinline__ void promote_two_stages(Totals<kShape>& totals) {
-    Partials first;
-    Partials second;
+  __device__ __forceinline__ void multiply_two_stages(Totals<kShape>& totals) {
     const int first_stage = next_stage();
     const int second_stage = next_stage();
-    start(first, first_stage, 0, false);
-    start(second, second_stage, 0, false);
-    const StageScales first_scales = read_scales(first_stage);
-    const StageScales second_scales = read_scales(second_stage);
-    promote<1>(totals, first, first_scales, first_stage, 0);
-    promote<0>(totals, second, second_scales, second_stage, 0);
+    if constexpr (kShape.sums == Sums::kDirect) {
+      start(totals, first_stage, 0, true);
+      start(totals, second_stage, 0, true);
+      wait_for_wgmma<0>();
+      release(first_stage);
+      release(second_stage);
+    } else {
+      Partials first;
+      Partials second;
+      start(first, first_stage, 0, false);
+      start(second, second_stage, 0, false);
+      const StageScales first_scales = read_scales(first_stage);
+      const StageScales second_scales = read_scales(second_stage);
+      promote<1>(totals, first, first_scales, first_stage, 0);
+      promote<0>(totals, second, second_scales, second_stage, 0);
+    }
   }
 
   const Block<kShape>& block_;

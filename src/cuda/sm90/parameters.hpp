@@ -21,7 +21,7 @@ struct Parameters {
   CUtensorMap last_slab;  // the same, for what a tile's width leaves over
   Schedule schedule;
   Layout layout;
-  TileOrder order;
+  Tiling tiling;
   Shares depth_shares;  // of K's stages, among the blocks of a split
   Shares token_shares;  // of a tile's results
   bool stores_by_tma;

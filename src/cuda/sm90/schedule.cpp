@@ -24,15 +24,13 @@ int even_channels(const Variant& variant, int64_t token_tiles, int64_t n, int cl
 // Fetching more than fills that gap only delays the activation, which queues behind it.
 constexpr double kPrefetchBytes = 4.2e6;
 
-// A launch that starts too soon takes bandwidth from this one, and then has nothing left to fetch in the gap. So it
-// starts when what is left to read takes about three microseconds, and not long before the last load.
+// Memory serves requests in order. If the next launch asks for its ring before this one has asked for its last stages,
+// this one ends late, and the other has nothing left to fetch in the gap. A launch takes under a microsecond to ask.
 int lead_for(const Schedule& schedule, const Product& product, const Hardware& hardware, double stage_bytes) {
-  const double bandwidth = hardware.memory_bytes_per_us;
   // Blocks beyond one a multiprocessor hold the next launch back by themselves.
   const double blocks = std::clamp(1.0 * schedule.clusters * schedule.split / hardware.multiprocessors, 1.0, 2.0);
-  const double by_time = (product.constant_weight ? 3.7 : 3.1) * blocks * bandwidth / stage_bytes;
-  const double by_ring = product.constant_weight ? schedule.stages * (0.7 + bandwidth / 6e6) : schedule.stages + 1;
-  return static_cast<int>(std::lround(std::min(by_time, by_ring))) - schedule.stages;
+  const double bytes = (product.constant_weight ? 0.78 : 0.55) * blocks * hardware.memory_bytes_per_us;
+  return static_cast<int>(std::clamp(bytes / stage_bytes - 0.3, 0.0, 1e6));
 }
 
 void plan_overlap(Schedule& schedule, const Shape& shape, const Product& product, const Hardware& hardware) {
@@ -54,18 +52,16 @@ void plan_overlap(Schedule& schedule, const Shape& shape, const Product& product
 Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware) {
   const Shape& shape = variant.shape;
   Schedule schedule{};
-  schedule.tokens = shape.tokens();
-  schedule.channels = shape.channels();
   schedule.split = variant.split;
   schedule.pair = variant.pair;
   schedule.band = 16 / variant.pair;
 
   const int resident = hardware.clusters[schedule.cluster()];
-  if (shape.swapped()) {
-    const int64_t token_tiles = ceil_div(product.m(), shape.tokens());
-    schedule.tokens = static_cast<int>(ceil_div(product.m(), token_tiles));
-    schedule.channels = even_channels(variant, token_tiles, product.n(), resident);
-  }
+  // Tokens are shared out evenly, so that few rows lie past the edge. A warp that stores its own takes 16.
+  const int64_t token_tiles = round_up(ceil_div(product.m(), shape.tokens()), variant.pair);
+  const int granule = shape.swapped() || variant.split > 1 ? 1 : 16;
+  schedule.tokens = static_cast<int>(round_up(ceil_div(product.m(), token_tiles), granule));
+  schedule.channels = shape.swapped() ? even_channels(variant, token_tiles, product.n(), resident) : shape.channels();
 
   // The fewest clusters that need no more waves: idle multiprocessors leave their power to the others.
   const auto units = static_cast<int>(count_units(product, schedule));
@@ -81,6 +77,17 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
 
   plan_overlap(schedule, shape, product, hardware);
   return schedule;
+}
+
+Tiling tiling_of(const Shape& shape, const Schedule& schedule, const Product& product) {
+  const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens * schedule.pair));
+  const auto cols = static_cast<int>(ceil_div(product.n(), schedule.channels));
+  // Under a split, a token's place in its tile decides the order of its additions, and so its bits.
+  const int64_t token = schedule.split > 1 ? product.m() : std::max<int64_t>(product.m() - schedule.tokens, 0);
+  // Stores stay aligned, and no staged scale comes to span two blocks of the weight.
+  const int granule = std::max(16, shape.sums == Sums::kGrouped ? shape.scale_span() : 1);
+  const int64_t channel = round_up(std::max<int64_t>(product.n() - schedule.channels, 0), granule);
+  return {{rows, cols, std::min(schedule.band, rows)}, {static_cast<int>(token), static_cast<int>(channel)}};
 }
 
 }  // namespace gemm8::impl::sm90

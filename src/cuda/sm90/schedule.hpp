@@ -65,7 +65,7 @@ struct Shape {
 };
 
 struct Schedule {
-  // The decode family may fill its shape only in part. The rest of wgmma's result is garbage, and is dropped.
+  // A tile may fill its shape only in part. The rest of wgmma's result is garbage, and is dropped.
   int tokens;
   int channels;
   // A cluster is a split or a pair, never both.
@@ -77,7 +77,7 @@ struct Schedule {
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
   int early;
   int prefetch;
-  int lead;  // the next kernel may start when this many stages are left to load, or if negative, have been read since
+  int lead;  // the next kernel may start when this many stages are left to load
 
   constexpr int cluster() const { return pair * split; }
 };
@@ -96,10 +96,26 @@ inline int64_t count_units(const Product& product, const Schedule& schedule) {
   return ceil_div(product.m(), schedule.tokens * schedule.pair) * ceil_div(product.n(), schedule.channels);
 }
 
-inline TileOrder tile_order(const Product& product, const Schedule& schedule) {
-  const auto rows = static_cast<int>(ceil_div(product.m(), schedule.tokens * schedule.pair));
-  return {rows, static_cast<int>(ceil_div(product.n(), schedule.channels)), std::min(schedule.band, rows)};
-}
+struct Tile {
+  int token;
+  int channel;
+};
+
+// Where the tiles lie. TMA fills rows past an edge with zeros, but slowly, and one slow block holds up the product. So
+// a tile at an edge moves back inside. It then overlaps its neighbour, and both write the same bits there.
+struct Tiling {
+  TileOrder order;
+  Tile last;
+
+  GEMM8_HOST_DEVICE Tile at(const Schedule& schedule, int unit, int pair_rank) const {
+    const TileIndex index = order[unit];
+    const Tile tile{(index.row * schedule.pair + pair_rank) * schedule.tokens, index.col * schedule.channels};
+    return {tile.token < last.token ? tile.token : last.token,
+            tile.channel < last.channel ? tile.channel : last.channel};
+  }
+};
+
+Tiling tiling_of(const Shape& shape, const Schedule& schedule, const Product& product);
 
 // Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; the ring of
 // stages, each a weight tile and then an activation tile; space for results; and each stage's group scales.
@@ -116,7 +132,8 @@ constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
   const int ring = shape.control_bytes();
   Layout layout{};
   layout.activation = round_up(schedule.channels, 8) * kStageDepth;
-  layout.stage_bytes = layout.activation + round_up(schedule.tokens, 8) * kStageDepth;
+  layout.stage_bytes =
+      layout.activation + (shape.swapped() ? round_up(schedule.tokens, 8) : shape.tokens()) * kStageDepth;
   const int ring_end = ring + schedule.stages * layout.stage_bytes;
 
   int result_bytes = 4 * shape.tokens() * shape.sums_pitch();

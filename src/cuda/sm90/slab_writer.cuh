@@ -40,7 +40,9 @@ class SlabWriter {
     Results results;
     work_out(results, totals);
     arrive(block_.factors_empty());
-    tile_ = {tile.token + 16 * block_.warp, tile.channel};
+    // A warp beyond the tile's tokens aims past the edge, where nothing is stored.
+    const bool has_tokens = 16 * block_.warp < p_.schedule.tokens;
+    tile_ = {has_tokens ? tile.token + 16 * block_.warp : static_cast<int>(out_.rows), tile.channel};
     if (out_.type == Type::kFloat32) [[unlikely]] {
       store_floats(results);
       if constexpr (kShape.holds_results()) memset(held_, 0, sizeof held_);  // so that no path keeps their registers

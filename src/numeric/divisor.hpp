@@ -3,7 +3,7 @@
 
 #include "numeric/integer.hpp"
 
-namespace gemm8::impl::gpu {
+namespace gemm8::impl {
 
 // A place in a matrix whose rows are cut into pieces.
 struct Place {
@@ -32,4 +32,4 @@ class Divisor {
   int value_;
 };
 
-}  // namespace gemm8::impl::gpu
+}  // namespace gemm8::impl
