@@ -5,10 +5,11 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-constexpr Costs kDecodeCosts{.4, .04, .19,  .002, .005, .2, .85, .05,  .05, .1,  1.2, 1.4,
-                             .3, .3,  .005, 2.2,  .4,   .1, 1,   1.08, .4,  .01, 2.3};
-constexpr Costs kTileCosts{.7,  .012, .225, .036, .08, .001, .98, .017, .034, .3,  .45, 1.1,
-                           .85, 1.07, .04,  3.5,  .3,  .1,   .1,  .99,  .9,   .34, 4.5};
+constexpr Costs kDecodeCosts{0.363,  0.0651, 0.285, 9.84e-12, 1.34e-11, 0.244,    0.842,  0.0586,
+                             0.0345, 2.59,   0.998, 1.81,     0.114,    0.391,    0.0125, 2.37,
+                             0.488,  0.112,  1.93,  1.19,     0.801,    4.08e-13, 2.7};
+constexpr Costs kTileCosts{0.865, 0.0324, 0.242,  0.0409, 0.0928, 1.27e-10, 1.04, 4.97e-10, 0.0394, 0.412, 0.543, 0.89,
+                           0.916, 0.895,  0.0548, 3.79,   0.0743, 1.6,      1.96, 0.983,    0.796,  0.284, 3.71};
 
 // No fit may promise more than the tensor cores can do: an area of a stage takes 512 cycles.
 constexpr double kFastestArea = 0.26;
