@@ -161,7 +161,9 @@ int main(int argc, char** argv) try {
   report(cases);
   for (const size_t family : {0, 1}) {
     std::cout << "constexpr Costs " << (family == 0 ? "kDecodeCosts{" : "kTileCosts{") << std::setprecision(3);
-    for (size_t i = 0; i < kCount; ++i) std::cout << constants[family][i] << (i + 1 < kCount ? ", " : "};\n");
+    for (size_t i = 0; i < kCount; ++i)
+      std::cout << (constants[family][i] > 0 ? std::max(constants[family][i], 1e-3) : 0)
+                << (i + 1 < kCount ? ", " : "};\n");
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -36,7 +36,9 @@ def run() -> Iterator[Row]:
         "torch.nn.functional.embedding": lambda: functional.embedding(ids, dense),
         "gemm8.embedding": lambda: gemm8.embedding(ids, dense),
     }
+    torch.set_default_device(None)  # a default device is a function mode, which slows PyTorch's calls alone
     turns = [{name: microseconds(call) for name, call in calls.items()} for _ in range(TURNS)]
+    torch.set_default_device("cuda")
     for name in calls:
         us = statistics.median(turn[name] for turn in turns)
         print(f"{name:32} {us:6.2f} us")

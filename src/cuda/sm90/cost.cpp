@@ -5,11 +5,11 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-constexpr Costs kDecodeCosts{0.363,  0.0651, 0.285, 9.84e-12, 1.34e-11, 0.244,    0.842,  0.0586,
-                             0.0345, 2.59,   0.998, 1.81,     0.114,    0.391,    0.0125, 2.37,
-                             0.488,  0.112,  1.93,  1.19,     0.801,    4.08e-13, 2.7};
-constexpr Costs kTileCosts{0.865, 0.0324, 0.242,  0.0409, 0.0928, 1.27e-10, 1.04, 4.97e-10, 0.0394, 0.412, 0.543, 0.89,
-                           0.916, 0.895,  0.0548, 3.79,   0.0743, 1.6,      1.96, 0.983,    0.796,  0.284, 3.71};
+// As gemm8_fit prints them, from an H100 and an H200. A zero is a term that the family does not have.
+constexpr Costs kDecodeCosts{0.356, 0.0642, 0.282,   0.001, 0.001, 0.254, 0.84, 0.059, 0.0346, 0,     1,   1.83,
+                             0,     0.417,  0.00733, 2.11,  0.516, 0.106, 1.96, 1.19,  0.82,   0.001, 2.67};
+constexpr Costs kTileCosts{0.868, 0.0335, 0.242,  0.0403, 0.0912, 0.001, 1.03, 0.001, 0.0385, 0.41,  0.537, 0.889,
+                           0.918, 0.855,  0.0542, 3.99,   0,      0,     0,    0.979, 0.761,  0.274, 3.58};
 
 // No fit may promise more than the tensor cores can do: an area of a stage takes 512 cycles.
 constexpr double kFastestArea = 0.26;

@@ -7,7 +7,7 @@ void add_grouped(std::vector<Instance>& list) {
   using Fp8 = Instances<Type::kFp8, Sums::kGrouped>;
   Fp8::decode<64, 16, 32, 64>(list);
   Fp8::decode<128, 16, 32, 64>(list);
-  Fp8::tile<64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
+  Fp8::tile<64, 96, 128, 160, 192, 224, 256>(list);
 
   using Int8 = Instances<Type::kInt8, Sums::kGrouped>;
   Int8::decode<64, 16>(list);

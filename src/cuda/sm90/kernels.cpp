@@ -60,11 +60,12 @@ class Row final : public gpu::AlignedKernel {
   Variant variant_;
 };
 
-// A wide tile has too many sums to add up across many blocks.
+// The more sums a tile has, the fewer blocks it pays to add them up across.
 std::vector<Variant> variants_of(const Shape& shape) {
+  const int most = shape.swapped() ? (shape.width <= 64 ? kMaxCluster : 2) : (shape.width <= 128 ? 4 : 2);
   std::vector<Variant> variants;
   for (const int split : {1, 2, 3, 4, 6, 8}) {
-    if (split <= 4 || shape.width <= 128) variants.push_back({shape, split, 1});
+    if (split <= most) variants.push_back({shape, split, 1});
   }
   if (!shape.swapped()) variants.push_back({shape, 1, 2});
   return variants;
