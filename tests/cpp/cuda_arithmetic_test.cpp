@@ -3,9 +3,9 @@
 
 #include <cstdlib>
 
-#include "numeric/divisor.hpp"
 #include "cuda/common/widen.hpp"
 #include "cuda/quantize/quotient.hpp"
+#include "numeric/divisor.hpp"
 #include "support/formats.hpp"
 #include "support/random.hpp"
 

@@ -3,9 +3,9 @@
 #include <cstdlib>
 
 #include "cuda/common/dependency.cuh"
-#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {

@@ -4,9 +4,9 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/common/dependency.cuh"
-#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {

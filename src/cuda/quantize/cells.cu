@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "cuda/common/dependency.cuh"
-#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/quantize/strip.cuh"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {

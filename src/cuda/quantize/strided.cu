@@ -3,10 +3,10 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/common/dependency.cuh"
-#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/quantize/quotient.hpp"
 #include "cuda/quantize/steps.cuh"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // Adds the splits' partial sums, always in the same order, and finishes the product.
 #include "cuda/common/dependency.cuh"
-#include "numeric/divisor.hpp"
 #include "cuda/common/launch.hpp"
 #include "cuda/sm80/finish.cuh"
+#include "numeric/divisor.hpp"
 
 namespace gemm8::impl::sm80 {
 namespace {
