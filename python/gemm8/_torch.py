@@ -22,6 +22,9 @@ class _Torch(Framework):
         # Not left to the binding: PyTorch does not own memory that arrives by DLPack, and record_stream ignores it.
         return like.new_empty(*shape, dtype=dtype)
 
+    def empty_like(self, like: Array, shape: Sequence[int]) -> Array:
+        return like.new_empty(*shape)  # naming the type costs a tenth of a call's time in Python
+
     def contiguous(self, array: Array) -> Array:
         return array.detach().contiguous()
 

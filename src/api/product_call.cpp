@@ -99,6 +99,7 @@ void ProductCall::run() {
   std::byte* workspace = operands_.workspace(args_.queue, offset_ + choice.workspace_bytes);
   if (quantization_) {
     product_.a.data = quantization_->codes.data = workspace;
+    product_.follows_quantizer = true;
     if (quantization_->dynamic) {
       product_.scale_a.data = quantization_->scales.data = reinterpret_cast<float*>(workspace + scales_offset_);
     }

@@ -69,7 +69,8 @@ struct Product {
   Vector bias;
   bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
   bool constant_weight = false;
-  bool batch_invariant = false;  // set only where sums are inexact: FP8, or group or block scales
+  bool batch_invariant = false;    // set only where sums are inexact: FP8, or group or block scales
+  bool follows_quantizer = false;  // a hint for timing the launch, on which no kernel's answers may depend
 
   GEMM8_HOST_DEVICE int64_t m() const { return a.rows; }
   GEMM8_HOST_DEVICE int64_t n() const { return w.rows; }
