@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from statistics import geometric_mean
 
+import torch
 from layer import SUITES, Layer, Shape
 from peers import Peers
 from timing import Call, Replay, Row, fastest, race
@@ -62,6 +63,7 @@ def run(peers: Peers, suites: Sequence[str], groups: Mapping[str, Sequence[Shape
                 if SUITES[suite].scales != "block" or not (n % 128 or k % 512)  # else cuBLASLt needs padded scales
             ]
             yield from rows
+            torch.cuda.empty_cache()  # the pools of dead graphs would fill the card
             if rivalled := [row for row in rows if row["best_peer_us"]]:
                 lines.append(summary(suite, group, rivalled))
     print("geometric mean of the speed-up over the fastest peer of each shape", *lines, sep="\n")

@@ -23,7 +23,7 @@ class Scene {
   using Image = std::vector<uint8_t>;
 
   static constexpr gemm8_device kDevice{GEMM8_CUDA, 0};
-  static constexpr size_t kRegionBytes = 1 << 20;
+  static constexpr size_t kRegionBytes = 2 << 20;
 
   Scene() {
     require(cudaMalloc(&memory_, kBytes + kRegionBytes));
