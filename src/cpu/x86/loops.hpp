@@ -187,7 +187,8 @@ class Loops {
             rows[channel] = job.last_cells + int64_t{first + channel} * kCell;
           }
         }
-        if (first == 0) prefetch<kCell / kCacheLine, 1>(job.upcoming, code);
+        if (first == 0 && code < job.turn) prefetch<kCell / kCacheLine, 1>(job.further, code);
+        if (first == 0 && code >= job.turn) prefetch<kCell / kCacheLine, 1>(job.upcoming, code - job.turn);
         _Pragma("GCC unroll 2") for (int turn = 0; turn < kCell / kVectorBytes; ++turn, code += kVectorBytes) {
           self.add_vector(rows, code, words, job.words_per_token);
           words += kParts * kLanes;

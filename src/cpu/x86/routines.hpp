@@ -32,6 +32,9 @@ struct StreamJob {
   int64_t cells;
   int64_t whole_cells;
   const uint8_t* last_cells;  // [kChannels][kCell], padded with zeros, if the last cell is not whole
+  // What to prefetch: further along the job's own rows, and from the code `turn` on, the next job's from their start.
+  Upcoming further;
+  int64_t turn;
   Upcoming upcoming;
 
   int tokens;

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kMostTokens = 32;
 constexpr int64_t kTaskChannels = 32;
+// A single pass is bound by memory, and is about 5% faster prefetching this far ahead than a whole row.
+constexpr int64_t kPrefetchCodes = 1024;
 static_assert(kTaskChannels <= kBlockChannels && kTaskChannels % StreamJob::kChannels == 0);
 
 // The padding keeps the tokens in different sets of the cache. Its last word is where the token's sums start.
@@ -30,6 +32,7 @@ void multiply_channels(const Product& product, const Routines& routines, const W
   job.token_scale_step = product.scale_a.group_stride;
   job.channel_scale_step = product.scale_w.group_stride;
   job.totals_per_token = kTaskChannels;
+  job.turn = product.m() <= StreamJob::kTokens ? std::max<int64_t>(0, job.whole_cells * kCell - kPrefetchCodes) : 0;
 
   for (int64_t channel = 0; channel < channels && product.k() > 0; channel += StreamJob::kChannels) {
     for (int64_t i = 0; i < StreamJob::kChannels; ++i) {
@@ -37,6 +40,9 @@ void multiply_channels(const Product& product, const Routines& routines, const W
       job.rows[i] = codes_at(product.w, row, 0);
       job.channel_scales[i] = &product.scale_w.at(row);
       if (job.cells > job.whole_cells) gather_cell(product.w, row, job.whole_cells, &last_cells[i * kCell]);
+    }
+    if (job.turn > 0) {
+      job.further = share_of_upcoming(product.w, first_channel + channel, kPrefetchCodes, StreamJob::kChannels, 0, 1);
     }
     for (int64_t token = 0; token < product.m(); token += StreamJob::kTokens) {
       job.tokens = static_cast<int>(std::min<int64_t>(StreamJob::kTokens, product.m() - token));
