@@ -33,8 +33,8 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
     load_each_tiles_factors(block);
   }
   if constexpr (kShape.sums == Sums::kGrouped) wait_for_copies();
-  block.meet_if_split();
-  block.meet_if_split();
+  block.meet_if_split();  // when the partial sums are written
+  block.meet_if_split();  // and when they have been read
 }
 
 // For few tokens, where streaming the weight is all the time. A block has one tile and at most half of a

@@ -1,4 +1,4 @@
-// The kernels for FP8 under fast_accum. With few tokens, promotion is free.
+// The kernels for FP8 under fast_accum. Up to 64 tokens there are none: promotion is free there.
 #include "cuda/sm90/families.cuh"
 
 namespace gemm8::impl::sm90 {

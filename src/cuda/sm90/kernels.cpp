@@ -42,9 +42,8 @@ class Row final : public gpu::AlignedKernel {
     if (hardware.clusters[variant_.split * variant_.pair] == 0) {
       return "its cluster does not fit this device";
     }
-    if (ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels()) > (1 << 27))
-      return "too many tiles";
-    return nullptr;
+    const int64_t tiles = ceil_div(product.m(), shape.tokens()) * ceil_div(product.n(), shape.channels());
+    return tiles > (1 << 27) ? "too many tiles" : nullptr;
   }
 
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
@@ -60,6 +59,12 @@ class Row final : public gpu::AlignedKernel {
   Variant variant_;
 };
 
+std::vector<Instance> all_instances() {
+  std::vector<Instance> instances;
+  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped}) add(instances);
+  return instances;
+}
+
 // The more sums a tile has, the fewer blocks it pays to add them up across.
 std::vector<Variant> variants_of(const Shape& shape) {
   const int most = shape.swapped() ? (shape.width <= 64 ? kMaxCluster : 2) : (shape.width <= 128 ? 4 : 2);
@@ -73,12 +78,6 @@ std::vector<Variant> variants_of(const Shape& shape) {
 
 }  // namespace
 
-std::vector<Instance> all_instances() {
-  std::vector<Instance> instances;
-  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped}) add(instances);
-  return instances;
-}
-
 std::map<std::string, Variant> variants() {
   std::map<std::string, Variant> named;
   for (const Instance& instance : all_instances()) {
@@ -89,8 +88,9 @@ std::map<std::string, Variant> variants() {
 
 void add_kernels(KernelTable& table) {
   for (const Instance& instance : all_instances()) {
-    for (const Variant& variant : variants_of(instance.shape))
+    for (const Variant& variant : variants_of(instance.shape)) {
       table.push_back(std::make_unique<Row>(instance, variant));
+    }
   }
 }
 

@@ -41,8 +41,6 @@ void add_fp8_fast(std::vector<Instance>& list);
 void add_int8(std::vector<Instance>& list);
 void add_grouped(std::vector<Instance>& list);
 
-std::vector<Instance> all_instances();
-
 void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context);
 
 }  // namespace gemm8::impl::sm90
