@@ -32,7 +32,7 @@ class Loader {
   }
 
   __device__ __forceinline__ void load(int stages) {
-    kIsWeight&& block_.paired() ? load<true>(stages) : load<false>(stages);
+    (kIsWeight && block_.paired()) ? load<true>(stages) : load<false>(stages);
   }
 
   // Fetches the stages that come next into L2. That is safe even while another kernel writes them.

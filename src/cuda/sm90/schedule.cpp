@@ -29,8 +29,7 @@ constexpr double kPrefetchBytes = 4.2e6;
 int lead_for(const Schedule& schedule, const Product& product, const Hardware& hardware, double stage_bytes) {
   // Blocks beyond one a multiprocessor hold the next launch back by themselves.
   const double blocks = std::clamp(1.0 * schedule.clusters * schedule.split / hardware.multiprocessors, 1.0, 2.0);
-  // Where a quantizer comes before this product, one is likely to come before the next, which then asks that much
-  // later.
+  // Where a quantizer comes before this product, one is likely to hold up the next.
   const double delay = (product.constant_weight ? 0.78 : 0.55) * blocks + (product.follows_quantizer ? 0.8 : 0);
   const double bytes = delay * hardware.memory_bytes_per_us;
   return static_cast<int>(std::clamp(bytes / stage_bytes - 0.3, 0.0, 1e6));
