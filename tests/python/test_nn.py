@@ -92,6 +92,16 @@ def test_one_compiled_graph_serves_every_length(device):
             assert torch.equal(compiled(ids), model(ids))
 
 
+@pytest.mark.parametrize("quantized", [False, True], ids=["floats", "codes"])
+def test_opcheck(device, quantized):
+    """On INT8, since opcheck compares arguments with allclose, which has no FP8."""
+    layer, x = linear("int8", device=device), torch.randn(2, 3, 200, device=device)
+    activation = gemm8.quantize(x, "int8") if quantized else (x, None)
+    weight = layer.weight, layer.weight_scale, layer.bias.detach()
+    options = "row", "row", None, torch.bfloat16, False, False
+    torch.library.opcheck(torch.ops.gemm8.layer_product.default, (*activation, *weight, *options))
+
+
 @pytest.mark.usefixtures("gpu")
 def test_a_graph_sees_new_inputs_and_weights():
     layer, other, x = linear(device="cuda"), linear(seed=1, device="cuda"), torch.zeros(4, 200, device="cuda")
