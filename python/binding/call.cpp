@@ -2,6 +2,7 @@
 
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <algorithm>
 #include <new>
 
 namespace gemm8::python {
@@ -38,6 +39,15 @@ std::optional<std::string_view> characters(const TVMFFIAny& value, int small_typ
   if (value.type_index != object_type) return std::nullopt;
   const TVMFFIByteArray* array = TVMFFIBytesGetByteArrayPtr(value.v_obj);
   return std::string_view(array->data, array->size);
+}
+
+// PyTorch negates lazily only the imaginary parts of a conjugate, and those start at an odd element. Looking for that
+// spares nearly every call the asking of each tensor, which would add a sixth to its time in Python.
+bool may_be_imaginary_parts(const TVMFFIAny& value) {
+  if (value.type_index != kTVMFFITensor) return false;
+  const DLTensor* array = TVMFFITensorGetDLTensorPtr(value.v_obj);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array->data) + array->byte_offset;
+  return array->dtype.code == kDLFloat && (address & array->dtype.bits / 8U) != 0;
 }
 
 // Without the native backtrace, which takes milliseconds and tells Python's caller nothing.
@@ -100,12 +110,14 @@ std::string_view Call::bytes(const char* name) {
 
 gemm8_queue Call::queue(gemm8_device device) {
   gemm8_queue queue{};
-  if (position_ < std::ssize(arguments_)) {
-    queue.stream = next("stream").value->v_ptr;
+  if (position_ == std::ssize(arguments_)) {
+    if (std::ranges::any_of(arguments_, may_be_imaginary_parts)) throw NeedsSigns{};
+  } else if (const Argument stream = next("stream"); !stream.absent()) {
+    queue.stream = stream.value->v_ptr;
     allocator_ = next("allocator").value->v_obj;
-  } else if (device.kind == GEMM8_CUDA) {
-    queue.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
+    return queue;
   }
+  if (device.kind == GEMM8_CUDA) queue.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
   return queue;
 }
 
@@ -163,6 +175,9 @@ int guard(Call call, void (*body)(Call&)) noexcept {
     return 0;
   } catch (const NeedsCopy& request) {
     call.answer(request.position);
+    return 0;
+  } catch (const NeedsSigns&) {
+    call.answer(NeedsSigns::kAnswer);
     return 0;
   } catch (const Refusal& refusal) {
     if (refusal.kind != nullptr) set_exception(refusal.kind, refusal.message);

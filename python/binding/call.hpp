@@ -26,6 +26,11 @@ struct NeedsCopy {
   int position;
 };
 
+// Asks the caller to make sure that no array is lazily negated, which DLPack does not tell, and to call again.
+struct NeedsSigns {
+  static constexpr int kAnswer = -1;
+};
+
 struct Argument {
   const char* name;
   int position;
@@ -34,8 +39,8 @@ struct Argument {
   bool absent() const { return value->type_index == kTVMFFINone; }
 };
 
-// Arguments are read in order. An operator's may be followed by a stream and an allocator, for the frameworks from
-// which tvm-ffi cannot get them.
+// Arguments are read in order. A caller that has seen to NeedsSigns follows an operator's with a stream and an
+// allocator, or with None where tvm-ffi can get both from the framework.
 class Call {
  public:
   Call(const char* name, std::span<const TVMFFIAny> arguments, TVMFFIAny* result)

@@ -28,6 +28,8 @@ SCHEMAS = {
     ),
 }
 FUNCTIONS = {operator: library[operator] for operator in SCHEMAS}
+NEEDS_SIGNS = -1
+"""An operator's answer if an array may be lazily negated. Any other int is the position of one that it needs copied."""
 PARAMETERS = {
     operator: [(parameter.split()[1], "!" in parameter) for parameter in schema.split(", ")]
     for operator, schema in SCHEMAS.items()

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import tvm_ffi
 from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
-from ._native import FUNCTIONS, SCHEMAS
+from ._native import FUNCTIONS, NEEDS_SIGNS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -42,6 +43,15 @@ class _Torch(Framework):
         memory = like.new_empty(size, dtype=torch.int8)
         return memory, memory.data_ptr()
 
+    def export(self, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
+        if array.is_neg():
+            raise BufferError("DLPack would drop its lazy negation: pass its resolve_neg()")
+        return super().export(array, stream, written)
+
+
+def _is_negated(argument: object) -> bool:
+    return isinstance(argument, torch.Tensor) and argument.is_neg()
+
 
 class _Eager(_Torch):
     """tvm-ffi finds PyTorch's stream and allocator by itself."""
@@ -52,11 +62,16 @@ class _Eager(_Torch):
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         try:
             answer = FUNCTIONS[operator](*arguments)
+            if answer == NEEDS_SIGNS and not any(map(_is_negated, arguments)):
+                answer = FUNCTIONS[operator](*arguments, None)
         except (BufferError, RuntimeError, MemoryError) as error:
             if str(error).startswith(f"{operator}: "):
                 raise
         else:
-            return self.run_on_copy(operator, like, arguments, answer) if type(answer) is int else answer
+            if type(answer) is not int:
+                return answer
+            if answer != NEEDS_SIGNS:
+                return self.run_on_copy(operator, like, arguments, answer)
         # Nothing has run. The general path takes more arrays, names one that it cannot, and raises PyTorch's errors.
         return super().run(operator, like, *arguments)
 

@@ -103,6 +103,24 @@ def test_a_tensor_without_plain_memory(unreadable):
         gemm8.dequantize(torch.ones(2, 2, dtype=INT8), unreadable(torch.ones(1)))
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("operator", GOOD)
+def test_a_lazily_negated_view(device, operator):
+    """Imaginary parts are taken, but not those of a conjugate: they would be read with the wrong sign."""
+    run = getattr(gemm8, operator)
+    expected = build(GOOD[operator], device)
+    run(**expected)
+    for name, value in build(GOOD[operator], device).items():
+        if torch.is_tensor(value) and value.dtype in (F16, F32):
+            z = torch.view_as_complex(torch.stack([-value, value], -1))
+            with pytest.raises(ValueError, match=f"^{operator}: {name} cannot be .*resolve_neg"):
+                run(**build(GOOD[operator], device) | {name: z.conj().imag})
+            arguments = build(GOOD[operator], device) | {name: z.imag}
+            run(**arguments)
+            written = "out" if "out" in arguments else "residual"
+            ref.assert_identical(arguments[written].contiguous(), expected[written])
+
+
 def test_every_argument_on_the_wrong_device(gpu):
     for operator, arguments in GOOD.items():
         for name, value in build(arguments, "cpu").items():
