@@ -9,6 +9,13 @@ struct Vnni : OffsetWeights {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(tokens));
     return sum;
   }
+
+  static Sum add_raw(Sum sum, Bits offset_tokens, const uint8_t* codes) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(sum)
+        : "v"(offset_tokens), "m"(*reinterpret_cast<const uint8_t(*)[4]>(codes)));
+    return sum;
+  }
 };
 
 }  // namespace

@@ -28,8 +28,12 @@ struct Instance {
 
 // The widest of each type comes first. The costs are a Zen 5's.
 const Instance kInstances[] = {
-    {kAvx512Bf16, kAvx512Bf16Fp8, {0.5, 3}}, {kAvx512, kAvx512Fp8, {0.5, 8}},    {kAvx2, kAvx2Fp8, {0.5, 16}},
-    {kAvx512, kAvx512Int8, {0.5, 0.5}},      {kAvxVnni, kAvxVnniInt8, {0.5, 1}}, {kAvx2, kAvx2Int8, {0.52, 3}},
+    {kAvx512Bf16, kAvx512Bf16Fp8, {0.5, 0.55, 3}},
+    {kAvx512, kAvx512Fp8, {0.5, 0.55, 8}},
+    {kAvx2, kAvx2Fp8, {0.5, 0.55, 16}},
+    {kAvx512, kAvx512Int8, {0.5, 0.95, 0.5}},
+    {kAvxVnni, kAvxVnniInt8, {0.5, 0.55, 1}},
+    {kAvx2, kAvx2Int8, {0.52, 0.57, 3}},
 };
 
 // Compilers' own checks cover the operating system's support too, but older ones lack these two features.
@@ -69,7 +73,10 @@ class VectorKernel final : public Kernel {
         unavailable_(unavailable),
         serves_invariant_calls_(serves_invariant_calls) {
     // Intel's cores issue this set's multiply at a fraction of their fp32 rate.
-    if (instance.set == kAvx512Bf16 && !__builtin_cpu_is("amd")) costs_.multiply *= 3;
+    if (instance.set == kAvx512Bf16 && !__builtin_cpu_is("amd")) {
+      costs_.multiply *= 3;
+      costs_.streamed *= 3;
+    }
   }
 
   const char* declines(const Product& product, const Hardware& /*hardware*/) const override {

@@ -3,6 +3,7 @@
 //   kParts            how many vectors of words one vector of codes becomes
 //   widen(codes, i)   the i-th of them
 //   multiply_add(sum, weights, tokens)
+//   add_raw(sum, offset tokens, address of four codes)    if one instruction can broadcast them and multiply
 #pragma once
 
 #include <immintrin.h>
@@ -217,37 +218,70 @@ class Loops {
     }
   }
 
+  // What offset tokens add to each lane's sum over these codes.
+  GEMM8_HOST_DEVICE static Word excess(const uint8_t* codes, const uint8_t* end) {
+    Sum sums[2] = {};
+    _Pragma("GCC unroll 1") while (codes < end) {
+      GEMM8_UNROLL for (Sum& sum : sums) {
+        sum = Arithmetic::multiply_add(sum, Arithmetic::for_weights(Bits{}), load<Bits>(codes));
+        codes += kVectorBytes;
+      }
+    }
+    return add_lanes(sums[0] + sums[1]);
+  }
+
+  template <int kVectors, bool kRaw>
+  GEMM8_HOST_DEVICE static void add_word(Sum* sums, const uint8_t* word, const Word* tokens, int64_t stride) {
+    if constexpr (kRaw && kVectors == 1 && requires { &Arithmetic::add_raw; }) {
+      sums[0] = Arithmetic::add_raw(sums[0], load<Bits>(tokens), word);
+    } else {
+      const Bits weight = splat(load<Word>(word));
+      GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const auto words = load<Bits>(tokens + vector * stride);
+        sums[vector] = Arithmetic::multiply_add(sums[vector], kRaw ? words : weight, kRaw ? weight : words);
+      }
+    }
+  }
+
   // Lanes run along the tokens, and each weight is broadcast. So the weight is never transposed, and every sum takes
   // its terms in one order whatever M is.
-  template <int kVectors>
+  template <int kVectors, bool kRaw>
   GEMM8_HOST_DEVICE static void add_cells(const TileJob& job, int first, int end) {
+    constexpr int kChannels = kRaw ? kRawPanelChannels : kPanelChannels;
+    constexpr int kWordsPerTurn = kRaw && kVectors == 1 ? 2 : 1;  // six products are too few for a turn
     constexpr int kPackedCell = (kWordsPerCell + kPackedExtras) * kLanes;
     constexpr int kWordsPerLine = kWordsPerCell * kCacheLine / kCell;
+    const int64_t stride = kRaw ? job.raw_stride : kPanelStride * int64_t{sizeof(Word)};
     const auto packed = [&](int vector, int cell, int word) {
       return job.packed + vector * job.words_per_vector + cell * kPackedCell + word * kLanes;
     };
 
-    Sum sums[kPanelChannels][kVectors];
+    Sum sums[kChannels][kVectors];
     GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       Sum start{};
-      for (int cell = first; Arithmetic::kOffsetWeights && cell < end; ++cell) {
+      for (int cell = first; Arithmetic::kOffsetWeights && !kRaw && cell < end; ++cell) {
         start += load<Sum>(packed(vector, cell, kWordsPerCell + kPackedStart));
       }
-      GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) sums[channel][vector] = start;
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) sums[channel][vector] = start;
     }
 
     for (int line = 2 * first; line < 2 * end; ++line) {
       prefetch<1, 2>(job.upcoming, line * kCacheLine);
-      const Word* weights = job.panel + line * kWordsPerLine;
+      const uint8_t* weights = job.panel + sizeof(Word) * line * kWordsPerLine;
       const Word* tokens = packed(0, line / 2, line % 2 * kWordsPerLine);
-      _Pragma("GCC unroll 1") for (int word = 0; word < kWordsPerLine; ++word, tokens += kLanes) {
-        GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) {
-          const Bits weight = splat(weights[channel * kPanelStride + word]);
-          GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-            Sum& sum = sums[channel][vector];
-            sum = Arithmetic::multiply_add(sum, weight, load<Bits>(tokens + vector * job.words_per_vector));
+      _Pragma("GCC unroll 1") for (int turn = 0; turn < kWordsPerLine / kWordsPerTurn; ++turn) {
+        GEMM8_UNROLL for (int word = 0; word < kWordsPerTurn; ++word, weights += sizeof(Word), tokens += kLanes) {
+          GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+            add_word<kVectors, kRaw>(sums[channel], weights + channel * stride, tokens, job.words_per_vector);
           }
         }
+      }
+    }
+    if constexpr (kRaw) {
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
+        const uint8_t* row = job.panel + channel * stride;
+        const Word added = excess(row + first * kCell, row + end * kCell);
+        GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[channel][vector] -= added;
       }
     }
 
@@ -256,7 +290,7 @@ class Loops {
     const float* const panel_scales = job.panel_scales;
     GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const auto token_scales = load<Floats>(packed(vector, first, kWordsPerCell + kPackedScale));
-      GEMM8_UNROLL for (int channel = 0; channel < kPanelChannels; ++channel) {
+      GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
         Word* total = totals + channel * totals_per_channel + vector * kLanes;
         if (panel_scales == nullptr) {
           store(total, load<Sum>(total) + sums[channel][vector]);
@@ -268,10 +302,11 @@ class Loops {
     }
   }
 
+  template <bool kRaw>
   static void tile(const TileJob& job) {
     const int step = job.panel_scales != nullptr ? 1 : job.cells;
     for (int cell = 0; cell < job.cells; cell += step) {
-      job.vectors == 2 ? add_cells<2>(job, cell, cell + step) : add_cells<1>(job, cell, cell + step);
+      job.vectors == 2 ? add_cells<2, kRaw>(job, cell, cell + step) : add_cells<1, kRaw>(job, cell, cell + step);
     }
   }
 
@@ -285,7 +320,8 @@ class Loops {
             .widen_tokens = widen<Arithmetic::for_tokens>,
             .widen_weights = widen<Arithmetic::for_weights>,
             .stream = stream<>,
-            .tile = tile};
+            .tile = tile<false>,
+            .tile_raw = tile<Arithmetic::kOffsetWeights>};
   }
 };
 

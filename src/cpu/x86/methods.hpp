@@ -8,6 +8,7 @@ namespace gemm8::impl::cpu {
 // What one core takes, in cycles. Only the ratios matter: they choose between kernels.
 struct Costs {
   double multiply;  // a vector of words
+  double streamed;  // the same in the single pass, which loads more for each
   double widen;     // a cell
 };
 

@@ -56,12 +56,16 @@ inline constexpr int kPanelDepth = 512;
 inline constexpr int kPanelStride = kPanelDepth + kCacheLine / 4;
 inline constexpr int kMostPanelCells = 4 * kPanelDepth / kCell;
 
+// A raw panel is codes as they are stored. More rows, at a stride of 4 KB, would overfill a set of the cache.
+inline constexpr int kRawPanelChannels = 6;
+
 // A cell of packed tokens is a vector for each word, with a token in each lane, and then these two vectors.
 enum PackedExtra : int { kPackedScale, kPackedStart, kPackedExtras };
 
 // One panel by one or two vectors of tokens.
 struct TileJob {
-  const Word* panel;          // [channel][kPanelStride]
+  const uint8_t* panel;       // [channel][kPanelStride] words, or for `tile_raw` rows of codes
+  int64_t raw_stride;         // between those rows
   const float* panel_scales;  // [channel][kMostPanelCells]; null unless grouped
   int cells;
 
@@ -87,6 +91,7 @@ struct Routines {
   void (*widen_weights)(const uint8_t* codes, int64_t cells, Word* words);
   void (*stream)(const StreamJob& job);
   void (*tile)(const TileJob& job);
+  void (*tile_raw)(const TileJob& job);  // with offset weights only: the tokens are offset in their stead
 };
 
 extern const Routines kAvx2Fp8;

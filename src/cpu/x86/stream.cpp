@@ -75,7 +75,7 @@ double cycles(const Product& product, const Routines& routines, Costs costs) {
   const auto vectors = static_cast<double>(product.m() * routines.words_per_cell) / routines.lanes;
   const auto passes = static_cast<double>(ceil_div(product.m(), StreamJob::kTokens));
   const double scaling = product.grouped() ? 2.5 * static_cast<double>(product.m()) : 0;
-  const double cell = 1.1 * vectors * costs.multiply + passes * costs.widen + scaling;
+  const double cell = vectors * costs.streamed + passes * costs.widen + scaling;
   const auto adding_lanes = static_cast<double>(product.m() * 8);
   return static_cast<double>(product.n()) * (static_cast<double>(cells_of(product)) * cell + adding_lanes);
 }

@@ -36,6 +36,12 @@ struct Packing {
   int64_t slab_vectors;
 };
 
+// A panel that serves one job is not worth copying. Read raw, it trades parts with the tokens: they are offset, as a
+// weight would be, and it is left as tokens would be.
+bool reads_raw(const Product& product, const Routines& routines) {
+  return routines.offset_weights && product.m() <= 2 * int64_t{routines.lanes};
+}
+
 // One cell of one vector of tokens. Lanes past the last token hold zeros.
 void pack_cell(const Product& product, const Routines& routines, int64_t first_token, int64_t cell, Word* packed) {
   const int64_t lanes = routines.lanes;
@@ -45,10 +51,12 @@ void pack_cell(const Product& product, const Routines& routines, int64_t first_t
   alignas(kCacheLine) std::array<Word, kMostLanes * kCell> rows;
   std::fill(rows.begin() + tokens * depth, rows.begin() + lanes * depth, 0);
   std::fill_n(extras, kPackedExtras * lanes, 0);
+  const bool raw = reads_raw(product, routines);
   for (int64_t lane = 0; lane < tokens; ++lane) {
-    widen_row(routines, Operand::kTokens, product.a, first_token + lane, cell, 1, &rows[lane * depth]);
+    widen_row(routines, raw ? Operand::kWeights : Operand::kTokens, product.a, first_token + lane, cell, 1,
+              &rows[lane * depth]);
     extras[kPackedScale * lanes + lane] = bit_cast<Word>(product.scale_a.at(first_token + lane, cell));
-    if (routines.offset_weights) extras[kPackedStart * lanes + lane] = start_of_sum(&rows[lane * depth], 1);
+    if (routines.offset_weights && !raw) extras[kPackedStart * lanes + lane] = start_of_sum(&rows[lane * depth], 1);
   }
   transpose(rows.data(), depth, lanes, depth, packed, lanes);
 }
@@ -69,17 +77,15 @@ class Block {
         channels_(channels),
         vectors_(ceil_div(tokens.count, routines.lanes)),
         totals_per_channel_((vectors_ | 1) * routines.lanes),  // odd, so that channels share no set of the cache
+        raw_(reads_raw(product, routines)),
+        panel_channels_(raw_ ? kRawPanelChannels : routines.panel_channels),
         panel_cells_(kPanelDepth / routines.words_per_cell),
-        panels_across_(ceil_div(channels.count, routines.panel_channels)),
+        panels_across_(ceil_div(channels.count, panel_channels_)),
         panels_deep_(ceil_div(cells_of(product), panel_cells_)) {}
 
   void run() {
     std::fill_n(totals_.begin(), round_up(channels_.count, kNarrowestBlock) * totals_per_channel_, 0);
-    for (int64_t step = 0; step < panels_across_ * panels_deep_; ++step) {
-      const Panel current = panel(step);
-      widen(current);
-      multiply(current, panel(step + 1));
-    }
+    for (int64_t step = 0; step < panels_across_ * panels_deep_; ++step) multiply(panel(step), panel(step + 1));
     const Epilogue epilogue(product_, channels_.first, channels_.count);
     for (int64_t token = 0; token < tokens_.count; token += 8) {
       alignas(kCacheLine) std::array<Word, 8 * kBlockChannels> rows;
@@ -102,28 +108,48 @@ class Block {
     const bool along_rows = vectors_ * packing_.words_per_vector * int64_t{sizeof(Word)} <= kResidentBytes ||
                             step == panels_across_ * panels_deep_;
     const int64_t channel =
-        channels_.first + (along_rows ? step / panels_deep_ : step % panels_across_) * routines_.panel_channels;
+        channels_.first + (along_rows ? step / panels_deep_ : step % panels_across_) * panel_channels_;
     const int64_t cell = (along_rows ? step % panels_deep_ : step / panels_across_) * panel_cells_;
-    return {{channel, std::min<int64_t>(routines_.panel_channels, product_.n() - channel)},
+    return {{channel, std::min(panel_channels_, product_.n() - channel)},
             {cell, std::min(panel_cells_, cells_of(product_) - cell)}};
   }
 
   // Past the last channel, that one is repeated.
-  void widen(const Panel& panel) {
-    for (int64_t i = 0; i < routines_.panel_channels; ++i) {
-      const int64_t row = panel.channels.first + std::min(i, panel.channels.count - 1);
-      widen_row(routines_, Operand::kWeights, product_.w, row, panel.cells.first, panel.cells.count,
+  int64_t row_of(const Panel& panel, int64_t i) const {
+    return panel.channels.first + std::min(i, panel.channels.count - 1);
+  }
+
+  // Finds the job its panel: the weight itself if that will do, else a copy.
+  void fetch(const Panel& panel, TileJob& job) {
+    const Matrix& w = product_.w;
+    const auto [first_cell, cells] = panel.cells;
+    if (raw_ && w.col_stride == 1 && panel.channels.count == panel_channels_ &&
+        (first_cell + cells) * kCell <= w.cols) {
+      job.panel = codes_at(w, panel.channels.first, first_cell * kCell);
+      job.raw_stride = w.row_stride;
+      return;
+    }
+    for (int64_t i = 0; i < panel_channels_; ++i) {
+      widen_row(routines_, raw_ ? Operand::kTokens : Operand::kWeights, w, row_of(panel, i), first_cell, cells,
                 &panel_words_[i * kPanelStride]);
-      for (int64_t cell = 0; cell < panel.cells.count && product_.grouped(); ++cell) {
-        panel_scales_[i * kMostPanelCells + cell] = product_.scale_w.at(row, panel.cells.first + cell);
+    }
+    job.panel = reinterpret_cast<const uint8_t*>(panel_words_.data());
+    job.raw_stride = kPanelStride * sizeof(Word);
+  }
+
+  const float* fetch_scales(const Panel& panel) {
+    for (int64_t i = 0; i < panel_channels_; ++i) {
+      for (int64_t cell = 0; cell < panel.cells.count; ++cell) {
+        panel_scales_[i * kMostPanelCells + cell] = product_.scale_w.at(row_of(panel, i), panel.cells.first + cell);
       }
     }
+    return panel_scales_.data();
   }
 
   void multiply(const Panel& panel, const Panel& next) {
     TileJob job{};
-    job.panel = panel_words_.data();
-    job.panel_scales = product_.grouped() ? panel_scales_.data() : nullptr;
+    fetch(panel, job);
+    job.panel_scales = product_.grouped() ? fetch_scales(panel) : nullptr;
     job.cells = static_cast<int>(panel.cells.count);
     job.words_per_vector = packing_.words_per_vector;
     job.totals_per_channel = totals_per_channel_;
@@ -131,9 +157,9 @@ class Block {
       job.vectors = static_cast<int>(std::min<int64_t>(2, vectors_ - vector));
       job.packed = packed_ + vector * packing_.words_per_vector + panel.cells.first * packing_.words_per_cell;
       job.totals = &totals_[(panel.channels.first - channels_.first) * totals_per_channel_ + vector * routines_.lanes];
-      job.upcoming = share_of_upcoming(product_.w, next.channels.first, next.cells.first * kCell,
-                                       routines_.panel_channels, vector / 2, ceil_div(vectors_, 2));
-      routines_.tile(job);
+      job.upcoming = share_of_upcoming(product_.w, next.channels.first, next.cells.first * kCell, panel_channels_,
+                                       vector / 2, ceil_div(vectors_, 2));
+      (raw_ ? routines_.tile_raw : routines_.tile)(job);
     }
   }
 
@@ -145,6 +171,8 @@ class Block {
   Range channels_;
   int64_t vectors_;
   int64_t totals_per_channel_;
+  bool raw_;
+  int64_t panel_channels_;
   int64_t panel_cells_;
   int64_t panels_across_;
   int64_t panels_deep_;
@@ -186,8 +214,10 @@ double cycles(const Product& product, const Routines& routines, Costs costs) {
   const double vectors = static_cast<double>(whole_vectors) + (whole_vectors % 2 == 1 ? 0.25 : 0);
   const auto passes = static_cast<double>(ceil_div(product.m(), kBlockTokens));
   const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.grouped() ? 1.5 : 0));
+  const double summing = product.grouped() ? 8 : 0;  // a raw cell's codes, across the lanes
   const double storing = static_cast<double>(routines.words_per_cell) / routines.lanes;
-  return static_cast<double>(product.n() * cells_of(product)) * (multiplying + passes * (costs.widen + storing)) +
+  const double preparing = costs.widen + (reads_raw(product, routines) ? summing : storing);
+  return static_cast<double>(product.n() * cells_of(product)) * (multiplying + passes * preparing) +
          static_cast<double>(product.m() * product.n());
 }
 
