@@ -106,9 +106,9 @@ class Layer:
         self.full_range = torch.randint(-128, 128, (n, k), dtype=torch.int8)
         self.codes = cold(self.full_range)
 
-    def linear(self, name: str, x: torch.Tensor) -> torch.Tensor:
+    def linear(self, name: str, x: torch.Tensor, batch_invariant: bool = False) -> torch.Tensor:
         weights, scale = self.quantized[name]
-        return gemm8.linear(x, next(weights), scale)
+        return gemm8.linear(x, next(weights), scale, batch_invariant=batch_invariant)
 
     def read(self, peers: ctypes.CDLL, streams: int) -> None:
         codes = next(self.codes)
@@ -132,6 +132,7 @@ def time_shape(layer: Layer, m: int, peers: ctypes.CDLL, seconds: float) -> dict
 
     reads = {f"read {streams}": partial(layer.read, peers, streams) for streams in (1, 2, 4, 8)}
     layers = {name: partial(layer.linear, name, x) for name in layer.quantized}
+    layers["FP8 invariant"] = partial(layer.linear, "FP8", x, batch_invariant=True)
     dense = {"fp32": lambda: torch.nn.functional.linear(x, next(layer.dense))}
     ms = milliseconds({**dense, **reads, **layers, **products}, seconds)
     row = {"N x K": f"{n} x {k}", "M": str(m), "PyTorch fp32": f"{ms['fp32']:.2f}"}
