@@ -51,9 +51,6 @@ class Framework:
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         raise NotImplementedError
 
-    def empty_like(self, like: Array, shape: Sequence[int]) -> Array:
-        return self.empty(like, shape, like.dtype)
-
     def contiguous(self, array: Array) -> Array:
         raise NotImplementedError
 

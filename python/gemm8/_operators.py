@@ -50,7 +50,7 @@ def _product_result(framework: Framework, operator: str, a: Array, w: Array, dty
     with framework.allocating():
         shape = [*a.shape] or [1]
         shape[-1] = shape_of(operator, "w", w)[0]
-        return framework.empty_like(a, shape) if dtype is None else framework.empty(a, shape, dtype)
+        return framework.empty(a, shape, a.dtype if dtype is None else dtype)
 
 
 def _quantize(

@@ -13,6 +13,9 @@ from ._native import FUNCTIONS, NEEDS_SIGNS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+# How torch.compile's code allocates: on the current device, in half the time, since it skips the dispatcher.
+_empty_strided_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 
 class _Torch(Framework):
     name = "PyTorch"
@@ -22,9 +25,6 @@ class _Torch(Framework):
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         # Not left to the binding: PyTorch does not own memory that arrives by DLPack, and record_stream ignores it.
         return like.new_empty(*shape, dtype=dtype)
-
-    def empty_like(self, like: Array, shape: Sequence[int]) -> Array:
-        return like.new_empty(*shape)  # naming the type costs a tenth of a call's time in Python
 
     def contiguous(self, array: Array) -> Array:
         return array.detach().contiguous()
@@ -58,6 +58,14 @@ class _Eager(_Torch):
 
     # torch.set_default_device would else run Python for each shape that is read, at microseconds a time.
     allocating = torch._C.DisableTorchFunction
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+        if _empty_strided_cuda and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+            if len(shape) == 2:
+                return _empty_strided_cuda(tuple(shape), (shape[1], 1), dtype)
+            if len(shape) == 3:
+                return _empty_strided_cuda(tuple(shape), (shape[1] * shape[2], shape[2], 1), dtype)
+        return like.new_empty(*shape, dtype=dtype)
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         try:
