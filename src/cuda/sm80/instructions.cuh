@@ -1,39 +1,20 @@
 // The asynchronous copies and matrix instructions of the family. Shared addresses are 32-bit.
 #pragma once
 
+#include "cuda/common/pieces.cuh"
 #include "cuda/common/widen.hpp"
 #include "cuda/sm80/tiles.hpp"
 
 namespace gemm8::impl::sm80 {
 
-// Then moves `from` on. Were that done outside, the compiler would keep a pointer for each row, and spill.
-__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to, const uint8_t*& from, int64_t advance) {
-  asm volatile(
-      "{.reg .pred wanted;\n"
-      "setp.ne.b32 wanted, %2, 0;\n"
-      "@wanted cp.async.cg.shared.global [%1], [%0], 16;\n"
-      "add.s64 %0, %0, %3;}"
-      : "+l"(from)
-      : "r"(to), "r"(static_cast<int>(wanted)), "l"(advance)
-      : "memory");
-}
-
-// Copies the first `bytes` of 16, and fills the rest with zeros. It costs several instructions more.
-__device__ __forceinline__ void copy_async_padded(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
+using gpu::commit_copies;
+using gpu::copy_async_if;
+using gpu::wait_for_copies;
 
 __device__ __forceinline__ void copy_async(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
                "l"(from)
                : "memory");
-}
-
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Address and size are multiples of 16. Earlier cards overlap no launches, and would gain nothing.

@@ -1,6 +1,8 @@
 // The family's rows: a tile and a split of K each, for both formats and every granularity.
 #include "cuda/sm80/kernels.hpp"
 
+#include <cmath>
+
 #include "core/error.hpp"
 #include "cuda/common/repack.hpp"
 #include "cuda/sm80/tiles.hpp"
@@ -124,10 +126,15 @@ Job make_job(const Product& product, const Tile& tile, int splits, const Hardwar
   job.channel_tiles = static_cast<int>(ceil_div(product.n(), tile.channels));
   job.steps = static_cast<int>(ceil_div(product.k(), tile.depth));
   job.splits = splits;
-  if (tile.decodes() && job.token_tiles == 1) {
+  // Sooner, or with more than a ring of weights, the next product's requests would hold up the end of this one.
+  constexpr double kLeadUs = 1.6;
+  constexpr int64_t kPrefetchBytes = 4 << 20;
+  job.lead = static_cast<int>(
+      std::lround(kLeadUs * hardware.memory_bytes_per_us / static_cast<double>(product.n() * splits * tile.depth)));
+  if (tile.decodes() && job.token_tiles == 1 && !product.constant_weight) {
     job.early_blocks = std::min(job.channel_tiles, ceil_div(resident_blocks(tile, hardware), splits));
     const int64_t rows = int64_t{job.early_blocks} * splits * tile.channels;
-    job.early_bytes = static_cast<int>(hardware.cache_bytes / 4 / rows / tile.depth * tile.depth);
+    job.early_bytes = static_cast<int>(kPrefetchBytes / rows / tile.depth * tile.depth);
   }
   return job;
 }

@@ -42,25 +42,6 @@ struct Shape {
   static_assert(sizeof(Shared) == kTiles[kIndex].shared_bytes());
 };
 
-// The first `bytes` of a chunk, then zeros. A padded cp.async still touches all 16, so the chunk in which the matrix
-// ends is read by the byte.
-template <class S>
-__device__ __forceinline__ void copy_tail(uint32_t to, const uint8_t* from, int bytes, const Matrix& matrix) {
-  const int64_t last_row = max(matrix.offset(matrix.rows - 1, 0), int64_t{0});
-  if (bytes == 0 || from + 16 <= static_cast<const uint8_t*>(matrix.data) + last_row + matrix.cols) {
-    return copy_async_padded(to, from, bytes);
-  }
-  uint64_t low = 0;
-  uint64_t high = 0;
-#pragma unroll(S::kDecodes ? 15 : 1)
-  for (int i = 0; i < 15; ++i) {
-    const uint64_t byte = i < bytes ? from[i] : 0;
-    low |= i < 8 ? byte << i % 8 * 8 : 0;
-    high |= i < 8 ? 0 : byte << i % 8 * 8;
-  }
-  asm volatile("st.shared.v2.b64 [%0], {%1, %2};" ::"r"(to), "l"(low), "l"(high) : "memory");
-}
-
 // A thread's part in copying `kRows` rows of an operand: one chunk of every kPass-th row.
 template <class S, int kRows>
 class Loader {
@@ -109,7 +90,7 @@ class Loader {
     const uint8_t* source = source_ + (bytes > 0 ? col : cols_ - static_cast<int>(matrix.cols));  // always mapped
 #pragma unroll 1
     for (int row = 0; row < min(kRows, rows_); row += kPass, source += kPass * matrix.row_stride) {
-      copy_tail<S>(target + row * S::kDepth, source, bytes, matrix);
+      gpu::copy_tail<S::kDecodes>(target + row * S::kDepth, source, bytes, matrix);
     }
   }
 
@@ -159,7 +140,7 @@ class UnalignedLoader {
       const int row = index / (kChunks + 1);
       const int chunk = index % (kChunks + 1);
       const int col = 16 * chunk - skip(row);
-      copy_tail<S>(target(row, chunk), start(row) + col, min(max(left - col, 0), 16), matrix);
+      gpu::copy_tail<S::kDecodes>(target(row, chunk), start(row) + col, min(max(left - col, 0), 16), matrix);
     }
   }
 

@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   extern __shared__ __align__(128) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(shared_bytes);
   const auto ring = static_cast<uint32_t>(__cvta_generic_to_shared(shared_bytes));
-  gpu::let_next_kernel_start();
+  if (!S::kDecodes) gpu::let_next_kernel_start();
 
   const Product& product = job.product;
   const bool grouped = kSums == Sums::kInt8Cells || (kSums == Sums::kFp8Cells && product.grouped());
@@ -230,6 +230,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   };
   if constexpr (S::kDecodes || !S::kExact) {
     for_each_step([&](int step, int last, int stage, int /*following*/) {
+      if (S::kDecodes && end - (step + S::kStages - 1) <= job.lead) gpu::let_next_kernel_start();
       await_stage();
       fill(step + S::kStages - 1, last, true);
       commit_copies();

@@ -79,6 +79,7 @@ struct Job {
   int splits;
   int early_blocks;  // the first so many may be resident while the kernel before still runs,
   int early_bytes;   // and fetch this much of each weight row into L2
+  int lead;          // the next kernel may start when this many steps are left to load
   uint32_t* partials;
 
   // Tiles go down a band of tokens before they go across, so that a wave's operands are near square.
