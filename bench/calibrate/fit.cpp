@@ -17,7 +17,7 @@ namespace {
 using namespace gemm8::impl;  // NOLINT(google-build-using-namespace)
 
 constexpr size_t kCount = sizeof(sm90::Costs) / sizeof(double);
-using Constants = std::array<std::array<double, kCount>, 2>;  // by family
+using Constants = std::array<std::array<double, kCount>, sm90::kFamilies>;
 
 struct Timing {
   std::string kernel;
@@ -105,7 +105,7 @@ double badness(const std::vector<Case>& cases) {
 
 // Scales a few constants at a time, and keeps what helps.
 Constants fit(std::vector<Case>& cases, Constants constants, int trials) {
-  for (const size_t family : {0, 1}) {
+  for (size_t family = 0; family < sm90::kFamilies; ++family) {
     estimate(cases, constants, family);
     accept(cases);
   }
@@ -113,7 +113,7 @@ Constants fit(std::vector<Case>& cases, Constants constants, int trials) {
   std::mt19937 random(1);
   std::normal_distribution<double> normal;
   for (int trial = 0; trial < trials; ++trial) {
-    const size_t family = trial % 2;
+    const size_t family = trial % sm90::kFamilies;
     const double reach = std::array{0.01, 0.04, 0.15, 0.5}[random() % 4];
     Constants changed = constants;
     for (auto count = 1 + random() % 3; count > 0; --count)
@@ -154,16 +154,18 @@ int main(int argc, char** argv) try {
     return 2;
   }
   std::vector<Case> cases = read_cases({argv + 2, argv + argc});
-  const auto present = [](sm90::Family family) { return std::bit_cast<Constants::value_type>(fitted_costs(family)); };
-  const Constants constants =
-      fit(cases, {present(sm90::Family::kDecode), present(sm90::Family::kTile)}, std::stoi(argv[1]));
+  Constants constants;
+  for (size_t family = 0; family < sm90::kFamilies; ++family) {
+    constants[family] = std::bit_cast<Constants::value_type>(fitted_costs(static_cast<sm90::Family>(family)));
+  }
+  constants = fit(cases, constants, std::stoi(argv[1]));
   std::cerr << std::setprecision(4);
   report(cases);
-  for (const size_t family : {0, 1}) {
-    std::cout << "constexpr Costs " << (family == 0 ? "kDecodeCosts{" : "kTileCosts{") << std::setprecision(3);
+  for (size_t family = 0; family < sm90::kFamilies; ++family) {
+    std::cout << '{' << std::setprecision(3);
     for (size_t i = 0; i < kCount; ++i)
       std::cout << (constants[family][i] > 0 ? std::max(constants[family][i], 1e-3) : 0)
-                << (i + 1 < kCount ? ", " : "};\n");
+                << (i + 1 < kCount ? ", " : "},\n");
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

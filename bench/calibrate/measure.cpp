@@ -45,19 +45,25 @@ class Bench {
   void measure(const calibrate::Problem& problem) const {
     Product product = problem.product();
     std::byte* codes = product.w.type == Type::kFp8 ? fp8_.get() : int8_.get();
-    const int64_t weight_bytes = round_up(problem.n * problem.k, 512);
+    const int64_t weight_bytes = round_up(problem.n * product.w.row_stride, 512);
     const int64_t room = (kPoolBytes - problem.m * problem.k) / weight_bytes;
     const int64_t fewest = problem.m <= 512 ? 16 : 2;  // launches overlap only within a graph
     const int64_t calls = std::min({std::max(fewest, ceil_div(kColdBytes, weight_bytes)), int64_t{48}, room});
     product.a.data = codes + calls * weight_bytes;
     product.out.data = out_.get();
-    product.scale_a.data = product.scale_w.data = reinterpret_cast<float*>(scales_.get());
+    product.scale_w.data = reinterpret_cast<float*>(scales_.get());
+    product.scale_a.data = product.scale_w.data + (4 << 20);
     if (product.bias.type != Type::kAbsent) product.bias.data = scales_.get();
+
+    const Quantization quantization{.x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, problem.k, 1},
+                                    .codes = product.a,
+                                    .scales = product.scale_a};
 
     std::vector<Candidate> rows = rank(product, cuda_backend().kernels(), hardware);
     const double limit = rows.front().estimate * (problem.m <= 512 ? 1.6 : 1.25);
-    std::erase_if(
-        rows, [&](const Candidate& row) { return row.estimate > limit || !row.kernel->name().starts_with("sm90."); });
+    std::erase_if(rows, [&](const Candidate& row) {
+      return row.estimate > limit || row.workspace_bytes > 0 || !row.kernel->name().starts_with("sm90.");
+    });
     rows.resize(std::min<size_t>(rows.size(), 36));
     std::ranges::shuffle(rows, std::mt19937(problem.m));
 
@@ -66,6 +72,9 @@ class Bench {
     for (const Candidate& row : rows) {
       watches.push_back(cuda_backend().stopwatch(nullptr, [&](void* stream) {
         for (int64_t call = 0; call < calls; ++call) {
+          // One choice serves `linear` and `scaled_mm`, so that they give the same bits. It is timed for both.
+          product.follows_quantizer = problem.m <= 128 && 2 * call >= calls;
+          if (product.follows_quantizer) cuda_backend().quantize(quantization, {hardware, stream, nullptr});
           product.w.data = codes + call * weight_bytes;
           row.kernel->launch(product, {hardware, stream, nullptr});
         }
@@ -85,6 +94,7 @@ class Bench {
   Buffer fp8_ = random_values(Type::kFp8, kPoolBytes, 0, 115);
   Buffer int8_ = random_values(Type::kInt8, kPoolBytes, 0, 33);
   Buffer scales_ = random_values(Type::kFloat32, 32 << 20, 1e-3F, 1e-4F);
+  Buffer floats_ = random_values(Type::kBFloat16, 32 << 20, 0, 1);
   Buffer out_ = cuda_backend().allocate(int64_t{1} << 30);
 };
 
@@ -92,9 +102,9 @@ class Bench {
 
 int main(int argc, char** argv) try {
   if (argc != 3) {
-    std::cerr
-        << "usage: " << argv[0] << " PROBLEMS SEED > timings\n"
-        << "With 0 problems, they are read from standard input: a line of `fp8|fp8-fast|fp8-block|int8 M N K` each.\n";
+    std::cerr << "usage: " << argv[0] << " PROBLEMS SEED > timings\n"
+              << "With 0 problems, they are read from standard input: a line of `KIND M N K` each, such as `fp8 16 "
+                 "4096 4096`.\n";
     return 2;
   }
   const int count = std::stoi(argv[1]);
@@ -106,7 +116,8 @@ int main(int argc, char** argv) try {
   for (int done = 0; done < count;) {
     const calibrate::Problem problem{pick(calibrate::kKinds), pick(kTokens), pick(kChannels), pick(kDepths)};
     if (problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20)
-      continue;  // too slow
+      continue;                                                        // too slow
+    if (problem.kind == "fp8-unaligned" && problem.m > 400) continue;  // with so many tokens, a copy pays
     bench.measure(problem);
     ++done;
   }

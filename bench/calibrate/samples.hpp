@@ -7,7 +7,7 @@
 
 namespace calibrate {
 
-inline constexpr std::array kKinds{"fp8", "fp8-fast", "fp8-block", "int8"};
+inline constexpr std::array kKinds{"fp8", "fp8-fast", "fp8-block", "int8", "fp8-unaligned"};
 
 struct Problem {
   std::string kind;
@@ -24,7 +24,7 @@ struct Problem {
     const Type type = kind == "int8" ? Type::kInt8 : Type::kFp8;
     const bool blocks = kind == "fp8-block";
     return {.a = {nullptr, type, m, k, k, 1},
-            .w = {nullptr, type, n, k, k, 1},
+            .w = {nullptr, type, n, k, kind == "fp8-unaligned" ? k + 5 : k, 1},
             .out = {nullptr, Type::kBFloat16, m, n, n, 1},
             .scale_a = {nullptr, blocks ? Granularity::kGroup : Granularity::kRow, 1, blocks ? m : 0},
             .scale_w = {nullptr, blocks ? Granularity::kBlock : Granularity::kRow, blocks ? (k + 127) / 128 : 1,

@@ -28,7 +28,7 @@ def compare(case: str, plain: Layer, layer: Layer, call: Call, note: str = "") -
 
 def odd_sizes() -> Iterator[Row]:
     suite = SUITES["fp8"]
-    for m in (16, 256, 2048):
+    for m in (16, 64, 256, 512, 2048):
         for case, n, k in (
             ("odd N", 50257, 1024),
             ("odd N", 13653, 5120),

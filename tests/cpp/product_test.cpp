@@ -93,13 +93,14 @@ TEST_P(Product, Empty) { check_shapes(*this, {{0, 16, 32}, {16, 0, 32}, {0, 0, 0
 
 // Pipelines wrap several times even in an eighth of K.
 TEST_P(Product, Deep) {
-  check_shapes(*this, {{3, 136, 16400}, {24, 72, 12432}});
+  check_shapes(*this, {{3, 136, 16400}, {24, 72, 12432}, {2, 136, 9001}});
   if (on_gpu()) check_shapes(*this, {{60, 200, 16400}, {200, 264, 12432}});
 }
 
 // More tiles than a GPU has multiprocessors, or than the CPU packs at once.
 TEST_P(Product, Large) {
-  const std::vector<Shape> for_gpus{{5, 36040, 400}, {50, 18000, 272}, {1800, 2568, 144}, {260, 4616, 784}};
+  const std::vector<Shape> for_gpus{
+      {5, 36040, 400}, {50, 18000, 272}, {1800, 2568, 144}, {260, 4616, 784}, {700, 4704, 391}};
   const std::vector<Shape> for_cpus{{2, 4200, 144}, {600, 30, 144}, {40, 3100, 16}, {50, 30, 8300}};
   for_each_case(on_gpu() ? for_gpus : for_cpus, [&](ProductCase problem) {
     if (problem.out == GEMM8_FLOAT32 && problem.m > 1000) problem.out = GEMM8_BFLOAT16;  // half as much to fetch

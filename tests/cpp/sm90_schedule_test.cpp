@@ -102,7 +102,7 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
       ASSERT_TRUE(schedule.stages >= std::min<int64_t>(2, ceil_div(depth, schedule.split)) &&
                   schedule.stages <= kMaxStages);
       ASSERT_LE(schedule.early, schedule.stages);
-      const int64_t units = count_units(product, schedule);
+      const int64_t units = units_of(product, schedule).count();
       ASSERT_TRUE(shape.swapped() || schedule.split > 1 ? schedule.clusters == units : schedule.clusters <= units);
 
       const Layout layout = layout_of(shape, schedule);
@@ -118,6 +118,17 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
 TEST(HopperSchedule, LoadsNoWeightEarlyWithoutThePromise) {
   for_each_schedule(product_of(16, 4096, 4096, false),
                     [](const Shape&, const Schedule& schedule, const Hardware&) { ASSERT_EQ(schedule.early, 0); });
+}
+
+TEST(HopperSchedule, PacesOnlyOneWaveAndAtAboutMemorysRate) {
+  for (const int64_t n : {64, 4096, 128256}) {
+    const Product product = product_of(16, n, 4096);
+    for_each_schedule(product, [&](const Shape&, const Schedule& schedule, const Hardware& hardware) {
+      ASSERT_TRUE(schedule.pace == 0 || schedule.clusters * schedule.split <= hardware.multiprocessors);
+      const double stage_us = static_cast<double>(n * schedule.split * kStageDepth) / hardware.memory_bytes_per_us;
+      ASSERT_LE(schedule.pace, 1100 * stage_us);
+    });
+  }
 }
 
 }  // namespace

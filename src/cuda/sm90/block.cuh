@@ -44,6 +44,11 @@ struct Cursor {
       parity ^= 1;
     }
   }
+
+  __device__ __forceinline__ void advance(int stages, int steps) {
+    parity ^= (stage + steps) / stages % 2;
+    stage = (stage + steps) % stages;
+  }
 };
 
 template <Shape kShape>
@@ -75,7 +80,8 @@ struct Block {
   }
   __device__ __forceinline__ uint32_t factors_full() const { return base + offsetof(Control<kShape>, factors_full); }
   __device__ __forceinline__ uint32_t factors_empty() const { return base + offsetof(Control<kShape>, factors_empty); }
-  __device__ __forceinline__ uint32_t ring() const { return base + kShape.control_bytes(); }
+  __device__ __forceinline__ uint32_t raw_lines() const { return base + kShape.control_bytes(); }
+  __device__ __forceinline__ uint32_t ring() const { return base + kShape.ring_offset(); }
 
   __device__ __forceinline__ int stage_bytes() const {
     return kShape.swapped() ? p.layout.stage_bytes : (kShape.tokens() + kShape.channels()) * kStageDepth;
@@ -98,17 +104,18 @@ struct Block {
     if (warp < 4 && elect_one()) {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
-        init_barrier(full(stage), 2 + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
-        init_barrier(empty(stage), kShape.consumer_warps() * p.schedule.pair);
+        init_barrier(full(stage),
+                     1 + (kShape.realigns ? kRealigners : 0) + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
+        init_barrier(empty(stage), kShape.warps_on_a_tile() * p.schedule.pair);
       }
       publish_barriers();
     }
     if (warp == kShape.consumer_warps() && elect_one()) {
-      prefetch_map(p.weight);
+      if (!kShape.realigns) prefetch_map(p.weight);
       prefetch_map(p.activation);
       if constexpr (!kShape.swapped()) {
         init_barrier(factors_full(), 32);
-        init_barrier(factors_empty(), kConsumerThreads);
+        init_barrier(factors_empty(), 32 * kShape.warps_on_a_tile());
       }
     }
     __syncthreads();

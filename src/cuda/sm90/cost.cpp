@@ -6,24 +6,29 @@ namespace gemm8::impl::sm90 {
 namespace {
 
 // As gemm8_fit prints them, from an H100 and an H200. A zero is a term that the family does not have.
-constexpr Costs kDecodeCosts{0.356, 0.0642, 0.282,   0.001, 0.001, 0.254, 0.84, 0.059, 0.0346, 0,     1,   1.83,
-                             0,     0.417,  0.00733, 2.11,  0.516, 0.106, 1.96, 1.19,  0.82,   0.001, 2.67};
-constexpr Costs kTileCosts{0.868, 0.0335, 0.242,  0.0403, 0.0912, 0.001, 1.03, 0.001, 0.0385, 0.41,  0.537, 0.889,
-                           0.918, 0.855,  0.0542, 3.99,   0,      0,     0,    0.979, 0.761,  0.274, 3.58};
+constexpr std::array<Costs, kFamilies> kCosts{{
+    {0.987, 0.0705, 0.314, 0.0157, 0.001, 0.369, 0,    0.25, 0.001, 0.973, 0.0016, 0.0697, 0,     0,     0.68,  2.07, 0,
+     0.326, 0.0525, 1.61,  0.36,   0.001, 1.06,  1.09, 1.13, 0.001, 0.122, 0.322,  0.504,  0.592, 0.079, 0.208, 3.15},
+    {1.64,   0.0288, 0.259, 0.0406, 0.0719, 0.001, 0.0031, 0.119,  0.342, 0.926, 0.00109,
+     0.0427, 0.353,  0,     0.188,  0.905,  0.678, 0.011,  0.0979, 3,     0,     0,
+     0,      1,      0.602, 0.283,  0.166,  1.44,  0.233,  0,      0,     0.452, 3.11},
+    {1.71, 0.0631, 0.233, 0, 0, 0, 0,     0,     0,     0.934, 0.00612, 0.0246, 0.764, 0.665, 0.00595, 1.16, 0.001,
+     0,    0,      0,     0, 0, 0, 0.973, 0.865, 0.384, 0.188, 0,       0.789,  0,     0,     0.00372, 5.51},
+}};
 
 // No fit may promise more than the tensor cores can do: an area of a stage takes 512 cycles.
 constexpr double kFastestArea = 0.26;
 
 }  // namespace
 
-const Costs& fitted_costs(Family family) { return family == Family::kDecode ? kDecodeCosts : kTileCosts; }
+const Costs& fitted_costs(Family family) { return kCosts.at(static_cast<size_t>(family)); }
 
 double microseconds(const Shape& shape, const Schedule& schedule, const Product& product, const Hardware& hardware,
                     const Costs& costs) {
   const auto m = static_cast<double>(product.m());
   const auto n = static_cast<double>(product.n());
   const auto k = static_cast<double>(product.k());
-  const auto units = static_cast<double>(count_units(product, schedule));
+  const auto units = static_cast<double>(units_of(product, schedule).count());
   const double split = schedule.split;
   const double blocks_each = units * schedule.cluster() / hardware.multiprocessors;
 
@@ -37,22 +42,33 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
   const double area = shape.tokens() * shape.channels() / (128.0 * 128);
   const bool grouped = shape.sums == Sums::kGrouped;
   const double promotion = shape.sums == Sums::kDirect ? 0 : grouped ? costs.grouped_step : costs.promoted_step;
-  const double multiply = (promotion * shape.pieces() + (costs.multiply + (grouped ? costs.grouped_area : 0)) * area) *
+  const double scaling = costs.grouped_area * area + costs.grouped_scale * shape.staged_scales(Operand::kWeight);
+  const double multiply = (promotion * shape.pieces() + costs.multiply * area + (grouped ? scaling : 0)) *
                           (shape.format == Type::kInt8 ? costs.integer_share : 1);
-  const double feed = (costs.load * (schedule.tokens + schedule.channels) +
-                       costs.cache * busy * (schedule.tokens + 1.0 * schedule.channels / schedule.pair)) /
-                      128;
-  const double step = std::max(costs.step + together * (multiply + feed), together * kFastestArea * area);
+  const double sharers = schedule.cluster() == 1 && m > schedule.tokens ? 1 + costs.neighbours : schedule.pair;
+  // L2 is as fast as it has slices, and so as it is large. An H100 has 50 MB for 132 multiprocessors.
+  const double crowding =
+      busy * hardware.multiprocessors / 132 * (50 << 20) / static_cast<double>(hardware.cache_bytes);
+  const double fetched = crowding * (schedule.tokens + schedule.channels / sharers) / 128;
+  const double feed = costs.load * (schedule.tokens + schedule.channels) / 128 + costs.cache * fetched;
+  const double realign = shape.realigns ? costs.realign_step + together * costs.realign * schedule.channels / 128 : 0;
+  const double step = std::max(costs.step + realign + together * (multiply + feed),
+                               together * std::max(kFastestArea * area, costs.cache_limit * fetched));
 
   const double stored = schedule.tokens * shape.channels() / (128.0 * 128) / split;
-  const double reduction = costs.split + costs.split_block * split + together * costs.exchange * stored * (split - 1);
+  const double reduction = costs.split + costs.split_block * split +
+                           together * (costs.exchange * stored * (split - 1) + costs.split_crowd * busy * busy);
   const double end = costs.tile_end + together * costs.store * stored + (split > 1 ? reduction : 0);
-  const double work = rounds * (std::ceil(std::ceil(k / kStageDepth) / split) * step + end);
+  const double loop = std::ceil(std::ceil(k / kStageDepth) / split) * step;
+  const double work = loop + end + (rounds - 1) * (shape.relays() ? std::max(loop, end) + costs.hand_over : loop + end);
 
   const double rereads = 1 - 1 / std::ceil(m / (schedule.tokens * schedule.pair));
   const double bytes =
       n * k * (1 + costs.reread_share * rereads) + costs.result_share * m * n * bytes_of(product.out.type);
-  const double memory = bytes / (costs.memory_share * hardware.memory_bytes_per_us);
+  const double tail = turns > 2 ? 2 * std::ceil(blocks_each / 2) / blocks_each - 1 : 0;
+  const bool tall = shape.warpgroups > 1 && blocks_each <= 1;
+  const double slack = costs.idle_share * (1 - busy) + costs.tail_share * tail + (tall ? costs.tall_share : 0);
+  const double memory = (1 + slack) * bytes / (costs.memory_share * hardware.memory_bytes_per_us);
   const auto slower = [&](double first, double second) {
     return std::pow(std::pow(first, costs.overlap) + std::pow(second, costs.overlap), 1 / costs.overlap);
   };

@@ -14,10 +14,14 @@ struct Costs {
   double promoted_step;  // more, for each piece of a stage whose sums are promoted
   double grouped_step;   // the same with group scales
   double grouped_area;
+  double grouped_scale;  // each of the weight's scales that a stage of a tile has
+  double realign_step;
+  double realign;        // 128 rows of a stage
   double integer_share;  // INT8 draws less power, so the clock stays higher
   double load;           // 128 rows of a stage into one multiprocessor
   double cache;          // the same out of L2, when every multiprocessor asks
   double pair;           // a pair's meeting at its start
+  double hand_over;      // of a relay's tensor cores
   double tile_end;
   double store;  // an area of results
   double drain;  // the same, for the last tiles: all blocks store at once, and nothing hides it
@@ -30,6 +34,12 @@ struct Costs {
   double memory_share;  // of the card's peak bandwidth
   double reread_share;  // of the weight, when several tiles of tokens read it
   double result_share;  // of the result's bytes
+  double cache_limit;   // the least time of 128 rows of a stage out of L2, when every multiprocessor asks
+  double split_crowd;   // more for a split, when every multiprocessor takes part in one
+  double idle_share;    // of memory's time more, for the multiprocessors that have no block
+  double tail_share;    // the same for the empty places in the last of several waves
+  double tall_share;    // the same for a ring of few, tall stages that is alone on its multiprocessor
+  double neighbours;    // how far blocks that load one weight tile together act as a pair does
   double overlap;       // an exponent: the larger, the more fully the slower of work and memory hides the other
 };
 

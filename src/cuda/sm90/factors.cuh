@@ -5,7 +5,7 @@
 
 namespace gemm8::impl::sm90 {
 
-// `kThreads` threads work together. Nothing is waited for between `request` and `deliver`.
+// `kThreads` threads work together. The values wait in their registers from `request` until `deliver`.
 template <Shape kShape, int kThreads>
 class Factors {
  public:
@@ -22,23 +22,15 @@ class Factors {
       if (index < channels && bias.type == Type::kFloat32) bias_[i] = static_cast<const uint32_t*>(bias.data)[offset];
       if (index < channels && bias.type > Type::kFloat32) bias_[i] = static_cast<const uint16_t*>(bias.data)[offset];
     }
-    if constexpr (kShape.sums != Sums::kGrouped) {
-      Control<kShape>& control = Block<kShape>::control();
-      const int tokens = min(kShape.tokens(), static_cast<int>(product_.m()) - tile.token);
-#pragma unroll 1
-      for (int i = thread(); i < channels; i += kThreads) {
-        copy_float(shared_address(&control.channels[i / 2].scale[i % 2]),
-                   row_scale(product_.scale_w, tile.channel + i));
-      }
-#pragma unroll 1
-      for (int i = thread(); i < tokens; i += kThreads) {
-        copy_float(shared_address(&control.token_scales[i]), row_scale(product_.scale_a, tile.token + i));
-      }
+    if constexpr (kScales) {
+      read(channel_scales_, product_.scale_w, tile.channel, static_cast<int>(product_.n()));
+      read(token_scales_, product_.scale_a, tile.token, static_cast<int>(product_.m()));
     }
   }
 
   // A barrier must follow.
   __device__ __forceinline__ void deliver() const {
+    Control<kShape>& control = Block<kShape>::control();
     const Type type = product_.bias.type;
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
@@ -47,23 +39,39 @@ class Factors {
       const float bias = type == Type::kFloat32   ? bit_cast<float>(bias_[i])
                          : type == Type::kFloat16 ? from_float16(narrow)
                                                   : from_bfloat16(narrow);
-      if (index < kShape.channels()) Block<kShape>::control().channels[index / 2].bias[index % 2] = bias;
+      if (index >= kShape.channels()) break;
+      control.channels[index / 2].bias[index % 2] = bias;
+      if constexpr (kScales) control.channels[index / 2].scale[index % 2] = channel_scales_[i];
     }
-    wait_for_copies();
+#pragma unroll
+    for (int i = 0; i < kTokensPerThread; ++i) {
+      const int index = thread() + i * kThreads;
+      if (kScales && index < kShape.tokens()) control.token_scales[index] = token_scales_[i];
+    }
   }
 
  private:
   static constexpr int kPerThread = ceil_div(kShape.channels(), kThreads);
+  static constexpr int kTokensPerThread = ceil_div(kShape.tokens(), kThreads);
+  static constexpr bool kScales = kShape.sums != Sums::kGrouped;  // group scales travel with the stages
   // In bf16. Adding -0 changes no bit, so with group scales a kernel is free to skip the addition.
   static constexpr uint32_t kNoBias = kShape.sums == Sums::kGrouped ? 0x8000 : 0;
 
   __device__ __forceinline__ static int thread() { return static_cast<int>(threadIdx.x % kThreads); }
-  __device__ __forceinline__ static const float* row_scale(const Scales& scales, int row) {
-    return scales.data + row * scales.row_stride;
+
+  template <int kCount>
+  __device__ __forceinline__ static void read(float (&values)[kCount], const Scales& scales, int first, int rows) {
+    const float* from = scales.data + (first + thread()) * scales.row_stride;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, from += kThreads * scales.row_stride) {
+      values[i] = first + thread() + i * kThreads < rows ? *from : 0;
+    }
   }
 
   const Product& product_;
   uint32_t bias_[kPerThread];  // as stored
+  float channel_scales_[kPerThread];
+  float token_scales_[kTokensPerThread];
 };
 
 }  // namespace gemm8::impl::sm90

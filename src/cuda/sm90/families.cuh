@@ -3,6 +3,7 @@
 
 #include "cuda/sm90/factors.cuh"
 #include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/realigner.cuh"
 #include "cuda/sm90/reducer.cuh"
 #include "cuda/sm90/slab_writer.cuh"
 
@@ -15,8 +16,8 @@ __device__ __forceinline__ void load_each_tiles_factors(const Block<kShape>& blo
   int unit = block.first_unit();
   uint32_t parity = 0;
   do {
-    wait_for_phase(block.factors_empty(), parity ^= 1);
     factors.request(block.tile(unit));
+    wait_for_phase(block.factors_empty(), parity ^= 1);
     factors.deliver();
     arrive(block.factors_full());
   } while (block.next_unit(unit));
@@ -25,8 +26,12 @@ __device__ __forceinline__ void load_each_tiles_factors(const Block<kShape>& blo
 template <Shape kShape>
 __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
   const int role = block.warp - kShape.consumer_warps();
-  if (role == 0) {
-    load_weight(block);
+  if (kShape.realigns ? role >= kShape.loader_warps() : role == 0) {
+    if constexpr (kShape.realigns) {
+      Realigner<kShape>(block).run();
+    } else {
+      load_weight(block);
+    }
   } else if (role == 1) {
     load_activation(block);
   } else if (!kShape.swapped() && role == 2) {
@@ -57,60 +62,97 @@ __device__ __forceinline__ void run_decode(const Parameters& p) {
   reducer.store(totals);
 }
 
-// For many tokens. A block fills a multiprocessor and walks its tiles; the loaders run ahead into the next tile.
+// For many tokens. The two warpgroups share each tile.
 template <Shape kShape>
-__device__ __forceinline__ void run_tile(const Parameters& p) {
+__device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
+  Multiplier<kShape> multiplier(block);
+  SlabWriter<kShape> writer(block);
+  int unit = block.first_unit();
+  gpu::wait_for_earlier_kernels();
+  for (bool more = true; more;) {
+    const Tile tile = block.tile(unit);
+    more = block.next_unit(unit);
+    Totals<kShape> totals;
+    if constexpr (kShape.sums == Sums::kDirect) {
+      multiplier.accumulate(totals, writer);
+    } else {
+      multiplier.alternate(totals, writer);
+    }
+    if (block.p.schedule.split > 1) {
+      Reducer<kShape>(block, tile).store(totals);
+      break;
+    }
+    writer.store(totals, tile, more);
+  }
+  multiplier.finish();
+  writer.finish();
+}
+
+// The warpgroups take the tiles in turn, so one stores its results while the other multiplies. They meet once for each
+// tile: when its owner has started its last stage, and the other is done with the staging space.
+template <Shape kShape>
+__device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
+  Multiplier<kShape> multiplier(block);
+  SlabWriter<kShape> writer(block);
+  const int group = block.warp / 4;
+  int unit = block.first_unit();
+  gpu::wait_for_earlier_kernels();
+  int owner = 0;
+  do {
+    if (owner == group) {
+      Totals<kShape> bands[2];
+      multiplier.relay(bands, [&] {
+        wait_for_phase(block.factors_full(), group);
+        block.sync_consumers();
+      });
+      writer.store_bands(bands, block.tile(unit));
+    } else {
+      multiplier.skip_tile();
+      block.sync_consumers();
+    }
+    owner ^= 1;
+  } while (block.next_unit(unit));
+}
+
+// A block fills a multiprocessor and walks its tiles; the loaders run ahead into the next tile.
+template <Shape kShape>
+__device__ __forceinline__ void run_tiles(const Parameters& p) {
+  // Three warpgroups start with 168 registers a thread, and four with 128. A split that adds up to more hangs.
+  constexpr int kLoaderRegisters = kShape.realigns ? 72 : 40;
+  constexpr int kConsumerRegisters = kShape.realigns ? 184 : 232;
   const Block<kShape> block{p};
   block.start();
   if (block.warp >= kShape.consumer_warps()) {
-    // The three warpgroups start with 168 registers a thread. A split that adds up to more hangs.
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
     run_loaders(block);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Multiplier<kShape> multiplier(block);
-    SlabWriter<kShape> writer(block);
-    int unit = block.first_unit();
-    gpu::wait_for_earlier_kernels();
-    for (bool more = true; more;) {
-      const Tile tile = block.tile(unit);
-      more = block.next_unit(unit);
-      Totals<kShape> totals;
-      if constexpr (kShape.sums == Sums::kDirect) {
-        multiplier.accumulate(totals, writer);
-      } else {
-        multiplier.alternate(totals);
-        writer.before_end();
-      }
-      if (p.schedule.split > 1) {
-        Reducer<kShape>(block, tile).store(totals);
-        break;
-      }
-      writer.store(totals, tile, more);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    if constexpr (kShape.relays()) {
+      relay_tiles(block);
+    } else {
+      consume_tiles(block);
     }
-    multiplier.finish();
-    writer.finish();
   }
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct, so the shape is spelled out.
-template <Family kFamily, Type kFormat, Sums kSums, int kWarpgroups, int kWidth>
-__global__ void __launch_bounds__(Shape{kFamily, kFormat, kSums, kWarpgroups, kWidth}.threads(),
+template <Family kFamily, Type kFormat, Sums kSums, int kWarpgroups, int kWidth, bool kRealigns>
+__global__ void __launch_bounds__(Shape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kRealigns}.threads(),
                                   kFamily == Family::kDecode ? 2 : 1) product(const __grid_constant__ Parameters p) {
-  constexpr Shape kShape{kFamily, kFormat, kSums, kWarpgroups, kWidth};
+  constexpr Shape kShape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kRealigns};
   if constexpr (kFamily == Family::kDecode) {
     run_decode<kShape>(p);
   } else {
-    run_tile<kShape>(p);
+    run_tiles<kShape>(p);
   }
 }
 
-template <Type kFormat, Sums kSums>
+template <Type kFormat, Sums kSums, bool kRealigns = false>
 struct Instances {
   template <Family kFamily, int kWarpgroups, int... kWidths>
   static void add(std::vector<Instance>& list) {
-    (list.push_back(
-         {{kFamily, kFormat, kSums, kWarpgroups, kWidths}, product<kFamily, kFormat, kSums, kWarpgroups, kWidths>}),
+    (list.push_back({{kFamily, kFormat, kSums, kWarpgroups, kWidths, kRealigns},
+                     product<kFamily, kFormat, kSums, kWarpgroups, kWidths, kRealigns>}),
      ...);
   }
 
@@ -124,6 +166,11 @@ struct Instances {
   template <int... kChannels>
   static void tile(std::vector<Instance>& list) {
     add<Family::kTile, 2, kChannels...>(list);
+  }
+
+  template <int... kChannels>
+  static void relay(std::vector<Instance>& list) {
+    add<Family::kRelay, 2, kChannels...>(list);
   }
 };
 

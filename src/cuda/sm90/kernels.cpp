@@ -14,8 +14,9 @@ std::string name_of(const Variant& variant) {
   const Shape& shape = variant.shape;
   const bool integer = shape.format == Type::kInt8;
   const char* sums = shape.sums == Sums::kGrouped ? "-block" : shape.sums == Sums::kDirect && !integer ? "-fast" : "";
-  return concat("sm90.", shape.swapped() ? "decode." : "tile.", integer ? "int8" : "fp8", sums, ".", shape.height(),
-                "x", shape.width, variant.split > 1 ? concat(".split", variant.split) : "",
+  const char* family = shape.swapped() ? "decode." : shape.relays() ? "relay." : "tile.";
+  return concat("sm90.", family, integer ? "int8" : "fp8", sums, ".", shape.height(), "x", shape.width,
+                shape.realigns ? ".unaligned" : "", variant.split > 1 ? concat(".split", variant.split) : "",
                 variant.pair > 1 ? ".pair" : "");
 }
 
@@ -25,10 +26,13 @@ class Row final : public gpu::AlignedKernel {
       : AlignedKernel(name_of(variant)), instance_(instance), variant_(variant) {}
 
  private:
+  bool realigns_weight() const override { return variant_.shape.realigns; }
+
   const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
     const Shape& shape = variant_.shape;
     if (hardware.capability != 90) return "needs compute capability 9.0";
     if (product.w.type != shape.format) return "is for the other 8-bit format";
+    if (shape.realigns && product.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
     if (product.grouped() != (shape.sums == Sums::kGrouped)) {
       return product.grouped() ? "takes tensor and row scales only" : "is for group and block scales";
     }
@@ -47,8 +51,10 @@ class Row final : public gpu::AlignedKernel {
   }
 
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
-    return microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware,
-                        fitted_costs(variant_.shape.family));
+    // A near tie goes to the tile without a split, whose time varies less from card to card.
+    const double doubt = !variant_.shape.swapped() && variant_.split > 1 ? 1.02 : 1;
+    return doubt * microseconds(variant_.shape, schedule_for(variant_, product, hardware), product, hardware,
+                                fitted_costs(variant_.shape.family));
   }
 
   void launch_aligned(const Product& product, const Context& context) const override {
@@ -61,7 +67,7 @@ class Row final : public gpu::AlignedKernel {
 
 std::vector<Instance> all_instances() {
   std::vector<Instance> instances;
-  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped}) add(instances);
+  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped, add_unaligned}) add(instances);
   return instances;
 }
 
@@ -70,9 +76,9 @@ std::vector<Variant> variants_of(const Shape& shape) {
   const int most = shape.swapped() ? (shape.width <= 64 ? kMaxCluster : 2) : (shape.width <= 128 ? 4 : 2);
   std::vector<Variant> variants;
   for (const int split : {1, 2, 3, 4, 6, 8}) {
-    if (split <= most) variants.push_back({shape, split, 1});
+    if (split <= (shape.relays() ? 1 : most)) variants.push_back({shape, split, 1});
   }
-  if (!shape.swapped()) variants.push_back({shape, 1, 2});
+  if (!shape.swapped() && !shape.realigns) variants.push_back({shape, 1, 2});
   return variants;
 }
 

@@ -62,9 +62,11 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   parameters.product = product;
 
   describe(parameters.activation, product.a, schedule.tokens, kStageDepth);
-  // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
-  describe(parameters.weight, product.w, schedule.channels / schedule.pair, kStageDepth,
-           shape.swapped() ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  if (!shape.realigns) {
+    // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
+    describe(parameters.weight, product.w, schedule.channels / schedule.pair, kStageDepth,
+             shape.swapped() ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  }
   if (parameters.stores_by_tma) {
     describe(parameters.slab, out, 16, 64);
     if (shape.width % 64 != 0) describe(parameters.last_slab, out, 16, shape.width % 64);

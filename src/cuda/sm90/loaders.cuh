@@ -1,5 +1,6 @@
 // The warps that feed the consumers. Each operand has its own: one warp could not issue both operands' loads as fast
-// as a narrow tile uses them up, and only the activation's has to wait for the kernel before.
+// as a narrow tile uses them up, and only the activation's has to wait for the kernel before. That makes it the one to
+// hurry, so the weight's loader announces the bytes of both.
 #pragma once
 
 #include "cuda/sm90/block.cuh"
@@ -31,14 +32,17 @@ class Loader {
     }
   }
 
+  // With kFirstLap, the stages have not been used yet.
+  template <bool kFirstLap = false>
   __device__ __forceinline__ void load(int stages) {
-    (kIsWeight && block_.paired()) ? load<true>(stages) : load<false>(stages);
+    (kIsWeight && block_.paired()) ? issue<true, kFirstLap>(stages) : issue<false, kFirstLap>(stages);
   }
 
   // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
-  __device__ __forceinline__ void prefetch(int stages) const {
+  __device__ __forceinline__ void prefetch(int stages) {
 #pragma unroll 1
     for (int step = 0; step < stages; ++step) {
+      keep_pace();
       if (elect_one()) prefetch_box(map_, col_ + step * kStageDepth, row_);
     }
   }
@@ -56,17 +60,29 @@ class Loader {
   static constexpr int kScales = kShape.staged_scales(kOperand);
   static constexpr int kScalesPerLane = ceil_div(kScales, 32);
 
-  template <bool kMulticast>
-  __device__ __forceinline__ void load(int stages) {
+  // Until the first stage is complete, which shows that the kernels before have ended.
+  __device__ __forceinline__ void keep_pace() {
+    if constexpr (kIsWeight && kShape.swapped()) {
+      if (p_.schedule.pace == 0) return;
+      while (static_cast<int>(nanoseconds() - due_) < 0 && !has_completed(block_.full(0), 0)) {
+      }
+      due_ += p_.schedule.pace;
+    }
+  }
+
+  template <bool kMulticast, bool kFirstLap>
+  __device__ __forceinline__ void issue(int stages) {
     const uint32_t ring = block_.ring() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kStageDepth;
-    const int bytes = rows_ * kStageDepth;  // whoever loads them, and those past an edge too
+    // Of both operands, whoever loads them, and those past an edge too.
+    const int bytes = (p_.schedule.tokens + (kShape.realigns ? 0 : p_.schedule.channels)) * kStageDepth;
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, col_ += kStageDepth, cursor_.advance(p_.schedule.stages)) {
       const uint32_t to = ring + cursor_.stage * block_.stage_bytes();
       const uint32_t full = block_.full(cursor_.stage);
-      wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
+      if (!kFirstLap) wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
+      if (kFirstLap) keep_pace();
       if (elect_one()) {
-        arrive_expecting(full, bytes);
+        if (kIsWeight || kShape.realigns) arrive_expecting(full, bytes);
         if constexpr (kMulticast) {
           multicast_box(to, map_, col_, row_, full, p_.weight_policy);
         } else {
@@ -96,6 +112,7 @@ class Loader {
   Cursor cursor_;
   int row_ = 0;
   int col_ = 0;
+  uint32_t due_ = kIsWeight && kShape.swapped() ? nanoseconds() : 0;
   const float* scale_[kScalesPerLane];
 };
 
@@ -108,7 +125,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
   int unit = block.first_unit();
   loader.aim_at(block.tile(unit));
   int loaded = min(p.schedule.early, depth);
-  loader.load(loaded);
+  loader.template load<true>(loaded);
   loader.prefetch(min(p.schedule.prefetch, depth - loaded));
   gpu::wait_for_earlier_kernels();
   for (;; loaded = 0) {
@@ -126,13 +143,20 @@ __device__ __forceinline__ void load_activation(const Block<kShape>& block) {
   Loader<kShape, Operand::kActivation> loader(block);
   int unit = block.first_unit();
   loader.aim_at(block.tile(unit));
+  bool more = block.next_unit(unit);
+  int left = block.depth.count;
   gpu::wait_for_earlier_kernels();
-  while (block.next_unit(unit)) {
-    loader.load(block.depth.count);
+  if (!more && left <= schedule.lead) gpu::let_next_kernel_start();
+  const int first_lap = min(schedule.stages, left);
+  loader.template load<true>(first_lap);
+  left -= first_lap;
+  for (; more; more = block.next_unit(unit)) {
+    loader.load(left);
     loader.aim_at(block.tile(unit));
+    left = block.depth.count;
   }
-  const int lead = min(schedule.lead, block.depth.count);
-  loader.load(block.depth.count - lead);
+  const int lead = min(schedule.lead, left);
+  loader.load(left - lead);
   gpu::let_next_kernel_start();
   loader.load(lead);
 }

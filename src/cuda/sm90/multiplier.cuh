@@ -28,7 +28,7 @@ class Multiplier {
   __device__ __forceinline__ explicit Multiplier(const Block<kShape>& block) : block_(block) {
     const uint32_t weight = block.ring() % (1U << 18) / 16;  // the higher bits are the block's rank in its cluster
     const uint32_t activation = weight + block.p.layout.activation / 16;
-    rows_ = (kShape.swapped() ? weight : activation) + block.warp / 4 * (64 * kStageDepth / 16);
+    rows_ = (kShape.swapped() ? weight : activation) + (kShape.relays() ? 0 : block.warp / 4 * kBandOver16);
     cols_ = kShape.swapped() ? activation : weight;
     empty_ = in_block(block.empty(0), block.paired() ? lane() % 2 : block.split_rank);
     if (kTakesTurns && block.warp >= 4) pass_turn();
@@ -53,7 +53,7 @@ class Multiplier {
       } else {
         Partials partials;
         start(partials, stage, 0, false);
-        promote<0>(totals, partials, read_scales(stage), stage, 0);
+        promote<0, 0>(totals, partials, read_scales(stage), stage);
       }
     }
     claim(totals);
@@ -82,24 +82,53 @@ class Multiplier {
     claim(totals);
   }
 
+  // The relay family's loop. `hand_over` lets the other warpgroup start, once this one's last stage is under way.
+  template <class HandOver>
+  __device__ __forceinline__ void relay(Totals<kShape> (&bands)[2], const HandOver& hand_over) {
+    int previous = next_stage();
+    start(bands[0], previous, 0, false);
+    start(bands[1], previous, 0, false, 1);
+#pragma unroll 1
+    for (int step = 1; step < block_.depth.count; ++step) {
+      const int stage = next_stage();
+      start(bands[0], stage, 0, true);
+      start(bands[1], stage, 0, true, 1);
+      wait_for_wgmma<2>();
+      release(previous);
+      previous = stage;
+    }
+    hand_over();
+    wait_for_wgmma<0>();
+    release(previous);
+    claim(bands[0]);
+    claim(bands[1]);
+  }
+
+  __device__ __forceinline__ void skip_tile() { cursor_.advance(block_.p.schedule.stages, block_.depth.count); }
+
   // The tile family's loop for promoted sums. The two warpgroups take turns, and one must promote and start again while
   // the other multiplies. So nothing but the promotion lies between a wait and the next start: the loop's own branch
   // and the wait for the next stage come while wgmma runs. In the plain order, the loop is 10-15% slower.
-  __device__ __forceinline__ void alternate(Totals<kShape>& totals) {
-    clear(totals);
+  template <class Idle>
+  __device__ __forceinline__ void alternate(Totals<kShape>& totals, Idle& idle) {
     Partials partials;
     int stage = next_stage();
     start(partials, stage, 0, false);
+    idle.after_start();
+    clear(totals);
 #pragma unroll 1
     for (int left = block_.depth.count - 1;; --left) {
       const StageScales scales = read_scales(stage);
       if constexpr (kPieces == 2) {
-        promote<0>(totals, partials, scales, stage, 0);
+        promote<0, 0>(totals, partials, scales, stage);
         start(partials, stage, kPieceWidth, false);
       }
-      if (left == 0) return promote<0>(totals, partials, scales, stage, kPieces - 1);
+      if (left == 0) {
+        idle.before_end();
+        return promote<0, kPieces - 1>(totals, partials, scales, stage);
+      }
       const int next = next_stage();
-      promote<0>(totals, partials, scales, stage, kPieces - 1);
+      promote<0, kPieces - 1>(totals, partials, scales, stage);
       stage = next;
       start(partials, stage, 0, false);
     }
@@ -111,6 +140,7 @@ class Multiplier {
 
  private:
   static constexpr bool kTakesTurns = !kShape.swapped() && kShape.sums != Sums::kDirect;
+  static constexpr int kBandOver16 = 64 * kStageDepth / 16;
   static constexpr int kPieces = kShape.pieces();
   static constexpr int kPieceWidth = kShape.width / kPieces;
   using Partials = Partial<kShape>[kPieceWidth / 2];
@@ -150,10 +180,10 @@ class Multiplier {
   }
 
   template <class Sums>
-  __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add) const {
+  __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add, int band = 0) const {
     const uint32_t offset = stage * (block_.stage_bytes() >> 4);
     if (kTakesTurns) take_turn();
-    start_wgmma(sums, rows_ + offset, cols_ + offset + first_col * (kStageDepth / 16), add);
+    start_wgmma(sums, rows_ + offset + band * kBandOver16, cols_ + offset + first_col * (kStageDepth / 16), add);
     if (kTakesTurns) pass_turn();
   }
 
@@ -174,16 +204,16 @@ class Multiplier {
 
   // Waits for the partial sums, with `kPending` later ones still running, and adds them to the totals. The stage is
   // released as early as its scales allow.
-  template <int kPending>
+  template <int kPending, int kPiece>
   __device__ __forceinline__ void promote(Totals<kShape>& totals, Partials& partials, const StageScales& scales,
-                                          int stage, int piece) const {
+                                          int stage) const {
     constexpr bool kReadsStage = kShape.sums == Sums::kGrouped && kShape.swapped();
     wait_for_wgmma<kPending>();
-    if (!kReadsStage && piece == kPieces - 1) release(stage);
+    if (!kReadsStage && kPiece == kPieces - 1) release(stage);
     claim(partials);
 #pragma unroll
     for (int group = 0; group < kPieceWidth / 8; ++group) {
-      const int whole_group = piece * kPieceWidth / 8 + group;
+      const int whole_group = kPiece * kPieceWidth / 8 + group;
       float2 cols{};
       if constexpr (kShape.sums == Sums::kGrouped) cols = scales.at(whole_group);
 #pragma unroll
@@ -204,22 +234,24 @@ class Multiplier {
   // A narrow wgmma is mostly latency, which two at once share.
   __device__ __forceinline__ void multiply_two_stages(Totals<kShape>& totals) {
     const int first_stage = next_stage();
-    const int second_stage = next_stage();
     if constexpr (kShape.sums == Sums::kDirect) {
       start(totals, first_stage, 0, true);
+      const int second_stage = next_stage();
       start(totals, second_stage, 0, true);
-      wait_for_wgmma<0>();
+      wait_for_wgmma<1>();
       release(first_stage);
+      wait_for_wgmma<0>();
       release(second_stage);
     } else {
       Partials first;
       Partials second;
       start(first, first_stage, 0, false);
+      const int second_stage = next_stage();
       start(second, second_stage, 0, false);
       const StageScales first_scales = read_scales(first_stage);
       const StageScales second_scales = read_scales(second_stage);
-      promote<1>(totals, first, first_scales, first_stage, 0);
-      promote<0>(totals, second, second_scales, second_stage, 0);
+      promote<1, 0>(totals, first, first_scales, first_stage);
+      promote<0, 0>(totals, second, second_scales, second_stage);
     }
   }
 

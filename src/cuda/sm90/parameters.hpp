@@ -40,6 +40,7 @@ void add_fp8(std::vector<Instance>& list);
 void add_fp8_fast(std::vector<Instance>& list);
 void add_int8(std::vector<Instance>& list);
 void add_grouped(std::vector<Instance>& list);
+void add_unaligned(std::vector<Instance>& list);
 
 void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context);
 

@@ -15,6 +15,13 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 __device__ __forceinline__ int lane() { return static_cast<int>(threadIdx.x % 32); }
 
+// For a rare path: what derives from this is not worked out ahead of the main loop, where it would hold registers.
+__device__ __forceinline__ int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // Tells the compiler that all lanes hold the same value, so that what derives from it stays in uniform registers.
 // It also hides where the value came from, which the compiler would otherwise work out again in every loop.
 template <class T>
@@ -27,6 +34,13 @@ __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected != 0;
+}
+
+// It wraps, and moves in steps of 32. Unlike the cycle counter, it does not follow the clock's throttling.
+__device__ __forceinline__ uint32_t nanoseconds() {
+  uint32_t time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
 }
 
 // ---- Clusters ----
@@ -94,6 +108,15 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+__device__ __forceinline__ bool has_completed(uint32_t barrier, uint32_t parity) {
+  uint32_t completed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(completed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return completed != 0;
+}
+
 // A broken protocol traps after seconds in place of hanging the GPU. No wait here depends on another kernel, so none
 // is long by right. The trap is inside the asm, because __trap() in a main loop makes the compiler spill.
 __device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
@@ -159,8 +182,11 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int col, int r
 
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until this thread's stores have read their shared memory.
-__device__ __forceinline__ void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+// Waits until this thread's stores have read their shared memory, but for the last kPending groups.
+template <int kPending>
+__device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 // Each thread that wrote shared memory owes this before TMA reads it.
 __device__ __forceinline__ void fence_before_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

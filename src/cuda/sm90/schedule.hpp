@@ -13,9 +13,11 @@ namespace gemm8::impl::sm90 {
 inline constexpr int kStageDepth = kCell;
 inline constexpr int kMaxStages = 24;
 inline constexpr int kMaxCluster = 8;
+inline constexpr int kRealigners = 4;        // warps
 inline constexpr int kSlabBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
 
-enum class Family { kDecode, kTile };
+enum class Family { kDecode, kTile, kRelay };
+inline constexpr size_t kFamilies = 3;
 
 enum class Operand { kActivation, kWeight };
 
@@ -26,21 +28,26 @@ enum class Sums {
 };
 
 // wgmma multiplies 64 rows by up to 256 columns. The tile family puts tokens on the rows. The decode family puts
-// channels there, so that the rows are full even for one token.
+// channels there, so that the rows are full even for one token. In the relay family a warpgroup has a whole tile of
+// 128 tokens to itself, as two bands.
 struct Shape {
   Family family;
   Type format;
   Sums sums;
   int warpgroups;  // that multiply, 64 rows each
   int width;
+  bool realigns;  // the weight's rows may start at any byte, so warps copy them in place of TMA
 
   constexpr bool swapped() const { return family == Family::kDecode; }
+  constexpr bool relays() const { return family == Family::kRelay; }
   constexpr int height() const { return 64 * warpgroups; }
   constexpr int tokens() const { return swapped() ? width : height(); }
   constexpr int channels() const { return swapped() ? height() : width; }
   constexpr int consumer_warps() const { return 4 * warpgroups; }
-  // setmaxnreg, which only the tile family needs, works on whole warpgroups.
-  constexpr int threads() const { return 32 * (consumer_warps() + (swapped() ? 2 : 4)); }
+  constexpr int warps_on_a_tile() const { return relays() ? 4 : consumer_warps(); }
+  // setmaxnreg, which the decode family does not need, works on whole warpgroups.
+  constexpr int loader_warps() const { return swapped() ? 2 : 4; }
+  constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + (realigns ? kRealigners : 0)); }
 
   // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
   constexpr int pieces() const { return width > 192 ? 2 : 1; }
@@ -61,7 +68,13 @@ struct Shape {
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && sums == Sums::kDirect && width > 192; }
 
+  // Whether a relay's two bands pass through one staging space, which leaves room for another stage.
+  constexpr bool shares_staging() const { return relays() && width > 128; }
+
   constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 1) + 8 * channels() + 4 * tokens(), 1024); }
+  // Cache lines of each of the weight's rows that wait to be realigned.
+  constexpr int raw_lines() const { return !realigns ? 0 : swapped() ? 4 : 8; }
+  constexpr int ring_offset() const { return control_bytes() + channels() * raw_lines() * kStageDepth; }
 };
 
 struct Schedule {
@@ -71,12 +84,14 @@ struct Schedule {
   // A cluster is a split or a pair, never both.
   int split;  // blocks that share a tile's K
   int pair;   // 2 if two tiles of tokens share their weight: each block loads half of it, and multicasts that to both
-  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: in the tile family, without a split
+  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: but never in decode, or under a
+                 // split
   int band;      // of the tile order
   int stages;
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
   int early;
   int prefetch;
+  int pace;  // at least so many nanoseconds apart
   int lead;  // the next kernel may start when this many stages are left to load
 
   constexpr int cluster() const { return pair * split; }
@@ -92,8 +107,15 @@ struct Variant {
 Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);
 
 // A unit of work is a tile, or a pair of them.
-inline int64_t count_units(const Product& product, const Schedule& schedule) {
-  return ceil_div(product.m(), schedule.tokens * schedule.pair) * ceil_div(product.n(), schedule.channels);
+struct Units {
+  int64_t rows;
+  int64_t cols;
+
+  int64_t count() const { return rows * cols; }
+};
+
+inline Units units_of(const Product& product, const Schedule& schedule) {
+  return {ceil_div(product.m(), schedule.tokens * schedule.pair), ceil_div(product.n(), schedule.channels)};
 }
 
 struct Tile {
@@ -117,8 +139,8 @@ struct Tiling {
 
 Tiling tiling_of(const Shape& shape, const Schedule& schedule, const Product& product);
 
-// Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; the ring of
-// stages, each a weight tile and then an activation tile; space for results; and each stage's group scales.
+// Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; any raw lines; the
+// ring of stages, each a weight tile and then an activation tile; space for results; and each stage's group scales.
 struct Layout {
   int stage_bytes;
   int activation;  // within a stage
@@ -129,7 +151,7 @@ struct Layout {
 };
 
 constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
-  const int ring = shape.control_bytes();
+  const int ring = shape.ring_offset();
   Layout layout{};
   layout.activation = round_up(schedule.channels, 8) * kStageDepth;
   layout.stage_bytes =
@@ -141,7 +163,7 @@ constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
   if (!shape.swapped() && schedule.split == 1) {
     layout.results = ring_end;
     layout.results_per_warp = shape.holds_results() ? 2 * kSlabBytes : round_up(32 * shape.width, 1024);
-    result_bytes = shape.consumer_warps() * layout.results_per_warp;
+    result_bytes = (shape.shares_staging() ? 4 : 8) * layout.results_per_warp;
   }
   layout.stage_scales = std::max(ring_end, layout.results + result_bytes);
 
