@@ -29,6 +29,8 @@ struct Control {
   uint64_t empty[kMaxStages];
   uint64_t factors_full;
   uint64_t factors_empty;
+  uint64_t slabs_full[2];
+  uint64_t slabs_empty[2];
   ChannelPair channels[kShape.channels() / 2];
   float token_scales[kShape.tokens()];
 };
@@ -80,6 +82,12 @@ struct Block {
   }
   __device__ __forceinline__ uint32_t factors_full() const { return base + offsetof(Control<kShape>, factors_full); }
   __device__ __forceinline__ uint32_t factors_empty() const { return base + offsetof(Control<kShape>, factors_empty); }
+  __device__ __forceinline__ uint32_t slabs_full(int group) const {
+    return base + offsetof(Control<kShape>, slabs_full) + 8 * group;
+  }
+  __device__ __forceinline__ uint32_t slabs_empty(int group) const {
+    return base + offsetof(Control<kShape>, slabs_empty) + 8 * group;
+  }
   __device__ __forceinline__ uint32_t raw_lines() const { return base + kShape.control_bytes(); }
   __device__ __forceinline__ uint32_t ring() const { return base + kShape.ring_offset(); }
 
@@ -117,6 +125,10 @@ struct Block {
         init_barrier(factors_full(), 32);
         init_barrier(factors_empty(), 32 * kShape.warps_on_a_tile());
       }
+    }
+    if (kShape.has_sender() && warp / 2 == 2 && elect_one()) {
+      init_barrier(slabs_full(warp % 2), 128);
+      init_barrier(slabs_empty(warp % 2), 1);
     }
     __syncthreads();
     if (paired()) {

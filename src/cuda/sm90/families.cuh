@@ -36,6 +36,10 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
     load_activation(block);
   } else if (!kShape.swapped() && role == 2) {
     load_each_tiles_factors(block);
+  } else if (role == 3) {
+    if constexpr (kShape.has_sender()) {
+      if (block.p.stores_by_tma) send_each_tiles_slabs(block);
+    }
   }
   if constexpr (kShape.sums == Sums::kGrouped) wait_for_copies();
   block.meet_if_split();  // when the partial sums are written
@@ -70,8 +74,10 @@ __device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
   int unit = block.first_unit();
   gpu::wait_for_earlier_kernels();
   for (bool more = true; more;) {
-    const Tile tile = block.tile(unit);
+    const int own_unit = unit;
     more = block.next_unit(unit);
+    Tile tile{};
+    if (!kShape.has_sender() || !more || !block.p.stores_by_tma) tile = block.tile(own_unit);
     Totals<kShape> totals;
     if constexpr (kShape.sums == Sums::kDirect) {
       multiplier.accumulate(totals, writer);

@@ -68,10 +68,13 @@ struct Shape {
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && sums == Sums::kDirect && width > 192; }
 
+  // Whether a spare warp sends a tile's results. Warps that promote have no time for that between two tiles.
+  constexpr bool has_sender() const { return !swapped() && sums != Sums::kDirect; }
+
   // Whether a relay's two bands pass through one staging space, which leaves room for another stage.
   constexpr bool shares_staging() const { return relays() && width > 128; }
 
-  constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 1) + 8 * channels() + 4 * tokens(), 1024); }
+  constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 3) + 8 * channels() + 4 * tokens(), 1024); }
   // Cache lines of each of the weight's rows that wait to be realigned.
   constexpr int raw_lines() const { return !realigns ? 0 : swapped() ? 4 : 8; }
   constexpr int ring_offset() const { return control_bytes() + channels() * raw_lines() * kStageDepth; }

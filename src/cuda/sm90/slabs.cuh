@@ -15,7 +15,7 @@ class Slabs {
 
   __device__ __forceinline__ explicit Slabs(const Block<kShape>& block)
       : block_(block), p_(block.p), out_(block.p.product.out) {
-    use_space(block.warp);
+    use_space(block.warp % 8);
     if (p_.stores_by_tma && block.warp == 0 && elect_one()) {
       prefetch_map(p_.slab);
       if (kShape.width % 64 != 0) prefetch_map(p_.last_slab);
@@ -58,6 +58,11 @@ class Slabs {
   __device__ __forceinline__ void send_by_tma() const {
     fence_before_tma();
     __syncwarp();
+    start_stores<kFirst, kEnd>();
+  }
+
+  template <int kFirst = 0, int kEnd = kCount>
+  __device__ __forceinline__ void start_stores() const {
     if (elect_one()) {
 #pragma unroll
       for (int slab = kFirst; slab < kEnd; ++slab) {
@@ -89,48 +94,45 @@ class Slabs {
     return staging_ + slab % kStaged * kSlabBytes + row * row_bytes + (row_bytes == 128 ? byte ^ (row % 8 * 16) : byte);
   }
 
-  // Writes staged columns to a result of any strides and alignment. Instructions are the limit, so contiguous rows have
-  // a loop whose offsets are all constants. Cutting aligned pieces of 16 bytes from the slabs takes more of them.
+  // Writes staged columns to a result of any strides and alignment. L2 is slow to take part of a sector, so each row's
+  // runs of 32 elements are shifted to start on a multiple of their size. The first run takes both ends.
   template <class Element, int kFirstCol, int kEndCol>
   __device__ __forceinline__ void copy_out() const {
+    constexpr int kSize = sizeof(Element);
     constexpr int kRuns = ceil_div(kEndCol - kFirstCol, 32);
-    constexpr int kSlabCols = 128 / sizeof(Element);
-    const int member = fresh_lane();
-    const auto read = [&](int row, int run) {
-      const int slab = 32 * run / kSlabCols;
-      const int row_bytes = sizeof(Element) == 4 ? 128 : 2 * cols_of(kFirstCol / 64 + slab);
-      return load_element<Element>(place(slab, row_bytes, row, (32 * run % kSlabCols + member) * sizeof(Element)));
+    constexpr int kRunsInSlab = 4 / kSize;
+    constexpr int kWholeCols = kSize == 4 || kEndCol % 64 == 0 ? 32 * kRuns : kEndCol / 64 * 64 - kFirstCol;
+    // Column `col` + 32 * `run`. Given apart, they let runs a slab apart share their arithmetic.
+    const auto read = [&](int row, int col, int run) {
+      const int byte = (col + 32 * (run % kRunsInSlab)) * kSize;
+      const bool whole =
+          kWholeCols == 32 * kRuns || (run > 0 && 32 * run + 32 <= kWholeCols) || col + 32 * run < kWholeCols;
+      const int within = whole ? row * 128 + ((byte & 127) ^ (row % 8 * 16)) : row * 2 * (kEndCol % 64) + (byte & 127);
+      return load_element<Element>(staging_ + ((byte >> 7) + run / kRunsInSlab) * kSlabBytes + within);
     };
+    const int member = fresh_lane();
     const int rows = min(16, static_cast<int>(out_.rows) - corner_.token);
     const int cols = min(kEndCol, static_cast<int>(out_.cols) - corner_.channel) - kFirstCol;
-    Element* to = static_cast<Element*>(out_.data) + out_.offset(corner_.token, corner_.channel + kFirstCol + member);
+    Element* to = static_cast<Element*>(out_.data) + out_.offset(corner_.token, corner_.channel + kFirstCol);
     __syncwarp();
-    if (out_.col_stride == 1 && rows == 16 && cols == kEndCol - kFirstCol) {
-      constexpr int kBatch = kShape.holds_results() || kShape.relays() ? 2 : 4;
-#pragma unroll 1
-      for (int first = 0; first < 16; first += kBatch) {
-        Element values[kBatch][kRuns];
+    if (out_.col_stride == 1) {
+#pragma unroll 2
+      for (int row = 0; row < rows; ++row, to += out_.row_stride) {
+        const int col = member - static_cast<int>(reinterpret_cast<uintptr_t>(to) / kSize % 32);
+        const int end = col < 0 ? col + 32 * kRuns : col;
+        Element values[kRuns];
 #pragma unroll
-        for (int i = 0; i < kBatch * kRuns; ++i) values[i / kRuns][i % kRuns] = read(first + i / kRuns, i % kRuns);
+        for (int run = 0; run < kRuns; ++run) values[run] = read(row, run == 0 ? end : col, run);
+        if (end < cols) to[end] = values[0];
 #pragma unroll
-        for (int row = 0; row < kBatch; ++row, to += out_.row_stride) {
-#pragma unroll
-          for (int run = 0; run < kRuns; ++run) {
-            if (32 * run + 32 <= kEndCol - kFirstCol || 32 * run + member < cols) to[32 * run] = values[row][run];
-          }
+        for (int run = 1; run < kRuns; ++run) {
+          if (col < cols - 32 * run) (to + col)[32 * run] = values[run];
         }
       }
     } else {
 #pragma unroll 1
-      for (int row = 0; row < rows; ++row, to += out_.row_stride) {
-        Element values[kRuns];
-#pragma unroll
-        for (int run = 0; run < kRuns; ++run) values[run] = read(row, run);
-        Element* run_to = to;
-#pragma unroll
-        for (int run = 0; run < kRuns; ++run, run_to += 32 * out_.col_stride) {
-          if (32 * run + member < cols) *run_to = values[run];
-        }
+      for (int i = member; i < 16 * cols; i += 32) {  // down the rows, which are the likelier to be neighbours
+        if (i % 16 < rows) to[out_.offset(i % 16, i / 16)] = read(i % 16, i / 16, 0);
       }
     }
     __syncwarp();
@@ -142,5 +144,28 @@ class Slabs {
   uint32_t staging_ = 0;
   Tile corner_{};
 };
+
+// The sender's part: all tiles but the last, each warpgroup's slabs as they are staged.
+template <Shape kShape>
+__device__ __forceinline__ void send_each_tiles_slabs(const Block<kShape>& block) {
+  Slabs<kShape> slabs(block);
+  gpu::wait_for_earlier_kernels();
+  uint32_t parity = 0;
+  for (int unit = block.first_unit(), next = unit; block.next_unit(next); unit = next, parity ^= 1) {
+    const Tile tile = block.tile(unit);
+#pragma unroll 1
+    for (int strip = 0; strip < 8; ++strip) {
+      if (strip % 4 == 0) {
+        wait_for_phase(block.slabs_full(strip / 4), parity);
+        fence_before_tma();
+      }
+      slabs.use_space(strip);
+      slabs.aim_at(tile, strip);
+      slabs.start_stores();
+    }
+    slabs.wait_for_space();
+    if (lane() < 2) arrive(block.slabs_empty(lane()));
+  }
+}
 
 }  // namespace gemm8::impl::sm90
