@@ -109,6 +109,14 @@ TEST_P(Product, Large) {
   if (!on_gpu()) ProductRun(*this, {.m = 70, .n = 3, .k = 100000}).check_all();
 }
 
+// Hopper's blocks share the copying of such results among their warps, in a way that depends on K.
+TEST_P(Product, LargeUnalignedResults) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no such paths";
+  for (const Shape shape : {Shape{270, 11801, 144}, Shape{137, 8517, 1552}}) {
+    ProductRun(*this, with_shape({.bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM}, shape)).check_all();
+  }
+}
+
 TEST_P(Product, OffsetsPastTwoToThe31) {
   for_each_case({{3, 8, 272}}, [&](ProductCase problem) {
     problem.out = GEMM8_FLOAT16;

@@ -41,6 +41,19 @@ TEST_P(Sanitizer, Products) {
   }
 }
 
+// Only from its second tile on does a Hopper block pass results and staging space between its warps.
+TEST_P(Sanitizer, BlocksOfSeveralTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has blocks";
+  const ExactAllocations exact;
+  for (const auto& [n, k] : {std::pair{8520, 144}, {8521, 141}}) {
+    ProductRun run(*this, {.m = 260, .n = n, .k = k, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM});
+    for (const std::string& kernel : run.kernels()) {
+      if (kernel.find("128x96") != std::string::npos && kernel.find("split") == std::string::npos) run.check(kernel);
+    }
+    if (is_selected("default")) run.check({});
+  }
+}
+
 TEST_P(Sanitizer, Quantizers) {
   const ExactAllocations exact;
   for (const int64_t cols : {131, 4104, 40008}) {

@@ -69,6 +69,9 @@ struct Block {
 
   __device__ __forceinline__ bool paired() const { return !kShape.swapped() && p.schedule.pair > 1; }
 
+  // Whether the senders take all tiles but the last. fp32 results do not fit the staging space at once.
+  __device__ __forceinline__ bool sends() const { return kShape.has_senders() && p.product.out.type != Type::kFloat32; }
+
   __device__ __forceinline__ static std::byte* memory() {
     extern __shared__ __align__(1024) std::byte shared_memory[];
     return shared_memory;
@@ -126,7 +129,7 @@ struct Block {
         init_barrier(factors_empty(), 32 * kShape.warps_on_a_tile());
       }
     }
-    if (kShape.has_sender() && warp / 2 == 2 && elect_one()) {
+    if (kShape.has_senders() && warp / 2 == 2 && elect_one()) {
       init_barrier(slabs_full(warp % 2), 128);
       init_barrier(slabs_empty(warp % 2), 1);
     }

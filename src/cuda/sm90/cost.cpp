@@ -19,6 +19,16 @@ constexpr std::array<Costs, kFamilies> kCosts{{
 // No fit may promise more than the tensor cores can do: an area of a stage takes 512 cycles.
 constexpr double kFastestArea = 0.26;
 
+// What an area of results takes more if it must be copied out by the element, and holds up the next tile. These are
+// measured apart from the fit.
+double unaligned_cost(const Shape& shape, const Product& product) {
+  if (shape.swapped()) return product.out.has_aligned_rows(8) ? 0 : 2;
+  if (suits_tma(product.out)) return 0;
+  if (shape.relays()) return 1.05;
+  const bool sent = shape.has_senders() && product.out.type != Type::kFloat32;
+  return 0.9 * (sent ? rows_copied_in_line(ceil_div(product.k(), kStageDepth)) / 16.0 : 1);
+}
+
 }  // namespace
 
 const Costs& fitted_costs(Family family) { return kCosts.at(static_cast<size_t>(family)); }
@@ -60,7 +70,10 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
                            together * (costs.exchange * stored * (split - 1) + costs.split_crowd * busy * busy);
   const double end = costs.tile_end + together * costs.store * stored + (split > 1 ? reduction : 0);
   const double loop = std::ceil(std::ceil(k / kStageDepth) / split) * step;
-  const double work = loop + end + (rounds - 1) * (shape.relays() ? std::max(loop, end) + costs.hand_over : loop + end);
+  const double unaligned = together * stored * unaligned_cost(shape, product);
+  const double work = loop + end +
+                      (rounds - 1) * (shape.relays() ? std::max(loop, end) + costs.hand_over : loop + end) +
+                      rounds * unaligned;
 
   const double rereads = 1 - 1 / std::ceil(m / (schedule.tokens * schedule.pair));
   const double bytes =

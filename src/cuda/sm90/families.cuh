@@ -9,17 +9,31 @@
 
 namespace gemm8::impl::sm90 {
 
+// Two spare warps. The first loads each tile's scales and bias. They also send the results of the tile before.
 template <Shape kShape>
-__device__ __forceinline__ void load_each_tiles_factors(const Block<kShape>& block) {
-  Factors<kShape, 32> factors(block);
+__device__ __forceinline__ void assist(const Block<kShape>& block, int index) {
+  Slabs<kShape> slabs(block);
   gpu::wait_for_earlier_kernels();
   int unit = block.first_unit();
-  uint32_t parity = 0;
+  int previous = -1;
+  uint32_t parity = 1;
   do {
-    factors.request(block.tile(unit));
-    wait_for_phase(block.factors_empty(), parity ^= 1);
-    factors.deliver();
-    arrive(block.factors_full());
+    if (index == 0) {
+      Factors<kShape, 32> factors(block);
+      factors.request(block.tile(unit));
+      wait_for_phase(block.factors_empty(), parity);
+      factors.deliver();
+      arrive(block.factors_full());
+    }
+    if constexpr (kShape.has_senders()) {
+      // With TMA one warp is enough, and the stores are better spread out.
+      const int end = previous < 0 || !block.sends() ? 0 : block.p.stores_by_tma ? 2 * index : index + 1;
+#pragma unroll 1
+      for (int group = block.p.stores_by_tma ? 0 : index; group < end; ++group)
+        slabs.send_for(group, block.tile(previous), parity);
+    }
+    previous = unit;
+    parity ^= 1;
   } while (block.next_unit(unit));
 }
 
@@ -34,12 +48,8 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
     }
   } else if (role == 1) {
     load_activation(block);
-  } else if (!kShape.swapped() && role == 2) {
-    load_each_tiles_factors(block);
-  } else if (role == 3) {
-    if constexpr (kShape.has_sender()) {
-      if (block.p.stores_by_tma) send_each_tiles_slabs(block);
-    }
+  } else if constexpr (!kShape.swapped()) {
+    if (role == 2 || (role == 3 && block.sends())) assist(block, role - 2);
   }
   if constexpr (kShape.sums == Sums::kGrouped) wait_for_copies();
   block.meet_if_split();  // when the partial sums are written
@@ -77,7 +87,7 @@ __device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
     const int own_unit = unit;
     more = block.next_unit(unit);
     Tile tile{};
-    if (!kShape.has_sender() || !more || !block.p.stores_by_tma) tile = block.tile(own_unit);
+    if (!kShape.has_senders() || !more || !block.p.stores_by_tma) tile = block.tile(own_unit);
     Totals<kShape> totals;
     if constexpr (kShape.sums == Sums::kDirect) {
       multiplier.accumulate(totals, writer);

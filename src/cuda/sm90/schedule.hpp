@@ -68,8 +68,8 @@ struct Shape {
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && sums == Sums::kDirect && width > 192; }
 
-  // Whether a spare warp sends a tile's results. Warps that promote have no time for that between two tiles.
-  constexpr bool has_sender() const { return !swapped() && sums != Sums::kDirect; }
+  // Whether spare warps send a tile's results on their way, so that the tensor cores need not wait for that.
+  constexpr bool has_senders() const { return family == Family::kTile && !holds_results(); }
 
   // Whether a relay's two bands pass through one staging space, which leaves room for another stage.
   constexpr bool shares_staging() const { return relays() && width > 128; }
@@ -107,6 +107,11 @@ struct Variant {
   int pair;
 };
 
+// TMA clips a store at the matrix's edge only to 16 bytes.
+inline bool suits_tma(const Matrix& out) {
+  return bytes_of(out.type) == 2 && out.has_aligned_rows() && out.cols % 8 == 0;
+}
+
 Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);
 
 // A unit of work is a tile, or a pair of them.
@@ -120,6 +125,10 @@ struct Units {
 inline Units units_of(const Product& product, const Schedule& schedule) {
   return {ceil_div(product.m(), schedule.tokens * schedule.pair), ceil_div(product.n(), schedule.channels)};
 }
+
+// Where TMA cannot store the results, two senders copy them. That takes as long as a dozen stages, so with a short K
+// the warps that multiply keep so many of their 16 rows.
+GEMM8_HOST_DEVICE int rows_copied_in_line(int64_t stages) { return stages < 12 ? 8 : 0; }
 
 struct Tile {
   int token;

@@ -20,21 +20,21 @@ class SlabWriter {
     if constexpr (kShape.sums != Sums::kGrouped) read_token_scales(block_.warp);
 #pragma unroll
     for (int group = 0; group < kReadEarly; ++group) early_[group] = read_factors(group);
-    if constexpr (kShape.has_sender()) {
-      if (p_.stores_by_tma) wait_for_phase(block_.slabs_empty(block_.warp / 4), parity_);
+    if constexpr (kShape.has_senders()) {
+      if (block_.sends()) wait_for_phase(block_.slabs_empty(block_.warp / 4), parity_);
     } else {
       slabs_.wait_for_space();
     }
   }
 
   __device__ __forceinline__ void store(const Totals<kShape>& totals, Tile tile, bool more_tiles) {
-    if (kShape.has_sender() && more_tiles && p_.stores_by_tma) return hand_to_sender(totals);
+    if (more_tiles && block_.sends()) return hand_to_senders(totals, tile);
     slabs_.aim_at(tile, block_.warp);
     if (kSlabs > 1 && !more_tiles && p_.stores_by_tma) return store_last(totals);
     Results results;
     work_out(results, totals);
     arrive(block_.factors_empty());
-    write(results, more_tiles && !kShape.has_sender());
+    write(results, more_tiles && !kShape.has_senders());
   }
 
   // For a relay, whose factors have been waited for. The staging space is the other warpgroup's again afterwards.
@@ -55,7 +55,7 @@ class SlabWriter {
   }
 
   __device__ __forceinline__ void after_start() {
-    if (!kShape.has_sender() && deferred_) slabs_.template send<0, kStaged>();
+    if (!kShape.has_senders() && deferred_) slabs_.template send<0, kStaged>();
   }
 
   // All blocks end their tiles at about the same time, and memory takes a few steps of the next to absorb the staged
@@ -127,12 +127,15 @@ class SlabWriter {
     }
   }
 
-  __device__ __forceinline__ void hand_to_sender(const Totals<kShape>& totals) {
+  __device__ __forceinline__ void hand_to_senders(const Totals<kShape>& totals, Tile tile) {
     Results results;
     work_out(results, totals);
     arrive(block_.factors_empty());
     out_type() == Type::kBFloat16 ? pack_slabs<Type::kBFloat16>(results) : pack_slabs<Type::kFloat16>(results);
     arrive(block_.slabs_full(block_.warp / 4));
+    if (!p_.stores_by_tma) [[unlikely]] {
+      slabs_.copy_own_rows(tile);
+    }
   }
 
   // So that no path keeps the registers.

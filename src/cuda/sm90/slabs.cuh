@@ -61,7 +61,27 @@ class Slabs {
     start_stores<kFirst, kEnd>();
   }
 
-  template <int kFirst = 0, int kEnd = kCount>
+  // Without TMA, the rows that the senders have no time for.
+  __device__ __forceinline__ void copy_own_rows(Tile tile) {
+    aim_at(tile, block_.warp);
+    copy_out<uint16_t, 0, kShape.width>(0, own_rows());
+  }
+
+  // For a sender: the slabs that a warpgroup has staged.
+  __device__ __forceinline__ void send_for(int group, Tile tile, uint32_t parity) {
+    wait_for_phase(block_.slabs_full(group), parity);
+    fence_before_tma();
+#pragma unroll 1
+    for (int strip = 4 * group; strip < 4 * group + 4; ++strip) {
+      use_space(strip);
+      aim_at(tile, strip);
+      p_.stores_by_tma ? start_stores<0, kCount>() : copy_out<uint16_t, 0, kShape.width>(own_rows(), 16);
+    }
+    wait_for_space();
+    if (elect_one()) arrive(block_.slabs_empty(group));
+  }
+
+  template <int kFirst, int kEnd>
   __device__ __forceinline__ void start_stores() const {
     if (elect_one()) {
 #pragma unroll
@@ -89,50 +109,56 @@ class Slabs {
   }
 
  private:
+  __device__ __forceinline__ int own_rows() const { return rows_copied_in_line(block_.depth.count); }
+
   // A full slab is swizzled as TMA's descriptor says. What the tile's width leaves over is not.
   __device__ __forceinline__ uint32_t place(int slab, int row_bytes, int row, int byte) const {
     return staging_ + slab % kStaged * kSlabBytes + row * row_bytes + (row_bytes == 128 ? byte ^ (row % 8 * 16) : byte);
   }
 
-  // Writes staged columns to a result of any strides and alignment. L2 is slow to take part of a sector, so each row's
-  // runs of 32 elements are shifted to start on a multiple of their size. The first run takes both ends.
+  // Writes staged columns to a result of any strides and alignment. The number of instructions is the limit, so whole
+  // contiguous rows have a loop whose offsets are constants. Wider or better aligned stores take more than they save.
   template <class Element, int kFirstCol, int kEndCol>
-  __device__ __forceinline__ void copy_out() const {
-    constexpr int kSize = sizeof(Element);
-    constexpr int kRuns = ceil_div(kEndCol - kFirstCol, 32);
-    constexpr int kRunsInSlab = 4 / kSize;
-    constexpr int kWholeCols = kSize == 4 || kEndCol % 64 == 0 ? 32 * kRuns : kEndCol / 64 * 64 - kFirstCol;
-    // Column `col` + 32 * `run`. Given apart, they let runs a slab apart share their arithmetic.
-    const auto read = [&](int row, int col, int run) {
-      const int byte = (col + 32 * (run % kRunsInSlab)) * kSize;
-      const bool whole =
-          kWholeCols == 32 * kRuns || (run > 0 && 32 * run + 32 <= kWholeCols) || col + 32 * run < kWholeCols;
-      const int within = whole ? row * 128 + ((byte & 127) ^ (row % 8 * 16)) : row * 2 * (kEndCol % 64) + (byte & 127);
-      return load_element<Element>(staging_ + ((byte >> 7) + run / kRunsInSlab) * kSlabBytes + within);
-    };
+  __device__ __forceinline__ void copy_out(int first_row = 0, int end_row = 16) const {
+    constexpr int kCols = kEndCol - kFirstCol;
+    constexpr int kRuns = ceil_div(kCols, 32);
+    constexpr int kSlabCols = 128 / sizeof(Element);
     const int member = fresh_lane();
-    const int rows = min(16, static_cast<int>(out_.rows) - corner_.token);
+    const auto read = [&](int row, int run) {
+      const int slab = 32 * run / kSlabCols;
+      const int row_bytes = sizeof(Element) == 4 ? 128 : 2 * cols_of(kFirstCol / 64 + slab);
+      return load_element<Element>(place(slab, row_bytes, row, (32 * run % kSlabCols + member) * sizeof(Element)));
+    };
+    const int rows = min(end_row, static_cast<int>(out_.rows) - corner_.token);
     const int cols = min(kEndCol, static_cast<int>(out_.cols) - corner_.channel) - kFirstCol;
-    Element* to = static_cast<Element*>(out_.data) + out_.offset(corner_.token, corner_.channel + kFirstCol);
+    Element* to =
+        static_cast<Element*>(out_.data) + out_.offset(corner_.token + first_row, corner_.channel + kFirstCol + member);
     __syncwarp();
-    if (out_.col_stride == 1) {
-#pragma unroll 2
-      for (int row = 0; row < rows; ++row, to += out_.row_stride) {
-        const int col = member - static_cast<int>(reinterpret_cast<uintptr_t>(to) / kSize % 32);
-        const int end = col < 0 ? col + 32 * kRuns : col;
-        Element values[kRuns];
+    if (out_.col_stride == 1 && rows == end_row && cols == kCols) {
+#pragma unroll 1
+      for (int row = first_row; row < end_row; row += 2) {
+        Element values[2][kRuns];
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) values[run] = read(row, run == 0 ? end : col, run);
-        if (end < cols) to[end] = values[0];
+        for (int i = 0; i < 2 * kRuns; ++i) values[i / kRuns][i % kRuns] = read(row + i / kRuns, i % kRuns);
 #pragma unroll
-        for (int run = 1; run < kRuns; ++run) {
-          if (col < cols - 32 * run) (to + col)[32 * run] = values[run];
+        for (int i = 0; i < 2; ++i, to += out_.row_stride) {
+#pragma unroll
+          for (int run = 0; run < kRuns; ++run) {
+            if (32 * run + 32 <= kCols || 32 * run + member < kCols) to[32 * run] = values[i][run];
+          }
         }
       }
     } else {
 #pragma unroll 1
-      for (int i = member; i < 16 * cols; i += 32) {  // down the rows, which are the likelier to be neighbours
-        if (i % 16 < rows) to[out_.offset(i % 16, i / 16)] = read(i % 16, i / 16, 0);
+      for (int row = first_row; row < rows; ++row, to += out_.row_stride) {
+        Element values[kRuns];
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) values[run] = read(row, run);
+        Element* run_to = to;
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run, run_to += 32 * out_.col_stride) {
+          if (32 * run + member < cols) *run_to = values[run];
+        }
       }
     }
     __syncwarp();
@@ -144,28 +170,5 @@ class Slabs {
   uint32_t staging_ = 0;
   Tile corner_{};
 };
-
-// The sender's part: all tiles but the last, each warpgroup's slabs as they are staged.
-template <Shape kShape>
-__device__ __forceinline__ void send_each_tiles_slabs(const Block<kShape>& block) {
-  Slabs<kShape> slabs(block);
-  gpu::wait_for_earlier_kernels();
-  uint32_t parity = 0;
-  for (int unit = block.first_unit(), next = unit; block.next_unit(next); unit = next, parity ^= 1) {
-    const Tile tile = block.tile(unit);
-#pragma unroll 1
-    for (int strip = 0; strip < 8; ++strip) {
-      if (strip % 4 == 0) {
-        wait_for_phase(block.slabs_full(strip / 4), parity);
-        fence_before_tma();
-      }
-      slabs.use_space(strip);
-      slabs.aim_at(tile, strip);
-      slabs.start_stores();
-    }
-    slabs.wait_for_space();
-    if (lane() < 2) arrive(block.slabs_empty(lane()));
-  }
-}
 
 }  // namespace gemm8::impl::sm90
