@@ -20,8 +20,11 @@ int64_t panel_channels(const Product& product, const Hardware& hardware) {
   constexpr int64_t kFewestChannels = 1024;  // that keep a card busy
   const int64_t pitch = round_up(product.k(), kLine);
   int64_t most = kMostPanelBytes / pitch;
-  // Few tokens are bound by memory, so their panel should stay in the cache.
-  if (product.m() <= 64) most = std::min(most, std::max(kFewestChannels, hardware.cache_bytes * 3 / 8 / pitch));
+  // Few tokens are bound by memory, so their panel should stay in the cache. For more, that is worth a panel or two.
+  const int64_t cached = hardware.cache_bytes * 2 / 5 / pitch;
+  if (product.m() <= 64 || (product.m() <= 1024 && 2 * cached > most)) {
+    most = std::min(most, std::max(kFewestChannels, cached));
+  }
   if (most >= product.n()) return product.n();
   int64_t step = 2 * kCell;
   while (step > most && step > 1) step /= 2;

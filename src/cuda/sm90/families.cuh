@@ -114,17 +114,22 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
   int unit = block.first_unit();
   gpu::wait_for_earlier_kernels();
   int owner = 0;
+  // They come from different code, so each waits at a barrier of its own. Two pairs of these are used in turn.
+  const auto meet = [&] {
+    arrive_named(2 + 2 * owner + (group ^ 1), 256);
+    sync_named(2 + 2 * owner + group, 256);
+  };
   do {
     if (owner == group) {
       Totals<kShape> bands[2];
       multiplier.relay(bands, [&] {
         wait_for_phase(block.factors_full(), group);
-        block.sync_consumers();
+        meet();
       });
       writer.store_bands(bands, block.tile(unit));
     } else {
       multiplier.skip_tile();
-      block.sync_consumers();
+      meet();
     }
     owner ^= 1;
   } while (block.next_unit(unit));
