@@ -1,12 +1,14 @@
-// What the warps of a block share, in both families: its place in the grid, its shared memory and its barriers.
+// What the warps of a block share, in all families: its place in the grid, its shared memory and its barriers.
 //
 // Warp roles: the first 4 or 8 warps multiply and store (the consumers), the next loads the weight, and the next the
-// activation. In the tile family one more loads each tile's scales and bias.
+// activation. Outside the decode family two more follow: they load each tile's scales and bias, and are its senders.
+// A realigning kernel ends with four warps that load the weight instead.
 //
 // Barriers:
 //   full[stage]   completes when both operands' bytes have landed, and their group scales if there are any.
 //   empty[stage]  completes when every consumer warp that reads the stage is done: in both blocks, under multicast.
-//   factors_full, factors_empty   do the same for a tile's scales and bias, in the tile family.
+//   factors_full, factors_empty   do the same for a tile's scales and bias, outside the decode family.
+//   slabs_full[warpgroup], slabs_empty[warpgroup]   pass staged results to a sender, and their space back.
 // A cluster meets at its start under multicast. Under a split it meets when the partial sums are written, and again
 // when they have been read.
 #pragma once

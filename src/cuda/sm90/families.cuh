@@ -1,4 +1,4 @@
-// The two Hopper kernels. block.cuh gives their warp roles and barrier protocol, schedule.hpp their shared memory.
+// The three Hopper kernels. block.cuh gives their warp roles and barrier protocol, schedule.hpp their shared memory.
 #pragma once
 
 #include "cuda/sm90/factors.cuh"
@@ -29,8 +29,9 @@ __device__ __forceinline__ void assist(const Block<kShape>& block, int index) {
       // With TMA one warp is enough, and the stores are better spread out.
       const int end = previous < 0 || !block.sends() ? 0 : block.p.stores_by_tma ? 2 * index : index + 1;
 #pragma unroll 1
-      for (int group = block.p.stores_by_tma ? 0 : index; group < end; ++group)
+      for (int group = block.p.stores_by_tma ? 0 : index; group < end; ++group) {
         slabs.send_for(group, block.tile(previous), parity);
+      }
     }
     previous = unit;
     parity ^= 1;
@@ -86,7 +87,7 @@ __device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
   for (bool more = true; more;) {
     const int own_unit = unit;
     more = block.next_unit(unit);
-    Tile tile{};
+    Tile tile{};  // not needed where a sender does all the storing
     if (!kShape.has_senders() || !more || !block.p.stores_by_tma) tile = block.tile(own_unit);
     Totals<kShape> totals;
     if constexpr (kShape.sums == Sums::kDirect) {

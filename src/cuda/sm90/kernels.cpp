@@ -9,7 +9,7 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-// As in sm90.decode.fp8.64x16.split4: wgmma's rows by its columns, then the cluster.
+// As in sm90.decode.fp8.64x16.split4: the tile's rows by its columns, then the cluster.
 std::string name_of(const Variant& variant) {
   const Shape& shape = variant.shape;
   const bool integer = shape.format == Type::kInt8;

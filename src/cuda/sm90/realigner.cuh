@@ -1,6 +1,6 @@
 // Loads a weight whose rows start at any byte, which TMA cannot.
 //
-// Each row streams into a small ring of its own, in whole cache lines: a copy that straddles lines costs twice as much.
+// Each row streams into a small ring of its own, in whole cache lines, so that each byte is fetched once.
 // A stage's 128 bytes are then cut from two of them. Eight lanes keep to a row, so no warp waits for another.
 #pragma once
 

@@ -34,7 +34,7 @@ struct Shape {
   Family family;
   Type format;
   Sums sums;
-  int warpgroups;  // that multiply, 64 rows each
+  int warpgroups;  // that multiply; a tile has 64 rows for each
   int width;
   bool realigns;  // the weight's rows may start at any byte, so warps copy them in place of TMA
 
@@ -87,8 +87,7 @@ struct Schedule {
   // A cluster is a split or a pair, never both.
   int split;  // blocks that share a tile's K
   int pair;   // 2 if two tiles of tokens share their weight: each block loads half of it, and multicasts that to both
-  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: but never in decode, or under a
-                 // split
+  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: not in decode or under a split
   int band;      // of the tile order
   int stages;
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.

@@ -116,8 +116,8 @@ class Slabs {
     return staging_ + slab % kStaged * kSlabBytes + row * row_bytes + (row_bytes == 128 ? byte ^ (row % 8 * 16) : byte);
   }
 
-  // Writes staged columns to a result of any strides and alignment. The number of instructions is the limit, so whole
-  // contiguous rows have a loop whose offsets are constants. Wider or better aligned stores take more than they save.
+  // Writes staged columns to a result of any strides and alignment. Whole, contiguous rows have a loop whose offsets
+  // are constants, since one warp issues it. Wider or better aligned stores gain nothing.
   template <class Element, int kFirstCol, int kEndCol>
   __device__ __forceinline__ void copy_out(int first_row = 0, int end_row = 16) const {
     constexpr int kCols = kEndCol - kFirstCol;
