@@ -115,8 +115,8 @@ int main(int argc, char** argv) try {
   for (calibrate::Problem problem; count == 0 && std::cin >> problem;) bench.measure(problem);
   for (int done = 0; done < count;) {
     const calibrate::Problem problem{pick(calibrate::kKinds), pick(kTokens), pick(kChannels), pick(kDepths)};
-    if (problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20)
-      continue;                                                        // too slow
+    const bool too_slow = problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20;
+    if (too_slow) continue;
     if (problem.kind == "fp8-unaligned" && problem.m > 400) continue;  // with so many tokens, a copy pays
     bench.measure(problem);
     ++done;

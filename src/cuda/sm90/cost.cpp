@@ -5,7 +5,7 @@
 namespace gemm8::impl::sm90 {
 namespace {
 
-// As gemm8_fit prints them, from an H100 and an H200. A zero is a term that the family does not have.
+// By family, fitted to an H100 and an H200. A zero is a term that the family does not have.
 constexpr std::array<Costs, kFamilies> kCosts{{
     {0.987, 0.0705, 0.314, 0.0157, 0.001, 0.369, 0,    0.25, 0.001, 0.973, 0.0016, 0.0697, 0,     0,     0.68,  2.07, 0,
      0.326, 0.0525, 1.61,  0.36,   0.001, 1.06,  1.09, 1.13, 0.001, 0.122, 0.322,  0.504,  0.592, 0.079, 0.208, 3.15},
