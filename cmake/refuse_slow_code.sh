@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs nvcc, and fails if ptxas reports a spill, or a wait for wgmma that it added. The latter is only an "info" to ptxas.
+# Runs nvcc, and fails if ptxas reports a spill, or a wait for wgmma that it added, which is only an "info" to ptxas.
 report=$("$@" 2>&1)
 status=$?
 [ -z "$report" ] || printf '%s\n' "$report" >&2

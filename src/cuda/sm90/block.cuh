@@ -71,8 +71,7 @@ struct Block {
 
   __device__ __forceinline__ bool paired() const { return !kShape.swapped() && p.schedule.pair > 1; }
 
-  // Whether the senders take all tiles but the last. fp32 results do not fit the staging space at once.
-  __device__ __forceinline__ bool sends() const { return kShape.has_senders() && p.product.out.type != Type::kFloat32; }
+  __device__ __forceinline__ bool sends() const { return kShape.sends(p.product.out.type); }
 
   __device__ __forceinline__ static std::byte* memory() {
     extern __shared__ __align__(1024) std::byte shared_memory[];

@@ -25,8 +25,7 @@ double unaligned_cost(const Shape& shape, const Product& product) {
   if (shape.swapped()) return product.out.has_aligned_rows(8) ? 0 : 2;
   if (suits_tma(product.out)) return 0;
   if (shape.relays()) return 1.05;
-  const bool sent = shape.has_senders() && product.out.type != Type::kFloat32;
-  return 0.9 * (sent ? rows_copied_in_line(ceil_div(product.k(), kStageDepth)) / 16.0 : 1);
+  return 0.9 * (shape.sends(product.out.type) ? rows_copied_in_line(ceil_div(product.k(), kStageDepth)) / 16.0 : 1);
 }
 
 }  // namespace

@@ -71,6 +71,9 @@ struct Shape {
   // Whether spare warps send a tile's results on their way, so that the tensor cores need not wait for that.
   constexpr bool has_senders() const { return family == Family::kTile && !holds_results(); }
 
+  // Whether they take all tiles but the last. fp32 results do not fit the staging space at once.
+  constexpr bool sends(Type out) const { return has_senders() && out != Type::kFloat32; }
+
   // Whether a relay's two bands pass through one staging space, which leaves room for another stage.
   constexpr bool shares_staging() const { return relays() && width > 128; }
 
