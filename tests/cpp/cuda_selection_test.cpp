@@ -92,8 +92,7 @@ class CudaSelection : public ::testing::TestWithParam<Hardware> {
 TEST_P(CudaSelection, DefaultIsOnTheCardsOwnTensorCores) {
   for (const Product& product : products()) {
     const std::string name = accepting(product).at(0)->name();
-    const bool saves_a_copy = product.k() % 16 != 0 && name.find(".unaligned") != std::string::npos;
-    EXPECT_TRUE(name.starts_with(family()) || saves_a_copy) << name << " for " << describe(product);
+    EXPECT_TRUE(name.starts_with(family())) << name << " for " << describe(product);
   }
   EXPECT_EQ(accepting(product_of(5, 7, 0, Type::kFp8, false)).at(0)->name(), "cuda.general");
 }

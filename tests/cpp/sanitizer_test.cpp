@@ -26,10 +26,11 @@ TEST_P(Sanitizer, Products) {
   for (const int64_t m : {5, 13, 29, 61, 130}) {
     for (const gemm8_type type : kCodeTypes) {
       const ProductCase plain{.m = m, .n = 136, .k = 1296, .type = type, .bias = GEMM8_BFLOAT16};
-      std::vector<ProductCase> problems(4, plain);
+      std::vector<ProductCase> problems(5, plain);
       problems[1].options = GEMM8_FAST_ACCUM | GEMM8_CONSTANT_WEIGHT;
       problems[2].cell_a = kPerGroup, problems[2].cell_w = kPerBlock;
       problems[3].n = 67, problems[3].k = 141, problems[3].x = m == 5 ? GEMM8_FLOAT16 : GEMM8_ABSENT;
+      problems[4] = problems[2], problems[4].n = 139, problems[4].k = 269;
       for (const ProductCase& problem : problems) {
         ProductRun run(*this, problem);
         for (const std::string& kernel : run.kernels()) {
@@ -45,8 +46,9 @@ TEST_P(Sanitizer, Products) {
 TEST_P(Sanitizer, BlocksOfSeveralTiles) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU has blocks";
   const ExactAllocations exact;
-  for (const auto& [n, k] : {std::pair{8520, 144}, {8521, 141}}) {
-    ProductRun run(*this, {.m = 260, .n = n, .k = k, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM});
+  for (const auto& [n, k] : {std::pair{8520, 144}, {8521, 141}, {8524, 16}}) {
+    ProductRun run(*this,
+                   {.m = k == 16 ? 512 : 260, .n = n, .k = k, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM});
     for (const std::string& kernel : run.kernels()) {
       if (kernel.find("128x96") != std::string::npos && kernel.find("split") == std::string::npos) run.check(kernel);
     }

@@ -5,7 +5,6 @@
 #include "cuda/common/dependency.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
-#include "cuda/common/pieces.cuh"
 #include "numeric/divisor.hpp"
 
 namespace gemm8::impl::gpu {
@@ -38,6 +37,18 @@ __device__ __forceinline__ uint4 gather(const Copy& copy, Place place) {
   for (int i = 0; i < 16; ++i) {
     if (16 * place.piece + i < copy.from.cols) words[i / 4] |= uint32_t{source[i * copy.from.col_stride]} << i % 4 * 8;
   }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Bytes `skip` to `skip` + 15 of 32.
+__device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, uint32_t skip) {
+  uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = (skip & 8) != 0 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = (skip & 4) != 0 ? words[i + 1] : words[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * skip);
   return {words[0], words[1], words[2], words[3]};
 }
 

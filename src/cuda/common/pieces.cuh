@@ -5,6 +5,10 @@
 
 namespace gemm8::impl::gpu {
 
+__device__ __forceinline__ void copy_async_piece(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 // Then moves `from` on. Were that done outside, the compiler would keep a pointer for each row, and spill.
 __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to, const uint8_t*& from, int64_t advance) {
   asm volatile(
@@ -46,18 +50,6 @@ __device__ __forceinline__ void copy_tail(uint32_t to, const uint8_t* from, int 
     high |= i < 8 ? 0 : byte << i % 8 * 8;
   }
   asm volatile("st.shared.v2.b64 [%0], {%1, %2};" ::"r"(to), "l"(low), "l"(high) : "memory");
-}
-
-// Bytes `skip` to `skip` + 15 of 32.
-__device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, uint32_t skip) {
-  uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = (skip & 8) != 0 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = (skip & 4) != 0 ? words[i + 1] : words[i];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * skip);
-  return {words[0], words[1], words[2], words[3]};
 }
 
 }  // namespace gemm8::impl::gpu

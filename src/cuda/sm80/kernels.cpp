@@ -93,8 +93,7 @@ class TileKernel final : public gpu::AlignedKernel {
     const auto partial_bytes = static_cast<double>(workspace_bytes_aligned(product, hardware));
     const double reduction = splits_ > 1 ? 1.5 + partial_bytes / hardware.memory_bytes_per_us : 0;
     const double time = 1.5 + overlapped(work, stream) + reduction;
-    // On Hopper the family stands back, except where it saves wgmma's kernels their copy of the weight.
-    return hardware.capability == kHopper && !tile_.unaligned ? 10 + 4 * time : time;
+    return hardware.capability == kHopper ? 10 + 4 * time : time;  // there it stands back for wgmma
   }
 
   size_t workspace_bytes_aligned(const Product& product, const Hardware& /*hardware*/) const override {

@@ -41,14 +41,12 @@ __device__ __forceinline__ void assist(const Block<kShape>& block, int index) {
 template <Shape kShape>
 __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
   const int role = block.warp - kShape.consumer_warps();
-  if (kShape.realigns ? role >= kShape.loader_warps() : role == 0) {
-    if constexpr (kShape.realigns) {
-      Realigner<kShape>(block).run();
-    } else {
-      load_weight(block);
-    }
+  if (role == 0) {
+    if constexpr (!kShape.realigns || kShape.sums == Sums::kGrouped) load_weight(block);
   } else if (role == 1) {
     load_activation(block);
+  } else if (kShape.realigns && role >= kShape.loader_warps()) {
+    if constexpr (kShape.realigns) Realigner<kShape>(block).run();
   } else if constexpr (!kShape.swapped()) {
     if (role == 2 || (role == 3 && block.sends())) assist(block, role - 2);
   }
@@ -140,8 +138,8 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
 template <Shape kShape>
 __device__ __forceinline__ void run_tiles(const Parameters& p) {
   // Three warpgroups start with 168 registers a thread, and four with 128. A split that adds up to more hangs.
-  constexpr int kLoaderRegisters = kShape.realigns ? 72 : 40;
-  constexpr int kConsumerRegisters = kShape.realigns ? 184 : 232;
+  constexpr int kLoaderRegisters = kShape.realigns ? 96 : 40;
+  constexpr int kConsumerRegisters = kShape.realigns ? 160 : 232;
   const Block<kShape> block{p};
   block.start();
   if (block.warp >= kShape.consumer_warps()) {

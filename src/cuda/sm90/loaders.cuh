@@ -56,13 +56,14 @@ class Loader {
 
  private:
   static constexpr bool kIsWeight = kOperand == Operand::kWeight;
+  static constexpr bool kUsesTma = !kIsWeight || !kShape.realigns;  // or else it loads only the scales
   static constexpr int kSpan = kIsWeight ? kShape.scale_span() : 1;
   static constexpr int kScales = kShape.staged_scales(kOperand);
   static constexpr int kScalesPerLane = ceil_div(kScales, 32);
 
   // Until the first stage is complete, which shows that the kernels before have ended.
   __device__ __forceinline__ void keep_pace() {
-    if constexpr (kIsWeight && kShape.swapped()) {
+    if constexpr (kIsWeight && kUsesTma && kShape.swapped()) {
       if (p_.schedule.pace == 0) return;
       while (static_cast<int>(nanoseconds() - due_) < 0 && !has_completed(block_.full(0), 0)) {
       }
@@ -81,7 +82,7 @@ class Loader {
       const uint32_t full = block_.full(cursor_.stage);
       if (!kFirstLap) wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
       if (kFirstLap) keep_pace();
-      if (elect_one()) {
+      if (kUsesTma && elect_one()) {
         if (kIsWeight || kShape.realigns) arrive_expecting(full, bytes);
         if constexpr (kMulticast) {
           multicast_box(to, map_, col_, row_, full, p_.weight_policy);
@@ -126,7 +127,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
   loader.aim_at(block.tile(unit));
   int loaded = min(p.schedule.early, depth);
   loader.template load<true>(loaded);
-  loader.prefetch(min(p.schedule.prefetch, depth - loaded));
+  if (!kShape.realigns) loader.prefetch(min(p.schedule.prefetch, depth - loaded));
   gpu::wait_for_earlier_kernels();
   for (;; loaded = 0) {
     loader.load(depth - loaded);

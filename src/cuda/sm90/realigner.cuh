@@ -15,101 +15,132 @@ class Realigner {
   __device__ __forceinline__ explicit Realigner(const Block<kShape>& block)
       : block_(block),
         w_(block.p.product.w),
-        row_(4 * (block.warp - kShape.consumer_warps() - kShape.loader_warps()) + lane() / 8),
-        byte_(16 * (lane() % 8)) {}
+        row_(block.warp - kShape.consumer_warps() - kShape.loader_warps() + lane() / 8 * kRealigners),
+        byte_(16 * (lane() % 8)),
+        cols_left_(static_cast<int>(w_.cols) - block.depth.first * kStageDepth) {}
 
+  // The latency of one warp's instructions bounds the kernel, so most steps run in a loop that has no other branch.
   __device__ __forceinline__ void run() {
-    const Schedule& schedule = block_.p.schedule;
-    if (schedule.early == 0) gpu::wait_for_earlier_kernels();
-    Cursor cursor;
+    if (block_.p.schedule.early == 0) gpu::wait_for_earlier_kernels();
+    const int steps = block_.depth.count;
+    const int whole_lines = min(cols_left_ / kLine, steps + 1);
     int unit = block_.first_unit();
     do {
       aim_at(block_.tile(unit));
+      int line = 0;
 #pragma unroll 1
-      for (int step = -kRawLines; step < block_.depth.count; ++step) {
-        if (step >= 0) {
-          gpu::wait_for_copies<kRawLines - 2>();
-          wait_for_phase(block_.empty(cursor.stage), cursor.parity ^ 1);
-          __syncwarp();
-          cut(step, block_.ring() + cursor.stage * block_.stage_bytes());
-          fence_before_tma();
-          __syncwarp();
-          if (elect_one()) arrive(block_.full(cursor.stage));
-          cursor.advance(schedule.stages);
-        }
-        if (step + kRawLines <= block_.depth.count) copy(step + kRawLines);
+      for (; line < min(kAhead, whole_lines); ++line) {
+        copy_whole(line);
         gpu::commit_copies();
+      }
+#pragma unroll 1
+      for (; line < whole_lines; ++line) cut(line - kAhead, [&] { copy_whole(line); });
+#pragma unroll 1
+      for (; line < steps + kAhead; ++line) {
+        __syncwarp();
+        if (line <= steps) copy_end(line);
+        line < kAhead ? gpu::commit_copies()
+                      : cut(
+                            line - kAhead, [] {});
       }
     } while (block_.next_unit(unit));
   }
 
  private:
   static constexpr int kLine = 128;
-  static constexpr int kRawLines = kShape.raw_lines();
-  static constexpr int kRawBytes = kRawLines * kLine;
+  static constexpr int kAhead = kShape.raw_lines() - 1;
+  static constexpr int kRawBytes = kShape.raw_lines() * kLine;
   static constexpr int kRowsApart = 4 * kRealigners;
   static constexpr int kRows = kShape.channels() / kRowsApart;  // of a thread
   static_assert(kRowsApart == 16, "so that a thread's rows are misaligned alike, and swizzled alike");
 
+  // Rows beyond the matrix repeat its last one: their sums are never stored.
   __device__ __forceinline__ void aim_at(Tile tile) {
-    const int col = block_.depth.first * kStageDepth;
-    start_ = static_cast<const uint8_t*>(w_.data) + (tile.channel + row_) * w_.row_stride + col;
-    rows_left_ = static_cast<int>(w_.rows) - tile.channel - row_;
-    cols_left_ = static_cast<int>(w_.cols) - col;
-  }
-
-  __device__ __forceinline__ const uint8_t* start(int i) const { return start_ + i * kRowsApart * w_.row_stride; }
-  __device__ __forceinline__ int skip(int i) const { return reinterpret_cast<uintptr_t>(start(i)) % kLine; }
-  __device__ __forceinline__ uint32_t raw(int i, uint32_t byte) const {
-    return block_.raw_lines() + (row_ + i * kRowsApart) * kRawBytes + byte % kRawBytes;
-  }
-
-  // A row's first line may begin before it, but never before the allocation, which is aligned. What follows its end
-  // becomes zeros, since it might be NaN. Rows beyond the matrix are left as they are: their sums are never stored.
-  __device__ __forceinline__ void copy(int line) const {
-    const int byte = line * kLine + byte_;
-    if ((line + 1) * kLine <= cols_left_) {
 #pragma unroll
-      for (int i = 0; i < kRows; ++i) {
-        const uint8_t* from = start(i) - skip(i) + byte;
-        gpu::copy_async_if(i * kRowsApart < rows_left_, raw(i, byte), from, 0);
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < kRows && i * kRowsApart < rows_left_; ++i) {
-      const int bytes = min(max(cols_left_ + skip(i) - byte, 0), 16);
-      gpu::copy_tail<false>(raw(i, byte), start(i) - skip(i) + (bytes > 0 ? byte : 0), bytes, w_);
+    for (int i = 0; i < kRows; ++i) {
+      const int row = min(tile.channel + row_ + i * kRowsApart, static_cast<int>(w_.rows) - 1);
+      const uint8_t* start = static_cast<const uint8_t*>(w_.data) + w_.offset(row, 0) + (w_.cols - cols_left_);
+      col_[i] = byte_ - static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLine);
+      from_[i] = start + col_[i];
     }
   }
 
-  __device__ __forceinline__ void cut(int step, uint32_t stage) const {
-    constexpr int kBatch = kRows <= 5 ? kRows : kRows / 2;
+  // A row's ring starts with the piece that holds its first byte, so `cut` finds all rows at the same place.
+  __device__ __forceinline__ uint32_t raw(int i, int byte) const {
+    return (raw_ | (byte & (kRawBytes - 1))) + i * kRowsApart * kRawBytes;
+  }
+  __device__ __forceinline__ uint32_t raw_piece(int i, int line) const {
+    return raw(i, line * kLine + ((col_[i] + 15) & ~15));
+  }
+
+  // A row's first line may begin before it, but never before the allocation, which is aligned.
+  __device__ __forceinline__ void copy_whole(int line) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) gpu::copy_async_piece(raw_piece(i, line), from_[i] + line * kLine);
+  }
+
+  // What follows a row's end becomes zeros, since it might be NaN.
+  __device__ __forceinline__ void copy_end(int line) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int bytes = min(max(cols_left_ - line * kLine - col_[i], 0), 16);
+      gpu::copy_tail<false>(raw_piece(i, line), from_[i] + (bytes > 0 ? line * kLine : -byte_), bytes, w_);
+    }
+  }
+
+  __device__ __forceinline__ static uint4 piece_of(const uint32_t (&turned)[5], int turn, int skip) {
+    uint32_t half[4];
+    uint32_t words[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) half[j] = (turn & 1) != 0 ? turned[(j + 3) % 4] : turned[j];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) words[j] = (turn & 2) != 0 ? half[(j + 2) % 4] : half[j];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) words[j] = __funnelshift_r(words[j], j < 3 ? words[j + 1] : turned[4], 8 * skip);
+    return {words[0], words[1], words[2], words[3]};
+  }
+
+  // Fills the next stage. `meanwhile` may copy over the line before this step's.
+  //
+  // Shared memory's bandwidth is the limit, so a thread reads only the five words that its piece straddles. A warp's
+  // four rows take the first four in rotated orders, to meet different banks. With an odd pitch, so do their fifths.
+  template <class Work>
+  __device__ __forceinline__ void cut(int step, const Work& meanwhile) {
+    const int skip = -col_[0] & 15;
+    const int turn = (row_ / 4 - skip / 4) & 3;
+    uint32_t words[kRows][5];
+    gpu::wait_for_copies<kAhead - 2>();
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < 5; ++j) {
+      const int word = skip / 4 + (j < 4 ? (j + turn) & 3 : 4);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) words[i][j] = load_element<uint32_t>(raw(i, step * kLine + byte_ + 4 * word));
+    }
+    meanwhile();
+    gpu::commit_copies();
+    wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
+    const uint32_t stage = block_.ring() + cursor_.stage * block_.stage_bytes();
     const uint32_t to = stage + row_ * kStageDepth + (byte_ ^ row_ % 8 * 16);
 #pragma unroll
-    for (int first = 0; first < kRows; first += kBatch) {
-      uint4 pieces[kBatch][2];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t byte = step * kLine + byte_ + skip(first + i) / 16 * 16;
-        pieces[i][0] = load_shared(raw(first + i, byte));
-        pieces[i][1] = load_shared(raw(first + i, byte + 16));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        store_shared(to + (first + i) * kRowsApart * kStageDepth,
-                     bit_cast<float4>(gpu::shifted(pieces[i][0], pieces[i][1], skip(0) % 16)));
-      }
+    for (int i = 0; i < kRows; ++i) {
+      store_shared(to + i * kRowsApart * kStageDepth, bit_cast<float4>(piece_of(words[i], turn, skip)));
     }
+    fence_before_tma();
+    __syncwarp();
+    if (elect_one()) arrive(block_.full(cursor_.stage));
+    cursor_.advance(block_.p.schedule.stages);
   }
 
   const Block<kShape>& block_;
   const Matrix& w_;
   int row_;   // this thread's first, in a tile
   int byte_;  // of its piece, in a line
-  const uint8_t* start_ = nullptr;
-  int rows_left_ = 0;
-  int cols_left_ = 0;
+  int cols_left_;
+  uint32_t raw_ = block_.raw_lines() + row_ * kRawBytes;  // a multiple of its size
+  Cursor cursor_;
+  const uint8_t* from_[kRows];  // its piece of each row's first line
+  int col_[kRows];              // where that piece begins, from the row's start
 };
 
 }  // namespace gemm8::impl::sm90

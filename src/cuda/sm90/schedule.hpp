@@ -79,7 +79,7 @@ struct Shape {
 
   constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 3) + 8 * channels() + 4 * tokens(), 1024); }
   // Cache lines of each of the weight's rows that wait to be realigned.
-  constexpr int raw_lines() const { return !realigns ? 0 : swapped() ? 4 : 8; }
+  constexpr int raw_lines() const { return !realigns ? 0 : swapped() || width > 96 ? 4 : 8; }
   constexpr int ring_offset() const { return control_bytes() + channels() * raw_lines() * kStageDepth; }
 };
 

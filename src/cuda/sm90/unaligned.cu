@@ -1,4 +1,4 @@
-// The kernels for a weight whose rows start at any byte, with tensor or row scales.
+// The kernels for a weight whose rows start at any byte.
 #include "cuda/sm90/families.cuh"
 
 namespace gemm8::impl::sm90 {
@@ -15,6 +15,11 @@ void add_shapes(std::vector<Instance>& list) {
 void add_unaligned(std::vector<Instance>& list) {
   add_shapes<Instances<Type::kFp8, Sums::kPromoted, true>>(list);
   add_shapes<Instances<Type::kInt8, Sums::kDirect, true>>(list);
+  add_shapes<Instances<Type::kFp8, Sums::kGrouped, true>>(list);
+
+  using Int8Cells = Instances<Type::kInt8, Sums::kGrouped, true>;
+  Int8Cells::decode<64, 16, 64>(list);
+  Int8Cells::tile<128>(list);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -105,11 +105,11 @@ __device__ __forceinline__ void wait_for_wgmma() {
 template <class Sum, int kCount>
 __device__ __forceinline__ void claim(Sum (&sums)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (Sum& sum : sums) {
     if constexpr (std::is_same_v<Sum, float>) {
-      asm volatile("" : "+f"(sums[i])::"memory");
+      asm volatile("" : "+f"(sum)::"memory");
     } else {
-      asm volatile("" : "+r"(sums[i])::"memory");
+      asm volatile("" : "+r"(sum)::"memory");
     }
   }
 }
