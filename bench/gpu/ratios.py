@@ -26,23 +26,12 @@ def compare(case: str, plain: Layer, layer: Layer, call: Call, note: str = "") -
     return {"case": case, "shape": layer.shape, "us": us, "ratio": ratio, "right": right}
 
 
-def odd_sizes() -> Iterator[Row]:
-    suite = SUITES["fp8"]
-    for m in (16, 64, 256, 512, 2048):
-        for case, n, k in (
-            ("odd N", 50257, 1024),
-            ("odd N", 13653, 5120),
-            ("odd K", 4096, 4099),
-            ("odd K", 5120, 13653),
-        ):
-            layer = Layer(suite, (m, n, k))
-            yield compare(
-                case,
-                Layer(suite, (m, round(n / 128) * 128, round(k / 128) * 128)),
-                layer,
-                layer.run,
-                layer.candidates()[0],
-            )
+def odd_sizes(suite: str) -> Iterator[Row]:
+    for m in (16, 64, 256, 512, 1500, 2048):
+        for side, n, k in (("N", 50257, 1024), ("N", 13653, 5120), ("K", 4096, 4099), ("K", 5120, 13653)):
+            plain = Layer(SUITES[suite], (m, round(n / 128) * 128, round(k / 128) * 128))
+            layer = Layer(SUITES[suite], (m, n, k))
+            yield compare(f"odd {side}, {suite}", plain, layer, layer.run, layer.candidates()[0])
 
 
 def misalignments() -> Iterator[Row]:
@@ -72,7 +61,8 @@ def batch_invariance(shape: Shape) -> Row:
 
 
 def run() -> Iterator[Row]:
-    rows = [*odd_sizes(), *misalignments()]
+    rows = [row for suite in ("fp8", "fp8-fast", "int8", "fp8-block") for row in odd_sizes(suite)]
+    rows += misalignments()
     rows += [portable_kernel((m, n, k)) for n, k in LLAMA for m in (1, 16, 64, 4096)]
     rows += [batch_invariance((m, n, k)) for n, k in LLAMA for m in (1, 32, 256, 4096)]
     for case in dict.fromkeys(row["case"] for row in rows):

@@ -117,6 +117,19 @@ TEST_P(Product, LargeUnalignedResults) {
   }
 }
 
+// From 512 tokens on, Hopper can shift each token's channels to where TMA stores them.
+TEST_P(Product, ManyUnalignedRows) {
+  if (!on_gpu()) GTEST_SKIP() << "the CPU has no such paths";
+  const Layout layouts[] = {Layout::kDense,      Layout::kOddStride, Layout::kOffByOne,
+                            Layout::kOffByEight, Layout::kPadded,    Layout::kDense};
+  for_each_case({{512, 577, 144}, {513, 3, 16}, {700, 574, 1552}, {777, 764, 141}, {1021, 391, 272}, {1160, 5123, 144}},
+                [&](ProductCase problem) {
+                  problem.out = problem.seed % 4 == 0 ? GEMM8_FLOAT16 : GEMM8_BFLOAT16;
+                  problem.layout_out = layouts[problem.seed % std::size(layouts)];
+                  ProductRun(*this, problem).check_all();
+                });
+}
+
 TEST_P(Product, OffsetsPastTwoToThe31) {
   for_each_case({{3, 8, 272}}, [&](ProductCase problem) {
     problem.out = GEMM8_FLOAT16;

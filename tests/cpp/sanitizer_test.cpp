@@ -46,13 +46,25 @@ TEST_P(Sanitizer, Products) {
 TEST_P(Sanitizer, BlocksOfSeveralTiles) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU has blocks";
   const ExactAllocations exact;
-  for (const auto& [n, k] : {std::pair{8520, 144}, {8521, 141}, {8524, 16}}) {
-    ProductRun run(*this,
-                   {.m = k == 16 ? 512 : 260, .n = n, .k = k, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM});
+  for (const auto& [n, k] : {std::pair{8520, 144}, {8521, 141}}) {
+    ProductRun run(*this, {.m = 260, .n = n, .k = k, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM});
     for (const std::string& kernel : run.kernels()) {
       if (kernel.find("128x96") != std::string::npos && kernel.find("split") == std::string::npos) run.check(kernel);
     }
     if (is_selected("default")) run.check({});
+  }
+}
+
+TEST_P(Sanitizer, ShiftedTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has tiles";
+  const ExactAllocations exact;
+  const ProductCase plain{.m = 515, .n = 5379, .k = 144, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM};
+  const ProductCase blocks{.m = 512, .n = 385, .k = 144, .cell_a = kPerGroup, .cell_w = kPerBlock};
+  for (const ProductCase& problem : {plain, blocks}) {
+    ProductRun run(*this, problem);
+    for (const std::string& kernel : run.kernels()) {
+      if (kernel.find("shifted") != std::string::npos) run.check(kernel);
+    }
   }
 }
 

@@ -26,6 +26,7 @@ void for_each_schedule(const Product& product, Check check) {
   for (const Hardware& hardware : {kCard, kSlice}) {
     for (const auto& [name, variant] : variants()) {
       if (variant.split > ceil_div(product.k(), kStageDepth)) continue;
+      if (variant.shape.shifts() && product.m() < kSetTokens) continue;
       SCOPED_TRACE(concat(name, " on ", hardware.name, " for ", product.m(), "x", product.n(), "x", product.k()));
       check(variant.shape, schedule_for(variant, product, hardware), hardware);
     }
@@ -66,6 +67,7 @@ TEST(HopperSchedule, TilesCoverTheResult) {
   for (const auto& [m, n] : {std::pair{1, 1}, {17, 7168}, {129, 250}, {160, 2112}, {700, 333}}) {
     const Product product = product_of(m, n, 1024);
     for_each_schedule(product, [&](const Shape& shape, const Schedule& schedule, const Hardware&) {
+      if (shape.shifts()) return;
       const Tiling tiling = tiling_of(shape, schedule, product);
       std::vector<int> owner(product.m(), -1);  // the first token of a tile that holds this token
       std::vector<char> covered(product.m() * product.n());
@@ -78,6 +80,33 @@ TEST(HopperSchedule, TilesCoverTheResult) {
           owner[token] = tile.token;
           std::fill_n(&covered[token * product.n() + tile.channel],
                       std::min<int64_t>(schedule.channels, product.n() - tile.channel), 1);
+        }
+      }
+      ASSERT_EQ(std::ranges::count(covered, 0), 0);
+    });
+  }
+}
+
+TEST(HopperSchedule, ShiftedBandsCoverTheResultFromWholePieces) {
+  for (const auto& [m, n] : {std::pair{512, 1}, {513, 385}, {700, 382}, {777, 572}, {1021, 377}, {1160, 391}}) {
+    const Product product = product_of(m, n, 128);
+    for_each_schedule(product, [&](const Shape& shape, const Schedule& schedule, const Hardware&) {
+      if (!shape.shifts()) return;
+      const Tiling tiling = tiling_of(shape, schedule, product);
+      const Shifting shifting = shifting_of(shape, schedule, product);
+      std::vector<char> covered(product.m() * product.n());
+      for (int block = 0; block < tiling.order.count() * schedule.pair; ++block) {
+        const Tile tile = tiling.at(schedule, shifting, block / schedule.pair, block % schedule.pair);
+        ASSERT_EQ(shifting.first_row(tile, 0) % 2, shifting.first_row(tile, 1) % 2);
+        for (int row = 0; row < shape.tokens(); ++row) {
+          const int token = shifting.token_at(tile, row);
+          const int first_row = shifting.first_row(tile, row / 64);
+          const int channel = Shifting::origin(tile) + first_row;
+          ASSERT_TRUE(token >= 0 && token < product.m() && first_row >= 0 && first_row <= shape.spare_channels());
+          ASSERT_TRUE(!shifting.moves(tile) || product.out.offset(token, channel) % kPieceResults == 0);
+          for (int col = channel; col < std::min<int64_t>(channel + shape.width, product.n()); ++col) {
+            covered[token * product.n() + col] = 1;
+          }
         }
       }
       ASSERT_EQ(std::ranges::count(covered, 0), 0);
@@ -102,7 +131,7 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
       ASSERT_TRUE(schedule.stages >= std::min<int64_t>(2, ceil_div(depth, schedule.split)) &&
                   schedule.stages <= kMaxStages);
       ASSERT_LE(schedule.early, schedule.stages);
-      const int64_t units = units_of(product, schedule).count();
+      const int64_t units = units_of(shape, schedule, product).count();
       ASSERT_TRUE(shape.swapped() || schedule.split > 1 ? schedule.clusters == units : schedule.clusters <= units);
 
       const Layout layout = layout_of(shape, schedule);

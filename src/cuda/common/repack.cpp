@@ -110,7 +110,7 @@ const char* AlignedKernel::declines(const Product& product, const Hardware& hard
 double AlignedKernel::estimate(const Product& product, const Hardware& hardware) const {
   const Repacking repacking(product, hardware, realigns_weight());
   const auto copy_time = [&](const Matrix& matrix) {
-    return 2 + 2.3 * static_cast<double>(matrix.rows * matrix.cols) / hardware.memory_bytes_per_us;
+    return 1.5 + 2.15 * static_cast<double>(matrix.rows * matrix.cols) / hardware.memory_bytes_per_us;
   };
   const auto panel_time = [&](const Product& panel) {
     return estimate_aligned(panel, hardware) + (repacking.copies_w() ? copy_time(panel.w) : 0);

@@ -33,7 +33,7 @@ struct Control {
   uint64_t factors_empty;
   uint64_t slabs_full[2];
   uint64_t slabs_empty[2];
-  ChannelPair channels[kShape.channels() / 2];
+  ChannelPair channels[kShape.loaded_channels() / 2];
   float token_scales[kShape.tokens()];
 };
 
@@ -58,6 +58,7 @@ struct Cursor {
 template <Shape kShape>
 struct Block {
   static_assert(sizeof(Control<kShape>) <= kShape.control_bytes());
+  static_assert(!kShape.shifts() || kShape.width % 64 == 0);
   static constexpr int kConsumerThreads = 32 * kShape.consumer_warps();
   static constexpr int kScaleLanes =
       std::min(32, kShape.staged_scales(Operand::kWeight)) + std::min(32, kShape.staged_scales(Operand::kActivation));
@@ -96,7 +97,7 @@ struct Block {
   __device__ __forceinline__ uint32_t ring() const { return base + kShape.ring_offset(); }
 
   __device__ __forceinline__ int stage_bytes() const {
-    return kShape.swapped() ? p.layout.stage_bytes : (kShape.tokens() + kShape.channels()) * kStageDepth;
+    return kShape.swapped() ? p.layout.stage_bytes : (kShape.tokens() + kShape.loaded_channels()) * kStageDepth;
   }
 
   // The scales of wgmma's rows, then those of its columns.
@@ -109,7 +110,14 @@ struct Block {
     return !kShape.swapped() && (unit += p.schedule.clusters) < p.tiling.order.count();
   }
 
-  __device__ __forceinline__ Tile tile(int unit) const { return p.tiling.at(p.schedule, unit, pair_rank); }
+  __device__ __forceinline__ Tile tile(int unit) const {
+    if constexpr (kShape.shifts()) return p.tiling.at(p.schedule, p.shifting, unit, pair_rank);
+    return p.tiling.at(p.schedule, unit, pair_rank);
+  }
+
+  __device__ __forceinline__ int token_at(Tile tile, int row) const {
+    return kShape.shifts() ? p.shifting.token_at(tile, row) : tile.token + row;
+  }
 
   __device__ __forceinline__ void start() const {
     // Barriers are set up one by one whatever the lanes do, so several warps share the work.
@@ -117,13 +125,13 @@ struct Block {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
         init_barrier(full(stage),
-                     1 + (kShape.realigns ? kRealigners : 0) + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
+                     1 + (kShape.realigns() ? kRealigners : 0) + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
         init_barrier(empty(stage), kShape.warps_on_a_tile() * p.schedule.pair);
       }
       publish_barriers();
     }
     if (warp == kShape.consumer_warps() && elect_one()) {
-      if (!kShape.realigns) prefetch_map(p.weight);
+      if (!kShape.realigns()) prefetch_map(p.weight);
       prefetch_map(p.activation);
       if constexpr (!kShape.swapped()) {
         init_barrier(factors_full(), 32);

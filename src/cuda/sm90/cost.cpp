@@ -9,9 +9,9 @@ namespace {
 constexpr std::array<Costs, kFamilies> kCosts{{
     {0.987, 0.0705, 0.314, 0.0157, 0.001, 0.369, 0,    0.25, 0.001, 0.973, 0.0016, 0.0697, 0,     0,     0.68,  2.07, 0,
      0.326, 0.0525, 1.61,  0.36,   0.001, 1.06,  1.09, 1.13, 0.001, 0.122, 0.322,  0.504,  0.592, 0.079, 0.208, 3.15},
-    {1.64,   0.0288, 0.259, 0.0406, 0.0719, 0.001, 0.0031, 0.119,  0.342, 0.926, 0.00109,
-     0.0427, 0.353,  0,     0.188,  0.905,  0.678, 0.011,  0.0979, 3,     0,     0,
-     0,      1,      0.602, 0.283,  0.166,  1.44,  0.233,  0,      0,     0.452, 3.11},
+    {1.64,   0.0288, 0.259, 0.0406, 0.0719, 0.001, 0.0031, 0.08,   0.2, 0.926, 0.00109,
+     0.0427, 0.353,  0,     0.188,  0.905,  0.678, 0.011,  0.0979, 3,   0,     0,
+     0,      1,      0.602, 0.283,  0.166,  1.44,  0.233,  0,      0,   0.452, 3.11},
     {1.71, 0.0631, 0.233, 0, 0, 0, 0,     0,     0,     0.934, 0.00612, 0.0246, 0.764, 0.665, 0.00595, 1.16, 0.001,
      0,    0,      0,     0, 0, 0, 0.973, 0.865, 0.384, 0.188, 0,       0.789,  0,     0,     0.00372, 5.51},
 }};
@@ -25,7 +25,14 @@ double unaligned_cost(const Shape& shape, const Product& product) {
   if (shape.swapped()) return product.out.has_aligned_rows(8) ? 0 : 2;
   if (suits_tma(product.out)) return 0;
   if (shape.relays()) return 1.05;
-  return 0.9 * (shape.sends(product.out.type) ? rows_copied_in_line(ceil_div(product.k(), kStageDepth)) / 16.0 : 1);
+  return shape.sends(product.out.type) && rows_copied_in_line(ceil_div(product.k(), kStageDepth)) == 0 ? 0.5 : 0.9;
+}
+
+// Of a block's tiles, how many cost that. Shifted ones cost a little too, since their stores straddle cache lines.
+double copied_tiles(const Shape& shape, const Schedule& schedule, const Product& product, double rounds) {
+  if (!shape.shifts()) return rounds;
+  const auto rows = static_cast<double>(units_of(shape, schedule, product).rows * schedule.pair);
+  return 1 + rounds * (1.15 - shifting_of(shape, schedule, product).spread_tiles / rows);
 }
 
 }  // namespace
@@ -37,7 +44,7 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
   const auto m = static_cast<double>(product.m());
   const auto n = static_cast<double>(product.n());
   const auto k = static_cast<double>(product.k());
-  const auto units = static_cast<double>(units_of(product, schedule).count());
+  const auto units = static_cast<double>(units_of(shape, schedule, product).count());
   const double split = schedule.split;
   const double blocks_each = units * schedule.cluster() / hardware.multiprocessors;
 
@@ -60,7 +67,7 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
       busy * hardware.multiprocessors / 132 * (50 << 20) / static_cast<double>(hardware.cache_bytes);
   const double fetched = crowding * (schedule.tokens + schedule.channels / sharers) / 128;
   const double feed = costs.load * (schedule.tokens + schedule.channels) / 128 + costs.cache * fetched;
-  const double realign = shape.realigns ? costs.realign_step + together * costs.realign * schedule.channels / 128 : 0;
+  const double realign = shape.realigns() ? costs.realign_step + together * costs.realign * schedule.channels / 128 : 0;
   const double step = std::max(costs.step + realign + together * (multiply + feed),
                                together * std::max(kFastestArea * area, costs.cache_limit * fetched));
 
@@ -72,7 +79,7 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
   const double unaligned = together * stored * unaligned_cost(shape, product);
   const double work = loop + end +
                       (rounds - 1) * (shape.relays() ? std::max(loop, end) + costs.hand_over : loop + end) +
-                      rounds * unaligned;
+                      copied_tiles(shape, schedule, product, rounds) * unaligned;
 
   const double rereads = 1 - 1 / std::ceil(m / (schedule.tokens * schedule.pair));
   const double bytes =

@@ -9,10 +9,12 @@ namespace gemm8::impl::sm90 {
 template <Shape kShape, int kThreads>
 class Factors {
  public:
-  __device__ __forceinline__ explicit Factors(const Block<kShape>& block) : product_(block.p.product) {}
+  __device__ __forceinline__ explicit Factors(const Block<kShape>& block) : block_(block), product_(block.p.product) {}
 
   __device__ __forceinline__ void request(Tile tile) {
-    const int channels = min(kShape.channels(), static_cast<int>(product_.n()) - tile.channel);
+    // Both of a shifted tile's bands then start at a whole pair.
+    if (kShape.shifts()) tile.channel = Shifting::origin(tile) + block_.p.shifting.first_row(tile, 0) % 2;
+    const int channels = min(kShape.loaded_channels(), static_cast<int>(product_.n()) - tile.channel);
     const Vector& bias = product_.bias;
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
@@ -24,7 +26,14 @@ class Factors {
     }
     if constexpr (kScales) {
       read(channel_scales_, product_.scale_w, tile.channel, static_cast<int>(product_.n()));
-      read(token_scales_, product_.scale_a, tile.token, static_cast<int>(product_.m()));
+      if constexpr (kShape.shifts()) {
+#pragma unroll
+        for (int i = 0; i < kTokensPerThread; ++i) {
+          token_scales_[i] = product_.scale_a.at(block_.token_at(tile, thread() + i * kThreads));
+        }
+      } else {
+        read(token_scales_, product_.scale_a, tile.token, static_cast<int>(product_.m()));
+      }
     }
   }
 
@@ -39,7 +48,7 @@ class Factors {
       const float bias = type == Type::kFloat32   ? bit_cast<float>(bias_[i])
                          : type == Type::kFloat16 ? from_float16(narrow)
                                                   : from_bfloat16(narrow);
-      if (index >= kShape.channels()) break;
+      if (index >= kShape.loaded_channels()) break;
       control.channels[index / 2].bias[index % 2] = bias;
       if constexpr (kScales) control.channels[index / 2].scale[index % 2] = channel_scales_[i];
     }
@@ -51,7 +60,7 @@ class Factors {
   }
 
  private:
-  static constexpr int kPerThread = ceil_div(kShape.channels(), kThreads);
+  static constexpr int kPerThread = ceil_div(kShape.loaded_channels(), kThreads);
   static constexpr int kTokensPerThread = ceil_div(kShape.tokens(), kThreads);
   static constexpr bool kScales = kShape.sums != Sums::kGrouped;  // group scales travel with the stages
   // In bf16. Adding -0 changes no bit, so with group scales a kernel is free to skip the addition.
@@ -68,6 +77,7 @@ class Factors {
     }
   }
 
+  const Block<kShape>& block_;
   const Product& product_;
   uint32_t bias_[kPerThread];  // as stored
   float channel_scales_[kPerThread];

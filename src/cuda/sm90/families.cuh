@@ -42,11 +42,11 @@ template <Shape kShape>
 __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
   const int role = block.warp - kShape.consumer_warps();
   if (role == 0) {
-    if constexpr (!kShape.realigns || kShape.sums == Sums::kGrouped) load_weight(block);
+    if constexpr (!kShape.realigns() || kShape.sums == Sums::kGrouped) load_weight(block);
   } else if (role == 1) {
     load_activation(block);
-  } else if (kShape.realigns && role >= kShape.loader_warps()) {
-    if constexpr (kShape.realigns) Realigner<kShape>(block).run();
+  } else if (kShape.realigns() && role >= kShape.loader_warps()) {
+    if constexpr (kShape.realigns()) Realigner<kShape>(block).run();
   } else if constexpr (!kShape.swapped()) {
     if (role == 2 || (role == 3 && block.sends())) assist(block, role - 2);
   }
@@ -87,13 +87,14 @@ __device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
     more = block.next_unit(unit);
     Tile tile{};  // not needed where a sender does all the storing
     if (!kShape.has_senders() || !more || !block.p.stores_by_tma) tile = block.tile(own_unit);
+    if constexpr (kShape.shifts()) multiplier.aim_at(tile);
     Totals<kShape> totals;
     if constexpr (kShape.sums == Sums::kDirect) {
       multiplier.accumulate(totals, writer);
     } else {
       multiplier.alternate(totals, writer);
     }
-    if (block.p.schedule.split > 1) {
+    if (!kShape.shifts() && block.p.schedule.split > 1) {
       Reducer<kShape>(block, tile).store(totals);
       break;
     }
@@ -120,6 +121,7 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
   };
   do {
     if (owner == group) {
+      if constexpr (kShape.shifts()) multiplier.aim_at(block.tile(unit));
       Totals<kShape> bands[2];
       multiplier.relay(bands, [&] {
         wait_for_phase(block.factors_full(), group);
@@ -138,8 +140,8 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
 template <Shape kShape>
 __device__ __forceinline__ void run_tiles(const Parameters& p) {
   // Three warpgroups start with 168 registers a thread, and four with 128. A split that adds up to more hangs.
-  constexpr int kLoaderRegisters = kShape.realigns ? 96 : 40;
-  constexpr int kConsumerRegisters = kShape.realigns ? 160 : 232;
+  constexpr int kLoaderRegisters = kShape.realigns() ? 96 : 40;
+  constexpr int kConsumerRegisters = kShape.realigns() ? 160 : 232;
   const Block<kShape> block{p};
   block.start();
   if (block.warp >= kShape.consumer_warps()) {
@@ -156,10 +158,10 @@ __device__ __forceinline__ void run_tiles(const Parameters& p) {
 }
 
 // nvcc cannot launch a kernel whose template argument is a struct, so the shape is spelled out.
-template <Family kFamily, Type kFormat, Sums kSums, int kWarpgroups, int kWidth, bool kRealigns>
-__global__ void __launch_bounds__(Shape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kRealigns}.threads(),
+template <Family kFamily, Type kFormat, Sums kSums, int kWarpgroups, int kWidth, Mends kMends>
+__global__ void __launch_bounds__(Shape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kMends}.threads(),
                                   kFamily == Family::kDecode ? 2 : 1) product(const __grid_constant__ Parameters p) {
-  constexpr Shape kShape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kRealigns};
+  constexpr Shape kShape{kFamily, kFormat, kSums, kWarpgroups, kWidth, kMends};
   if constexpr (kFamily == Family::kDecode) {
     run_decode<kShape>(p);
   } else {
@@ -167,12 +169,12 @@ __global__ void __launch_bounds__(Shape{kFamily, kFormat, kSums, kWarpgroups, kW
   }
 }
 
-template <Type kFormat, Sums kSums, bool kRealigns = false>
+template <Type kFormat, Sums kSums, Mends kMends = Mends::kNothing>
 struct Instances {
   template <Family kFamily, int kWarpgroups, int... kWidths>
   static void add(std::vector<Instance>& list) {
-    (list.push_back({{kFamily, kFormat, kSums, kWarpgroups, kWidths, kRealigns},
-                     product<kFamily, kFormat, kSums, kWarpgroups, kWidths, kRealigns>}),
+    (list.push_back({{kFamily, kFormat, kSums, kWarpgroups, kWidths, kMends},
+                     product<kFamily, kFormat, kSums, kWarpgroups, kWidths, kMends>}),
      ...);
   }
 

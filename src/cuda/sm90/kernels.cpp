@@ -16,8 +16,16 @@ std::string name_of(const Variant& variant) {
   const char* sums = shape.sums == Sums::kGrouped ? "-block" : shape.sums == Sums::kDirect && !integer ? "-fast" : "";
   const char* family = shape.swapped() ? "decode." : shape.relays() ? "relay." : "tile.";
   return concat("sm90.", family, integer ? "int8" : "fp8", sums, ".", shape.height(), "x", shape.width,
-                shape.realigns ? ".unaligned" : "", variant.split > 1 ? concat(".split", variant.split) : "",
-                variant.pair > 1 ? ".pair" : "");
+                shape.realigns() ? ".unaligned"
+                : shape.shifts() ? ".shifted"
+                                 : "",
+                variant.split > 1 ? concat(".split", variant.split) : "", variant.pair > 1 ? ".pair" : "");
+}
+
+// Eight rows must fit one of TMA's coordinates.
+bool can_shift(const Matrix& out) {
+  return bytes_of(out.type) == 2 && out.has_aligned_rows(2) && !suits_tma(out) && out.rows >= kSetTokens &&
+         out.row_stride < (1 << 27);
 }
 
 class Row final : public gpu::AlignedKernel {
@@ -26,13 +34,16 @@ class Row final : public gpu::AlignedKernel {
       : AlignedKernel(name_of(variant)), instance_(instance), variant_(variant) {}
 
  private:
-  bool realigns_weight() const override { return variant_.shape.realigns; }
+  bool realigns_weight() const override { return variant_.shape.realigns(); }
 
   const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
     const Shape& shape = variant_.shape;
     if (hardware.capability != 90) return "needs compute capability 9.0";
     if (product.w.type != shape.format) return "is for the other 8-bit format";
-    if (shape.realigns && product.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
+    if (shape.realigns() && product.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
+    if (shape.shifts() && !can_shift(product.out)) {
+      return "is for 512 or more contiguous rows of 16-bit results that are not aligned";
+    }
     if (product.grouped() != (shape.sums == Sums::kGrouped)) {
       return product.grouped() ? "takes tensor and row scales only" : "is for group and block scales";
     }
@@ -67,7 +78,7 @@ class Row final : public gpu::AlignedKernel {
 
 std::vector<Instance> all_instances() {
   std::vector<Instance> instances;
-  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped, add_unaligned}) add(instances);
+  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_grouped, add_unaligned, add_shifted}) add(instances);
   return instances;
 }
 
@@ -76,9 +87,9 @@ std::vector<Variant> variants_of(const Shape& shape) {
   const int most = shape.swapped() ? (shape.width <= 64 ? kMaxCluster : 2) : (shape.width <= 128 ? 4 : 2);
   std::vector<Variant> variants;
   for (const int split : {1, 2, 3, 4, 6, 8}) {
-    if (split <= (shape.relays() ? 1 : most)) variants.push_back({shape, split, 1});
+    if (split <= (shape.relays() || shape.shifts() ? 1 : most)) variants.push_back({shape, split, 1});
   }
-  if (!shape.swapped() && !shape.realigns) variants.push_back({shape, 1, 2});
+  if (!shape.swapped() && !shape.realigns()) variants.push_back({shape, 1, 2});
   return variants;
 }
 

@@ -16,18 +16,21 @@ class Loader {
         p_(block.p),
         map_(kIsWeight ? p_.weight : p_.activation),
         scales_(kIsWeight ? p_.product.scale_w : p_.product.scale_a),
-        rows_(kIsWeight ? p_.schedule.channels : p_.schedule.tokens),
+        rows_(kIsWeight ? p_.schedule.channels + kShape.spare_channels() : p_.schedule.tokens),
         half_(kIsWeight ? block.pair_rank * (rows_ / 2) : 0) {}
 
   __device__ __forceinline__ void aim_at(Tile tile) {
-    const int first = kIsWeight ? tile.channel : tile.token;
-    row_ = first + half_;
+    row_ = (!kIsWeight ? tile.token : kShape.shifts() ? Shifting::origin(tile) : tile.channel) + half_;
+    spread_ = !kIsWeight && kShape.shifts() && p_.shifting.spreads(tile);
     col_ = block_.depth.first * kStageDepth;
     if constexpr (kShape.sums == Sums::kGrouped) {
       const int last = static_cast<int>(kIsWeight ? p_.product.n() : p_.product.m()) - 1;
 #pragma unroll
       for (int i = 0; i < kScalesPerLane; ++i) {
-        scale_[i] = &scales_.at(min(first + (32 * i + lane()) * kSpan, last), block_.depth.first);
+        const int index = 32 * i + lane();
+        int row = kIsWeight ? tile.channel + index * kSpan : block_.token_at(tile, index);
+        if (kIsWeight && kShape.shifts()) row = max(row - kSpan, 0);
+        scale_[i] = &scales_.at(min(row, last), block_.depth.first);
       }
     }
   }
@@ -35,7 +38,8 @@ class Loader {
   // With kFirstLap, the stages have not been used yet.
   template <bool kFirstLap = false>
   __device__ __forceinline__ void load(int stages) {
-    (kIsWeight && block_.paired()) ? issue<true, kFirstLap>(stages) : issue<false, kFirstLap>(stages);
+    if (kIsWeight && block_.paired()) return issue<Box::kMulticast, kFirstLap>(stages);
+    spread_ ? issue<Box::kSpread, kFirstLap>(stages) : issue<Box::kPlain, kFirstLap>(stages);
   }
 
   // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
@@ -55,8 +59,10 @@ class Loader {
   }
 
  private:
+  enum class Box { kPlain, kMulticast, kSpread };
+
   static constexpr bool kIsWeight = kOperand == Operand::kWeight;
-  static constexpr bool kUsesTma = !kIsWeight || !kShape.realigns;  // or else it loads only the scales
+  static constexpr bool kUsesTma = !kIsWeight || !kShape.realigns();  // or else it loads only the scales
   static constexpr int kSpan = kIsWeight ? kShape.scale_span() : 1;
   static constexpr int kScales = kShape.staged_scales(kOperand);
   static constexpr int kScalesPerLane = ceil_div(kScales, 32);
@@ -71,11 +77,12 @@ class Loader {
     }
   }
 
-  template <bool kMulticast, bool kFirstLap>
+  template <Box kBox, bool kFirstLap>
   __device__ __forceinline__ void issue(int stages) {
     const uint32_t ring = block_.ring() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kStageDepth;
     // Of both operands, whoever loads them, and those past an edge too.
-    const int bytes = (p_.schedule.tokens + (kShape.realigns ? 0 : p_.schedule.channels)) * kStageDepth;
+    const int bytes =
+        (p_.schedule.tokens + (kShape.realigns() ? 0 : p_.schedule.channels + kShape.spare_channels())) * kStageDepth;
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, col_ += kStageDepth, cursor_.advance(p_.schedule.stages)) {
       const uint32_t to = ring + cursor_.stage * block_.stage_bytes();
@@ -83,9 +90,11 @@ class Loader {
       if (!kFirstLap) wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
       if (kFirstLap) keep_pace();
       if (kUsesTma && elect_one()) {
-        if (kIsWeight || kShape.realigns) arrive_expecting(full, bytes);
-        if constexpr (kMulticast) {
+        if (kIsWeight || kShape.realigns()) arrive_expecting(full, bytes);
+        if constexpr (kBox == Box::kMulticast) {
           multicast_box(to, map_, col_, row_, full, p_.weight_policy);
+        } else if constexpr (kBox == Box::kSpread) {
+          load_spread_box(to, p_.spread_activation, col_, row_, full);
         } else {
           load_box(to, map_, col_, row_, full, kIsWeight ? p_.weight_policy : kEvictNormal);
         }
@@ -113,6 +122,7 @@ class Loader {
   Cursor cursor_;
   int row_ = 0;
   int col_ = 0;
+  bool spread_ = false;
   uint32_t due_ = kIsWeight && kShape.swapped() ? nanoseconds() : 0;
   const float* scale_[kScalesPerLane];
 };
@@ -127,7 +137,7 @@ __device__ __forceinline__ void load_weight(const Block<kShape>& block) {
   loader.aim_at(block.tile(unit));
   int loaded = min(p.schedule.early, depth);
   loader.template load<true>(loaded);
-  if (!kShape.realigns) loader.prefetch(min(p.schedule.prefetch, depth - loaded));
+  if (!kShape.realigns()) loader.prefetch(min(p.schedule.prefetch, depth - loaded));
   gpu::wait_for_earlier_kernels();
   for (;; loaded = 0) {
     loader.load(depth - loaded);

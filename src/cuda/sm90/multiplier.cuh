@@ -34,6 +34,14 @@ class Multiplier {
     if (kTakesTurns && block.warp >= 4) pass_turn();
   }
 
+  // A shifting kernel calls this before each tile.
+  __device__ __forceinline__ void aim_at(Tile tile) {
+    const Shifting& shifting = block_.p.shifting;
+    const int band = kShape.relays() ? 0 : block_.warp / 4;
+    for (int i = 0; i < 2; ++i) first_cols_[i] = shifting.first_row(tile, band + i);
+    back_ = shifting.back(tile, band) - 2 * (lane() % 4);
+  }
+
   // The decode family's loop. Memory is its limit, so a stage is given back at once.
   __device__ __forceinline__ void stream(Totals<kShape>& totals) {
     const int depth = block_.depth.count;
@@ -147,15 +155,17 @@ class Multiplier {
 
   // A stage's group scales for this thread. The decode family has too many column scales to keep in registers.
   struct StageScales {
-    static constexpr int kKept = kShape.swapped() ? 1 : kShape.width / kShape.scale_span();
+    static constexpr int kKept = kShape.swapped() ? 1 : kShape.staged_scales(Operand::kWeight);
     float rows[2];
     float kept[kKept];
     uint32_t cols;
 
     // Of this thread's two columns in a group of eight.
-    __device__ __forceinline__ float2 at(int group) const {
+    __device__ __forceinline__ float2 at(int group, int back) const {
       if constexpr (kShape.swapped()) return load_floats(cols + 32 * group);
-      return {kept[8 * group / kShape.scale_span()], kept[8 * group / kShape.scale_span()]};
+      const float* own = kept + 8 * group / kShape.scale_span() + (kShape.shifts() ? 1 : 0);
+      if (!kShape.shifts() || 8 * group % kShape.scale_span() != 0) return {*own, *own};
+      return {back > 0 ? own[-1] : *own, back > 1 ? own[-1] : *own};
     }
   };
 
@@ -182,6 +192,7 @@ class Multiplier {
   template <class Sums>
   __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add, int band = 0) const {
     const uint32_t offset = stage * (block_.stage_bytes() >> 4);
+    if (kShape.shifts()) first_col += first_cols_[band];
     if (kTakesTurns) take_turn();
     start_wgmma(sums, rows_ + offset + band * kBandOver16, cols_ + offset + first_col * (kStageDepth / 16), add);
     if (kTakesTurns) pass_turn();
@@ -215,7 +226,7 @@ class Multiplier {
     for (int group = 0; group < kPieceWidth / 8; ++group) {
       const int whole_group = kPiece * kPieceWidth / 8 + group;
       float2 cols{};
-      if constexpr (kShape.sums == Sums::kGrouped) cols = scales.at(whole_group);
+      if constexpr (kShape.sums == Sums::kGrouped) cols = scales.at(whole_group, back_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto partial = static_cast<float>(partials[4 * group + i]);
@@ -259,7 +270,9 @@ class Multiplier {
   Cursor cursor_;
   uint32_t rows_;  // where this warpgroup's operands lie in stage 0, as wgmma's descriptors count
   uint32_t cols_;
-  uint32_t empty_;  // lane i signals block i of a pair
+  int first_cols_[2]{};  // of a shifted tile's bands
+  int back_ = 0;         // how far this thread's first column has moved back past the tile's first channel
+  uint32_t empty_;       // lane i signals block i of a pair
   bool releases_ = lane() < (block_.paired() ? 2 : 1);
 };
 

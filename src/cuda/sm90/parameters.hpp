@@ -17,8 +17,11 @@ inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 struct Parameters {
   CUtensorMap activation;
   CUtensorMap weight;
-  CUtensorMap slab;       // of the result, with `stores_by_tma`
-  CUtensorMap last_slab;  // the same, for what a tile's width leaves over
+  CUtensorMap slab;  // of the result, with `stores_by_tma` or shifting
+  union {
+    CUtensorMap last_slab;          // the same, for what a tile's width leaves over
+    CUtensorMap spread_activation;  // for a shifting kernel, whose width leaves nothing
+  };
   Schedule schedule;
   Layout layout;
   Tiling tiling;
@@ -28,6 +31,7 @@ struct Parameters {
   bool stores_quads;       // four channels of a token can be written at once
   uint64_t weight_policy;  // for L2's evictions
   Product product;
+  Shifting shifting;
 };
 
 struct Instance {
@@ -41,6 +45,7 @@ void add_fp8_fast(std::vector<Instance>& list);
 void add_int8(std::vector<Instance>& list);
 void add_grouped(std::vector<Instance>& list);
 void add_unaligned(std::vector<Instance>& list);
+void add_shifted(std::vector<Instance>& list);
 
 void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context);
 

@@ -160,6 +160,16 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
+// For a map of four sides, whose box spans the middle two.
+__device__ __forceinline__ void load_spread_box(uint32_t to, const CUtensorMap& map, int col, int row,
+                                                uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(col), "r"(0), "r"(row), "r"(barrier)
+      : "memory");
+}
+
 // Writes the same place, and signals the same barrier, in both blocks of a pair.
 __device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& map, int col, int row, uint32_t barrier,
                                               uint64_t policy) {

@@ -15,7 +15,7 @@ int shared_bytes_for(const Shape& shape, const Hardware& hardware) {
 int even_channels(const Variant& variant, int64_t token_tiles, int64_t n, int clusters) {
   const int most = variant.shape.channels();
   const int64_t waves = ceil_div(token_tiles * ceil_div(n, most), clusters);
-  if (variant.shape.realigns) return most;  // its warps write whole tiles
+  if (variant.shape.realigns()) return most;  // its warps write whole tiles
   if (variant.split > 2 || waves * variant.split > 2 || waves > variant.shape.warpgroups) return most;
   const auto even = static_cast<int>(round_up(ceil_div(n, waves * clusters / token_tiles), 8));
   return 4 * even >= 3 * most ? even : most;
@@ -70,7 +70,7 @@ void plan_overlap(Schedule& schedule, const Shape& shape, const Product& product
 // Neighbouring blocks that load the same tile share the cost. As a rule that is the weight, which comes from memory.
 // But in one wave of narrow tiles the activation is the greater load, if the weight is multicast or small.
 int band_for(const Schedule& schedule, const Shape& shape, const Product& product) {
-  const bool one_wave = !shape.swapped() && units_of(product, schedule).count() == schedule.clusters;
+  const bool one_wave = !shape.swapped() && units_of(shape, schedule, product).count() == schedule.clusters;
   const bool cheap_weight = schedule.pair > 1 || product.n() <= 2 * product.m();
   return one_wave && schedule.channels < schedule.tokens && cheap_weight ? 1 : 16 / schedule.pair;
 }
@@ -86,12 +86,12 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
   const int resident = hardware.clusters[schedule.cluster()];
   // Tokens are shared out evenly, so that few rows lie past the edge. A warp that stores its own takes 16.
   const int64_t token_tiles = round_up(ceil_div(product.m(), shape.tokens()), variant.pair);
-  const int granule = shape.swapped() || variant.split > 1 ? 1 : 16;
+  const int granule = shape.swapped() || variant.split > 1 ? 1 : shape.shifts() ? shape.tokens() : 16;
   schedule.tokens = static_cast<int>(round_up(ceil_div(product.m(), token_tiles), granule));
   schedule.channels = shape.swapped() ? even_channels(variant, token_tiles, product.n(), resident) : shape.channels();
 
   // The fewest clusters that need no more waves: idle multiprocessors leave their power to the others.
-  const auto units = static_cast<int>(units_of(product, schedule).count());
+  const auto units = static_cast<int>(units_of(shape, schedule, product).count());
   const int units_each = shape.swapped() || variant.split > 1 ? 1 : ceil_div(units, resident);
   schedule.clusters = ceil_div(units, units_each);
   schedule.band = band_for(schedule, shape, product);
@@ -108,15 +108,23 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
 }
 
 Tiling tiling_of(const Shape& shape, const Schedule& schedule, const Product& product) {
-  const Units units = units_of(product, schedule);
+  const Units units = units_of(shape, schedule, product);
   const auto rows = static_cast<int>(units.rows);
   // Under a split, a token's place in its tile decides the order of its additions, and so its bits.
   const int64_t token = schedule.split > 1 ? product.m() : std::max<int64_t>(product.m() - schedule.tokens, 0);
   // Stores stay aligned, and no staged scale comes to span two blocks of the weight.
   const int granule = std::max(16, shape.sums == Sums::kGrouped ? shape.scale_span() : 1);
-  const int64_t channel = round_up(std::max<int64_t>(product.n() - schedule.channels, 0), granule);
+  const int64_t channel = shape.shifts() ? (units.cols - 1) * schedule.channels
+                                         : round_up(std::max<int64_t>(product.n() - schedule.channels, 0), granule);
   return {{rows, static_cast<int>(units.cols), std::min(schedule.band, rows)},
           {static_cast<int>(token), static_cast<int>(channel)}};
+}
+
+Shifting shifting_of(const Shape& shape, const Schedule& schedule, const Product& product) {
+  const int64_t sets = units_of(shape, schedule, product).rows * schedule.pair / 4;
+  return {static_cast<int>(4 * sets), static_cast<int>(std::min(sets * kSetTokens, product.m()) - kSetTokens),
+          static_cast<int>(reinterpret_cast<uintptr_t>(product.out.data) % 16 / 2),
+          static_cast<int>(product.out.row_stride)};
 }
 
 }  // namespace gemm8::impl::sm90

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/kernel.hpp"
+#include "cuda/sm90/shifting.hpp"
 #include "numeric/tile_order.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -27,6 +28,13 @@ enum class Sums {
   kGrouped,   // the same, times that stage's scales
 };
 
+// What a kernel takes in its stride, which TMA alone cannot.
+enum class Mends {
+  kNothing,
+  kWeight,   // its rows may start at any byte: realigner.cuh
+  kResults,  // their rows may start at any element: shifting.hpp
+};
+
 // wgmma multiplies 64 rows by up to 256 columns. The tile family puts tokens on the rows. The decode family puts
 // channels there, so that the rows are full even for one token. In the relay family a warpgroup has a whole tile of
 // 128 tokens to itself, as two bands.
@@ -36,26 +44,31 @@ struct Shape {
   Sums sums;
   int warpgroups;  // that multiply; a tile has 64 rows for each
   int width;
-  bool realigns;  // the weight's rows may start at any byte, so warps copy them in place of TMA
+  Mends mends;
 
+  constexpr bool realigns() const { return mends == Mends::kWeight; }
+  constexpr bool shifts() const { return mends == Mends::kResults; }
   constexpr bool swapped() const { return family == Family::kDecode; }
   constexpr bool relays() const { return family == Family::kRelay; }
   constexpr int height() const { return 64 * warpgroups; }
   constexpr int tokens() const { return swapped() ? width : height(); }
   constexpr int channels() const { return swapped() ? height() : width; }
+  constexpr int spare_channels() const { return shifts() ? kPieceResults : 0; }
+  constexpr int loaded_channels() const { return channels() + spare_channels(); }
   constexpr int consumer_warps() const { return 4 * warpgroups; }
   constexpr int warps_on_a_tile() const { return relays() ? 4 : consumer_warps(); }
   // setmaxnreg, which the decode family does not need, works on whole warpgroups.
   constexpr int loader_warps() const { return swapped() ? 2 : 4; }
-  constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + (realigns ? kRealigners : 0)); }
+  constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + (realigns() ? kRealigners : 0)); }
 
   // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
   constexpr int pieces() const { return width > 192 ? 2 : 1; }
 
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
+  // A shifted tile also needs the scale before its first.
   constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }
   constexpr int staged_scales(Operand operand) const {
-    return operand == Operand::kWeight ? channels() / scale_span() : tokens();
+    return operand == Operand::kWeight ? channels() / scale_span() + (shifts() ? 1 : 0) : tokens();
   }
   constexpr int stage_scale_bytes() const {
     const int scales = staged_scales(Operand::kWeight) + staged_scales(Operand::kActivation);
@@ -75,11 +88,13 @@ struct Shape {
   constexpr bool sends(Type out) const { return has_senders() && out != Type::kFloat32; }
 
   // Whether a relay's two bands pass through one staging space, which leaves room for another stage.
-  constexpr bool shares_staging() const { return relays() && width > 128; }
+  constexpr bool shares_staging() const { return relays() && width > 128 && !shifts(); }
 
-  constexpr int control_bytes() const { return round_up(16 * (kMaxStages + 3) + 8 * channels() + 4 * tokens(), 1024); }
+  constexpr int control_bytes() const {
+    return round_up(16 * (kMaxStages + 3) + 8 * loaded_channels() + 4 * tokens(), 1024);
+  }
   // Cache lines of each of the weight's rows that wait to be realigned.
-  constexpr int raw_lines() const { return !realigns ? 0 : swapped() || width > 96 ? 4 : 8; }
+  constexpr int raw_lines() const { return !realigns() ? 0 : swapped() || width > 96 ? 4 : 8; }
   constexpr int ring_offset() const { return control_bytes() + channels() * raw_lines() * kStageDepth; }
 };
 
@@ -124,18 +139,14 @@ struct Units {
   int64_t count() const { return rows * cols; }
 };
 
-inline Units units_of(const Product& product, const Schedule& schedule) {
-  return {ceil_div(product.m(), schedule.tokens * schedule.pair), ceil_div(product.n(), schedule.channels)};
+inline Units units_of(const Shape& shape, const Schedule& schedule, const Product& product) {
+  const int64_t reach = product.n() + (shape.shifts() ? kPieceResults - 1 : 0);
+  return {ceil_div(product.m(), schedule.tokens * schedule.pair), ceil_div(reach, schedule.channels)};
 }
 
 // Where TMA cannot store the results, two senders copy them. That takes as long as a dozen stages, so with a short K
 // the warps that multiply keep so many of their 16 rows.
 GEMM8_HOST_DEVICE int rows_copied_in_line(int64_t stages) { return stages < 12 ? 8 : 0; }
-
-struct Tile {
-  int token;
-  int channel;
-};
 
 // Where the tiles lie. TMA fills rows past an edge with zeros, but slowly, and one slow block holds up the product. So
 // a tile at an edge moves back inside. It then overlaps its neighbour, and both write the same bits there.
@@ -149,9 +160,16 @@ struct Tiling {
     return {tile.token < last.token ? tile.token : last.token,
             tile.channel < last.channel ? tile.channel : last.channel};
   }
+
+  GEMM8_HOST_DEVICE Tile at(const Schedule& schedule, const Shifting& shifting, int unit, int pair_rank) const {
+    const Tile plain = at(schedule, unit, pair_rank);
+    const int row = order[unit].row * schedule.pair + pair_rank;
+    return {row < shifting.spread_tiles ? shifting.first_token(row) : plain.token, plain.channel};
+  }
 };
 
 Tiling tiling_of(const Shape& shape, const Schedule& schedule, const Product& product);
+Shifting shifting_of(const Shape& shape, const Schedule& schedule, const Product& product);
 
 // Byte offsets into a block's shared memory, which holds: the barriers and a tile's scales and bias; any raw lines; the
 // ring of stages, each a weight tile and then an activation tile; space for results; and each stage's group scales.
@@ -167,7 +185,7 @@ struct Layout {
 constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
   const int ring = shape.ring_offset();
   Layout layout{};
-  layout.activation = round_up(schedule.channels, 8) * kStageDepth;
+  layout.activation = round_up(schedule.channels + shape.spare_channels(), 8) * kStageDepth;
   layout.stage_bytes =
       layout.activation + (shape.swapped() ? round_up(schedule.tokens, 8) : shape.tokens()) * kStageDepth;
   const int ring_end = ring + schedule.stages * layout.stage_bytes;

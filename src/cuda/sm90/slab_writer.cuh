@@ -28,9 +28,11 @@ class SlabWriter {
   }
 
   __device__ __forceinline__ void store(const Totals<kShape>& totals, Tile tile, bool more_tiles) {
+    aim_factors(tile, block_.warp / 4);
     if (more_tiles && block_.sends()) return hand_to_senders(totals, tile);
     slabs_.aim_at(tile, block_.warp);
-    if (kSlabs > 1 && !more_tiles && p_.stores_by_tma) return store_last(totals);
+    // Nothing hides a block's last stores, so each slab leaves as soon as it is ready.
+    if (kSlabs > 1 && !more_tiles && slabs_.uses_tma()) return stage_in_turn<true>(totals);
     Results results;
     work_out(results, totals);
     arrive(block_.factors_empty());
@@ -42,8 +44,17 @@ class SlabWriter {
 #pragma unroll
     for (int band = 0; band < 2; ++band) {
       const int strip = 4 * band + block_.warp % 4;
-      Results results;
       read_token_scales(strip);
+      if constexpr (kShape.shifts()) {  // whole bands of results would not fit the registers
+        aim_factors(tile, band);
+        slabs_.use_space(strip);
+        stage_in_turn<false>(bands[band]);
+        if (band == 1) arrive(block_.factors_empty());
+        slabs_.aim_at(tile, strip);
+        slabs_.template send<0, kSlabs>();
+        continue;
+      }
+      Results results;
       work_out(results, bands[band]);
       if (band == 1) arrive(block_.factors_empty());
       if (band == 1 && kShape.shares_staging()) slabs_.wait_for_space();
@@ -85,9 +96,14 @@ class SlabWriter {
     token_scales_[1] = load_float(scales + 4 * 8);
   }
 
+  __device__ __forceinline__ void aim_factors(Tile tile, int band) {
+    static_assert(!kShape.shifts() || kReadEarly == 0);
+    if (kShape.shifts()) first_pair_ = p_.shifting.first_row(tile, band) / 2;
+  }
+
   __device__ __forceinline__ ChannelPair read_factors(int group) const {
     const uint32_t first = block_.base + offsetof(Control<kShape>, channels);
-    return bit_cast<ChannelPair>(load_shared(first + sizeof(ChannelPair) * (4 * group + lane() % 4)));
+    return bit_cast<ChannelPair>(load_shared(first + sizeof(ChannelPair) * (first_pair_ + 4 * group + lane() % 4)));
   }
 
   template <int kFirstCol = 0, int kEndCol = kShape.width>
@@ -143,9 +159,8 @@ class SlabWriter {
     if constexpr (kShape.holds_results()) memset(held_, 0, sizeof held_);
   }
 
-  // Nothing hides a block's last stores, so each slab leaves as soon as it is ready.
-  template <int kSlab = 0>
-  __device__ __forceinline__ void store_last(const Totals<kShape>& totals) {
+  template <bool kSends, int kSlab = 0>
+  __device__ __forceinline__ void stage_in_turn(const Totals<kShape>& totals) {
     Results results;
     uint32_t packed[16];
     work_out<64 * kSlab, 64 * kSlab + Slabs<kShape>::cols_of(kSlab)>(results, totals);
@@ -153,13 +168,13 @@ class SlabWriter {
                                   : pack_slab<Type::kFloat16>(packed, results, kSlab);
     if constexpr (kSlab >= kStaged) slabs_.template wait_for_space<kStaged - 1>();
     slabs_.stage(kSlab, packed);
-    slabs_.template send_by_tma<kSlab, kSlab + 1>();
-    if constexpr (kSlab + 1 < kSlabs) store_last<kSlab + 1>(totals);
+    if (kSends) slabs_.template send_by_tma<kSlab, kSlab + 1>();
+    if constexpr (kSlab + 1 < kSlabs) stage_in_turn<kSends, kSlab + 1>(totals);
     hold_nothing();
   }
 
   __device__ __forceinline__ void write(const Results& results, bool defer) {
-    if (out_type() == Type::kFloat32) [[unlikely]] {
+    if (!kShape.shifts() && out_type() == Type::kFloat32) [[unlikely]] {
       slabs_.store_floats(results);
       hold_nothing();
     } else {
@@ -185,6 +200,7 @@ class SlabWriter {
   const Parameters& p_;
   Slabs<kShape> slabs_;
   uint32_t parity_ = 0;
+  int first_pair_ = 0;
   float token_scales_[2]{};
   ChannelPair early_[std::max(kReadEarly, 1)];
   uint32_t held_[2][16];

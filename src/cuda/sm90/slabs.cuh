@@ -16,7 +16,7 @@ class Slabs {
   __device__ __forceinline__ explicit Slabs(const Block<kShape>& block)
       : block_(block), p_(block.p), out_(block.p.product.out) {
     use_space(block.warp % 8);
-    if (p_.stores_by_tma && block.warp == 0 && elect_one()) {
+    if ((kShape.shifts() || p_.stores_by_tma) && block.warp == 0 && elect_one()) {
       prefetch_map(p_.slab);
       if (kShape.width % 64 != 0) prefetch_map(p_.last_slab);
     }
@@ -26,10 +26,20 @@ class Slabs {
     staging_ = uniform(block_.base + p_.layout.results + index * p_.layout.results_per_warp);
   }
 
-  // At tokens 16 * `strip` on. A strip beyond the tile's tokens is aimed past the edge, where nothing is stored.
+  // At the tile's rows 16 * `strip` on. A strip beyond the tile's tokens is aimed past the edge, where nothing is
+  // stored.
   __device__ __forceinline__ void aim_at(Tile tile, int strip) {
-    corner_ = {16 * strip < p_.schedule.tokens ? tile.token + 16 * strip : static_cast<int>(out_.rows), tile.channel};
+    if constexpr (kShape.shifts()) {
+      corner_ = {block_.token_at(tile, 16 * strip), tile.channel - p_.shifting.back(tile, strip / 4)};
+      token_step_ = p_.shifting.spreads(tile) ? 8 : 1;
+      on_pieces_ = p_.shifting.moves(tile) && corner_.channel <= static_cast<int>(out_.cols) - kShape.width;
+    } else {
+      corner_ = {16 * strip < p_.schedule.tokens ? tile.token + 16 * strip : static_cast<int>(out_.rows), tile.channel};
+    }
   }
+
+  // For the strip that it is aimed at.
+  __device__ __forceinline__ bool uses_tma() const { return kShape.shifts() ? on_pieces_ : p_.stores_by_tma; }
 
   // Until all but the last kPending sends have left it.
   template <int kPending = 0>
@@ -48,7 +58,7 @@ class Slabs {
 
   template <int kFirst, int kEnd>
   __device__ __forceinline__ void send() const {
-    if (!p_.stores_by_tma) [[unlikely]] {
+    if (!uses_tma()) [[unlikely]] {
       return copy_out<uint16_t, 64 * kFirst, std::min(64 * kEnd, kShape.width)>();
     }
     send_by_tma<kFirst, kEnd>();
@@ -64,7 +74,7 @@ class Slabs {
   // Without TMA, the rows that the senders have no time for.
   __device__ __forceinline__ void copy_own_rows(Tile tile) {
     aim_at(tile, block_.warp);
-    copy_out<uint16_t, 0, kShape.width>(0, own_rows());
+    if (!uses_tma()) copy_out<uint16_t, 0, kShape.width>(0, own_rows());
   }
 
   // For a sender: the slabs that a warpgroup has staged.
@@ -75,7 +85,7 @@ class Slabs {
     for (int strip = 4 * group; strip < 4 * group + 4; ++strip) {
       use_space(strip);
       aim_at(tile, strip);
-      p_.stores_by_tma ? start_stores<0, kCount>() : copy_out<uint16_t, 0, kShape.width>(own_rows(), 16);
+      uses_tma() ? start_stores<0, kCount>() : copy_out<uint16_t, 0, kShape.width>(own_rows(), 16);
     }
     wait_for_space();
     if (elect_one()) arrive(block_.slabs_empty(group));
@@ -84,10 +94,11 @@ class Slabs {
   template <int kFirst, int kEnd>
   __device__ __forceinline__ void start_stores() const {
     if (elect_one()) {
+      const int row = kShape.shifts() ? corner_.token >> 3 : corner_.token;
+      const int col = corner_.channel + (kShape.shifts() ? p_.shifting.lead_in(corner_.token) : 0);
 #pragma unroll
       for (int slab = kFirst; slab < kEnd; ++slab) {
-        store_box(cols_of(slab) == 64 ? p_.slab : p_.last_slab, corner_.channel + 64 * slab, corner_.token,
-                  place(slab, 0, 0, 0));
+        store_box(cols_of(slab) == 64 ? p_.slab : p_.last_slab, col + 64 * slab, row, place(slab, 0, 0, 0));
       }
       commit_stores();
     }
@@ -131,8 +142,9 @@ class Slabs {
     };
     const int rows = min(end_row, static_cast<int>(out_.rows) - corner_.token);
     const int cols = min(kEndCol, static_cast<int>(out_.cols) - corner_.channel) - kFirstCol;
-    Element* to =
-        static_cast<Element*>(out_.data) + out_.offset(corner_.token + first_row, corner_.channel + kFirstCol + member);
+    const int64_t pitch = token_step_ * out_.row_stride;
+    Element* to = static_cast<Element*>(out_.data) +
+                  out_.offset(corner_.token + token_step_ * first_row, corner_.channel + kFirstCol + member);
     __syncwarp();
     if (out_.col_stride == 1 && rows == end_row && cols == kCols) {
 #pragma unroll 1
@@ -141,7 +153,7 @@ class Slabs {
 #pragma unroll
         for (int i = 0; i < 2 * kRuns; ++i) values[i / kRuns][i % kRuns] = read(row + i / kRuns, i % kRuns);
 #pragma unroll
-        for (int i = 0; i < 2; ++i, to += out_.row_stride) {
+        for (int i = 0; i < 2; ++i, to += pitch) {
 #pragma unroll
           for (int run = 0; run < kRuns; ++run) {
             if (32 * run + 32 <= kCols || 32 * run + member < kCols) to[32 * run] = values[i][run];
@@ -150,7 +162,7 @@ class Slabs {
       }
     } else {
 #pragma unroll 1
-      for (int row = first_row; row < rows; ++row, to += out_.row_stride) {
+      for (int row = first_row; row < rows; ++row, to += pitch) {
         Element values[kRuns];
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) values[run] = read(row, run);
@@ -169,6 +181,8 @@ class Slabs {
   const Matrix& out_;
   uint32_t staging_ = 0;
   Tile corner_{};
+  int token_step_ = 1;
+  bool on_pieces_ = false;
 };
 
 }  // namespace gemm8::impl::sm90

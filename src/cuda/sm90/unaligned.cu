@@ -13,11 +13,11 @@ void add_shapes(std::vector<Instance>& list) {
 }  // namespace
 
 void add_unaligned(std::vector<Instance>& list) {
-  add_shapes<Instances<Type::kFp8, Sums::kPromoted, true>>(list);
-  add_shapes<Instances<Type::kInt8, Sums::kDirect, true>>(list);
-  add_shapes<Instances<Type::kFp8, Sums::kGrouped, true>>(list);
+  add_shapes<Instances<Type::kFp8, Sums::kPromoted, Mends::kWeight>>(list);
+  add_shapes<Instances<Type::kInt8, Sums::kDirect, Mends::kWeight>>(list);
+  add_shapes<Instances<Type::kFp8, Sums::kGrouped, Mends::kWeight>>(list);
 
-  using Int8Cells = Instances<Type::kInt8, Sums::kGrouped, true>;
+  using Int8Cells = Instances<Type::kInt8, Sums::kGrouped, Mends::kWeight>;
   Int8Cells::decode<64, 16, 64>(list);
   Int8Cells::tile<128>(list);
 }
