@@ -2,7 +2,7 @@
 //
 // Warp roles: the first 4 or 8 warps multiply and store (the consumers), the next loads the weight, and the next the
 // activation. Outside the decode family two more follow: they load each tile's scales and bias, and are its senders.
-// A realigning kernel ends with four warps that load the weight instead.
+// A realigning kernel ends with as many warps as multiply, which load the weight instead.
 //
 // Barriers:
 //   full[stage]   completes when both operands' bytes have landed, and their group scales if there are any.
@@ -124,8 +124,7 @@ struct Block {
     if (warp < 4 && elect_one()) {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
-        init_barrier(full(stage),
-                     1 + (kShape.realigns() ? kRealigners : 0) + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
+        init_barrier(full(stage), 1 + kShape.realigning_warps() + (kShape.sums == Sums::kGrouped ? kScaleLanes : 0));
         init_barrier(empty(stage), kShape.warps_on_a_tile() * p.schedule.pair);
       }
       publish_barriers();

@@ -32,7 +32,8 @@ double unaligned_cost(const Shape& shape, const Product& product) {
 double copied_tiles(const Shape& shape, const Schedule& schedule, const Product& product, double rounds) {
   if (!shape.shifts()) return rounds;
   const auto rows = static_cast<double>(units_of(shape, schedule, product).rows * schedule.pair);
-  return 1 + rounds * (1.15 - shifting_of(shape, schedule, product).spread_tiles / rows);
+  const double plain = 1 - shifting_of(shape, schedule, product).spread_tiles / rows;
+  return 1 + rounds * (0.15 + plain * schedule.pair);  // a pair waits for its slower block
 }
 
 }  // namespace

@@ -139,9 +139,9 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
 // A block fills a multiprocessor and walks its tiles; the loaders run ahead into the next tile.
 template <Shape kShape>
 __device__ __forceinline__ void run_tiles(const Parameters& p) {
-  // Three warpgroups start with 168 registers a thread, and four with 128. A split that adds up to more hangs.
-  constexpr int kLoaderRegisters = kShape.realigns() ? 96 : 40;
-  constexpr int kConsumerRegisters = kShape.realigns() ? 160 : 232;
+  // Three warpgroups start with 168 registers a thread, and five with 96. A split that adds up to more hangs.
+  constexpr int kLoaderRegisters = kShape.realigns() ? 56 : 40;
+  constexpr int kConsumerRegisters = kShape.realigns() ? 152 : 232;
   const Block<kShape> block{p};
   block.start();
   if (block.warp >= kShape.consumer_warps()) {

@@ -1,6 +1,8 @@
 // The consumers' main loops: multiply a tile's stages as they land.
 #pragma once
 
+#include <array>
+
 #include "cuda/sm90/block.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
@@ -153,19 +155,42 @@ class Multiplier {
   static constexpr int kPieceWidth = kShape.width / kPieces;
   using Partials = Partial<kShape>[kPieceWidth / 2];
 
-  // A stage's group scales for this thread. The decode family has too many column scales to keep in registers.
+  // A stage's group scales for this thread. A tile multiplies them out while wgmma runs. The decode family has too
+  // many column scales to keep in registers.
   struct StageScales {
-    static constexpr int kKept = kShape.swapped() ? 1 : kShape.staged_scales(Operand::kWeight);
+    static constexpr int kSpan = kShape.scale_span();
+    static constexpr int kSpans = kShape.swapped() ? 1 : kShape.width / kSpan;
     float rows[2];
-    float kept[kKept];
     uint32_t cols;
+    float spans[2 * kSpans];   // for each of the two rows
+    float firsts[4 * kSpans];  // for a shifted span's first group of columns, which may begin in the span before
 
-    // Of this thread's two columns in a group of eight.
-    __device__ __forceinline__ float2 at(int group, int back) const {
-      if constexpr (kShape.swapped()) return load_floats(cols + 32 * group);
-      const float* own = kept + 8 * group / kShape.scale_span() + (kShape.shifts() ? 1 : 0);
-      if (!kShape.shifts() || 8 * group % kShape.scale_span() != 0) return {*own, *own};
-      return {back > 0 ? own[-1] : *own, back > 1 ? own[-1] : *own};
+    __device__ __forceinline__ void multiply_out(int back) {
+      float before = kShape.shifts() ? load_float(cols) : 0;
+#pragma unroll
+      for (int span = 0; span < kSpans; ++span) {
+        const float own = load_float(cols + 4 * (span + (kShape.shifts() ? 1 : 0)));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          spans[2 * span + i / 2] = rows[i / 2] * own;
+          firsts[4 * span + i] = rows[i / 2] * (back > i % 2 ? before : own);
+        }
+        before = own;
+      }
+      claim(spans);
+      if constexpr (kShape.shifts()) claim(firsts);
+    }
+
+    // For this thread's four sums in a group of eight columns.
+    __device__ __forceinline__ std::array<float, 4> at(int group) const {
+      if constexpr (kShape.swapped()) {
+        const float2 pair = load_floats(cols + 32 * group);
+        return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
+      }
+      const float* first = &firsts[4 * (8 * group / kSpan)];
+      const float* span = &spans[2 * (8 * group / kSpan)];
+      if (kShape.shifts() && 8 * group % kSpan == 0) return {first[0], first[1], first[2], first[3]};
+      return {span[0], span[0], span[1], span[1]};
     }
   };
 
@@ -204,11 +229,8 @@ class Multiplier {
       const uint32_t staged = block_.stage_scales(stage);
       scales.rows[0] = load_float(staged + 4 * (16 * block_.warp + lane() / 4));
       scales.rows[1] = load_float(staged + 4 * (16 * block_.warp + lane() / 4 + 8));
-      scales.cols = staged + 4 * (kShape.height() + 2 * (lane() % 4));
-      if constexpr (!kShape.swapped()) {
-#pragma unroll
-        for (int i = 0; i < StageScales::kKept; ++i) scales.kept[i] = load_float(staged + 4 * (kShape.height() + i));
-      }
+      scales.cols = staged + 4 * (kShape.height() + (kShape.swapped() ? 2 * (lane() % 4) : 0));
+      if constexpr (!kShape.swapped()) scales.multiply_out(back_);
     }
     return scales;
   }
@@ -225,14 +247,14 @@ class Multiplier {
 #pragma unroll
     for (int group = 0; group < kPieceWidth / 8; ++group) {
       const int whole_group = kPiece * kPieceWidth / 8 + group;
-      float2 cols{};
-      if constexpr (kShape.sums == Sums::kGrouped) cols = scales.at(whole_group, back_);
+      std::array<float, 4> products{};
+      if constexpr (kShape.sums == Sums::kGrouped) products = scales.at(whole_group);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto partial = static_cast<float>(partials[4 * group + i]);
         float& total = totals[4 * whole_group + i];
         if constexpr (kShape.sums == Sums::kGrouped) {
-          total = scaled_sum(partial, scales.rows[i / 2], i % 2 == 0 ? cols.x : cols.y, total);
+          total = fmaf(partial, products[i], total);  // as scaled_sum does
         } else {
           total += partial;
         }

@@ -15,7 +15,7 @@ class Realigner {
   __device__ __forceinline__ explicit Realigner(const Block<kShape>& block)
       : block_(block),
         w_(block.p.product.w),
-        row_(block.warp - kShape.consumer_warps() - kShape.loader_warps() + lane() / 8 * kRealigners),
+        row_(first_row(block.warp - kShape.consumer_warps() - kShape.loader_warps())),
         byte_(16 * (lane() % 8)),
         cols_left_(static_cast<int>(w_.cols) - block.depth.first * kStageDepth) {}
 
@@ -50,9 +50,19 @@ class Realigner {
   static constexpr int kLine = 128;
   static constexpr int kAhead = kShape.raw_lines() - 1;
   static constexpr int kRawBytes = kShape.raw_lines() * kLine;
-  static constexpr int kRowsApart = 4 * kRealigners;
-  static constexpr int kRows = kShape.channels() / kRowsApart;  // of a thread
-  static_assert(kRowsApart == 16, "so that a thread's rows are misaligned alike, and swizzled alike");
+  static constexpr int kRowsApart = 4 * kShape.realigning_warps();
+  static constexpr int kRows = ceil_div(kShape.channels(), kRowsApart);  // of a thread
+  static_assert(kRowsApart % 16 == 0, "so that a thread's rows are misaligned alike, and swizzled alike");
+
+  __device__ __forceinline__ static int first_row(int warp) { return warp / 4 * 16 + lane() / 8 * 4 + warp % 4; }
+
+  template <class Work>
+  __device__ __forceinline__ void for_each_row(const Work& work) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if ((i + 1) * kRowsApart <= kShape.channels() || row_ < kShape.channels() % kRowsApart) work(i);
+    }
+  }
 
   // Rows beyond the matrix repeat its last one: their sums are never stored.
   __device__ __forceinline__ void aim_at(Tile tile) {
@@ -75,17 +85,15 @@ class Realigner {
 
   // A row's first line may begin before it, but never before the allocation, which is aligned.
   __device__ __forceinline__ void copy_whole(int line) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) gpu::copy_async_piece(raw_piece(i, line), from_[i] + line * kLine);
+    for_each_row([&](int i) { gpu::copy_async_piece(raw_piece(i, line), from_[i] + line * kLine); });
   }
 
   // What follows a row's end becomes zeros, since it might be NaN.
   __device__ __forceinline__ void copy_end(int line) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+    for_each_row([&](int i) {
       const int bytes = min(max(cols_left_ - line * kLine - col_[i], 0), 16);
       gpu::copy_tail<false>(raw_piece(i, line), from_[i] + (bytes > 0 ? line * kLine : -byte_), bytes, w_);
-    }
+    });
   }
 
   __device__ __forceinline__ static uint4 piece_of(const uint32_t (&turned)[5], int turn, int skip) {
@@ -108,24 +116,22 @@ class Realigner {
   __device__ __forceinline__ void cut(int step, const Work& meanwhile) {
     const int skip = -col_[0] & 15;
     const int turn = (row_ / 4 - skip / 4) & 3;
-    uint32_t words[kRows][5];
+    uint32_t words[kRows][5]{};
     gpu::wait_for_copies<kAhead - 2>();
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < 5; ++j) {
       const int word = skip / 4 + (j < 4 ? (j + turn) & 3 : 4);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) words[i][j] = load_element<uint32_t>(raw(i, step * kLine + byte_ + 4 * word));
+      for_each_row([&](int i) { words[i][j] = load_element<uint32_t>(raw(i, step * kLine + byte_ + 4 * word)); });
     }
     meanwhile();
     gpu::commit_copies();
     wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
     const uint32_t stage = block_.ring() + cursor_.stage * block_.stage_bytes();
     const uint32_t to = stage + row_ * kStageDepth + (byte_ ^ row_ % 8 * 16);
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
+    for_each_row([&](int i) {
       store_shared(to + i * kRowsApart * kStageDepth, bit_cast<float4>(piece_of(words[i], turn, skip)));
-    }
+    });
     fence_before_tma();
     __syncwarp();
     if (elect_one()) arrive(block_.full(cursor_.stage));

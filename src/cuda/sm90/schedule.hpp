@@ -14,7 +14,6 @@ namespace gemm8::impl::sm90 {
 inline constexpr int kStageDepth = kCell;
 inline constexpr int kMaxStages = 24;
 inline constexpr int kMaxCluster = 8;
-inline constexpr int kRealigners = 4;        // warps
 inline constexpr int kSlabBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
 
 enum class Family { kDecode, kTile, kRelay };
@@ -59,7 +58,8 @@ struct Shape {
   constexpr int warps_on_a_tile() const { return relays() ? 4 : consumer_warps(); }
   // setmaxnreg, which the decode family does not need, works on whole warpgroups.
   constexpr int loader_warps() const { return swapped() ? 2 : 4; }
-  constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + (realigns() ? kRealigners : 0)); }
+  constexpr int realigning_warps() const { return realigns() ? consumer_warps() : 0; }
+  constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + realigning_warps()); }
 
   // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
   constexpr int pieces() const { return width > 192 ? 2 : 1; }
