@@ -132,7 +132,7 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
                   schedule.stages <= kMaxStages);
       ASSERT_LE(schedule.early, schedule.stages);
       const int64_t units = units_of(shape, schedule, product).count();
-      ASSERT_TRUE(shape.swapped() || schedule.split > 1 ? schedule.clusters == units : schedule.clusters <= units);
+      ASSERT_TRUE(shape.reduces(schedule.split) ? schedule.clusters == units : schedule.clusters <= units);
 
       const Layout layout = layout_of(shape, schedule);
       ASSERT_TRUE(layout.stage_bytes % 1024 == 0 && layout.activation % 1024 == 0 && layout.results % 1024 == 0);

@@ -72,6 +72,11 @@ struct Block {
 
   __device__ __forceinline__ bool paired() const { return !kShape.swapped() && p.schedule.pair > 1; }
 
+  // Whether this warp does.
+  __device__ __forceinline__ bool realigns() const {
+    return kShape.realigns() && warp >= kShape.consumer_warps() + kShape.loader_warps();
+  }
+
   __device__ __forceinline__ bool sends() const { return kShape.sends(p.product.out.type); }
 
   __device__ __forceinline__ static std::byte* memory() {

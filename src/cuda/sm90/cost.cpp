@@ -99,7 +99,8 @@ double microseconds(const Shape& shape, const Schedule& schedule, const Product&
         costs.second_block * std::clamp(blocks_each - 1, 0.0, 1.0) + costs.coarseness * busy * schedule.channels / 128;
     return slower(costs.launch + work, memory + gap) + (split > 2 && turns > 1 ? costs.packing : 0);
   }
-  const double starts = costs.launch * (split > 1 ? turns : 1) + (schedule.pair > 1 ? costs.pair : 0);
+  const double starts =
+      costs.launch * (shape.reduces(schedule.split) ? turns : 1) + (schedule.pair > 1 ? costs.pair : 0);
   return starts + slower(work - end, memory) + end + costs.drain * busy * stored;
 }
 

@@ -45,8 +45,6 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
     if constexpr (!kShape.realigns() || kShape.sums == Sums::kGrouped) load_weight(block);
   } else if (role == 1) {
     load_activation(block);
-  } else if (kShape.realigns() && role >= kShape.loader_warps()) {
-    if constexpr (kShape.realigns()) Realigner<kShape>(block).run();
   } else if constexpr (!kShape.swapped()) {
     if (role == 2 || (role == 3 && block.sends())) assist(block, role - 2);
   }
@@ -55,12 +53,20 @@ __device__ __forceinline__ void run_loaders(const Block<kShape>& block) {
   block.meet_if_split();  // and when they have been read
 }
 
+template <Shape kShape>
+__device__ __forceinline__ void run_realigner(const Block<kShape>& block) {
+  if constexpr (kShape.realigns()) Realigner<kShape>(block).run();
+  block.meet_if_split();
+  block.meet_if_split();
+}
+
 // For few tokens, where streaming the weight is all the time. A block has one tile and at most half of a
 // multiprocessor, so the next launch fits beside it and keeps memory busy while this one ends.
 template <Shape kShape>
 __device__ __forceinline__ void run_decode(const Parameters& p) {
   const Block<kShape> block{p};
   block.start();
+  if (block.realigns()) return run_realigner(block);
   if (block.warp >= kShape.consumer_warps()) return run_loaders(block);
 
   const Tile tile = block.tile(block.first_unit());
@@ -94,7 +100,7 @@ __device__ __forceinline__ void consume_tiles(const Block<kShape>& block) {
     } else {
       multiplier.alternate(totals, writer);
     }
-    if (!kShape.shifts() && block.p.schedule.split > 1) {
+    if (kShape.reduces(block.p.schedule.split)) {
       Reducer<kShape>(block, tile).store(totals);
       break;
     }
@@ -140,12 +146,14 @@ __device__ __forceinline__ void relay_tiles(const Block<kShape>& block) {
 template <Shape kShape>
 __device__ __forceinline__ void run_tiles(const Parameters& p) {
   // Three warpgroups start with 168 registers a thread, and five with 96. A split that adds up to more hangs.
-  constexpr int kLoaderRegisters = kShape.realigns() ? 56 : 40;
   constexpr int kConsumerRegisters = kShape.realigns() ? 152 : 232;
   const Block<kShape> block{p};
   block.start();
-  if (block.warp >= kShape.consumer_warps()) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLoaderRegisters));
+  if (block.realigns()) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+    run_realigner(block);
+  } else if (block.warp >= kShape.consumer_warps()) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     run_loaders(block);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));

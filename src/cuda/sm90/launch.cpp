@@ -84,7 +84,7 @@ void launch(const Instance& instance, const Schedule& schedule, const Product& p
   parameters.layout = layout_of(shape, schedule);
   parameters.depth_shares = {static_cast<int>(ceil_div(product.k(), kStageDepth)), schedule.split};
   parameters.token_shares = {schedule.tokens, schedule.split};
-  parameters.stores_by_tma = !shape.swapped() && !shape.shifts() && schedule.split == 1 && suits_tma(out);
+  parameters.stores_by_tma = !shape.reduces(schedule.split) && !shape.shifts() && suits_tma(out);
   parameters.stores_quads = out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0;
   // A weight that is read once should not push the activation and the results out of L2.
   parameters.weight_policy = product.m() <= schedule.tokens * schedule.pair ? kEvictFirst : kEvictNormal;

@@ -86,13 +86,13 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
   const int resident = hardware.clusters[schedule.cluster()];
   // Tokens are shared out evenly, so that few rows lie past the edge. A warp that stores its own takes 16.
   const int64_t token_tiles = round_up(ceil_div(product.m(), shape.tokens()), variant.pair);
-  const int granule = shape.swapped() || variant.split > 1 ? 1 : shape.shifts() ? shape.tokens() : 16;
+  const int granule = shape.reduces(variant.split) ? 1 : shape.shifts() ? shape.tokens() : 16;
   schedule.tokens = static_cast<int>(round_up(ceil_div(product.m(), token_tiles), granule));
   schedule.channels = shape.swapped() ? even_channels(variant, token_tiles, product.n(), resident) : shape.channels();
 
   // The fewest clusters that need no more waves: idle multiprocessors leave their power to the others.
   const auto units = static_cast<int>(units_of(shape, schedule, product).count());
-  const int units_each = shape.swapped() || variant.split > 1 ? 1 : ceil_div(units, resident);
+  const int units_each = shape.reduces(variant.split) ? 1 : ceil_div(units, resident);
   schedule.clusters = ceil_div(units, units_each);
   schedule.band = band_for(schedule, shape, product);
 

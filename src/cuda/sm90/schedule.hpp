@@ -62,7 +62,7 @@ struct Shape {
   constexpr int threads() const { return 32 * (consumer_warps() + loader_warps() + realigning_warps()); }
 
   // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
-  constexpr int pieces() const { return width > 192 ? 2 : 1; }
+  constexpr int pieces() const { return width > (realigns() ? 128 : 192) ? 2 : 1; }
 
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
   // A shifted tile also needs the scale before its first.
@@ -77,6 +77,11 @@ struct Shape {
 
   // Floats from one token's sums to the next in shared memory, padded so that writing fragments has no bank conflicts.
   constexpr int sums_pitch() const { return channels() + (swapped() ? 4 : 8); }
+
+  // Whether a block has one tile, which ends in the ring's space. Beside wide raw lines there is no other for results.
+  constexpr bool reduces(int split) const {
+    return swapped() || (realigns() && width > 128) || (!shifts() && split > 1);
+  }
 
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && sums == Sums::kDirect && width > 192; }
@@ -105,7 +110,7 @@ struct Schedule {
   // A cluster is a split or a pair, never both.
   int split;  // blocks that share a tile's K
   int pair;   // 2 if two tiles of tokens share their weight: each block loads half of it, and multicasts that to both
-  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: not in decode or under a split
+  int clusters;  // if fewer than the tiles, or pairs of tiles, each takes several: not if the shape reduces
   int band;      // of the tile order
   int stages;
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
@@ -192,7 +197,7 @@ constexpr Layout layout_of(const Shape& shape, const Schedule& schedule) {
 
   int result_bytes = 4 * shape.tokens() * shape.sums_pitch();
   layout.results = ring;  // after a block's only tile, the ring is free
-  if (!shape.swapped() && schedule.split == 1) {
+  if (!shape.reduces(schedule.split)) {
     layout.results = ring_end;
     layout.results_per_warp = shape.holds_results() ? 2 * kSlabBytes : round_up(32 * shape.width, 1024);
     result_bytes = (shape.shares_staging() ? 4 : 8) * layout.results_per_warp;

@@ -105,11 +105,11 @@ __device__ __forceinline__ void wait_for_wgmma() {
 template <class Sum, int kCount>
 __device__ __forceinline__ void claim(Sum (&sums)[kCount]) {
 #pragma unroll
-  for (Sum& sum : sums) {
+  for (int i = 0; i < kCount; ++i) {
     if constexpr (std::is_same_v<Sum, float>) {
-      asm volatile("" : "+f"(sum)::"memory");
+      asm volatile("" : "+f"(sums[i])::"memory");
     } else {
-      asm volatile("" : "+r"(sum)::"memory");
+      asm volatile("" : "+r"(sums[i])::"memory");
     }
   }
 }
