@@ -50,7 +50,7 @@ def portable_kernel(shape: Shape) -> Row:
     layer = Layer(SUITES["int8"], shape)
     group = "decode" if shape[0] <= 64 else "prefill"
     names = [name for name in layer.candidates() if name.startswith(f"sm80.{group}")]
-    best, times = fastest({name: partial(layer.run, kernel=name) for name in names[:8]}, layer.calls)
+    best, times = fastest({name: partial(layer.run, kernel=name) for name in names}, layer.calls)
     note = f"{best}; the estimate's pick, {names[0]}, takes {times[names[0]] / times[best]:.2f}x"
     return compare(f"mma.sync INT8 {group}", layer, layer, partial(layer.run, kernel=best), note) | {"kernels": times}
 

@@ -30,7 +30,7 @@ double clocks_per_element(const Tile& tile, const Product& product, int capabili
   const bool converts = capability > kHopper || (capability == kHopper && tile.unaligned);  // else by integer steps
   const double multiply_adds = (capability == kHopper ? 2600.0 : large ? 2048.0 : 1024.0) / (widens ? 2 : 1);
   const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, product.m()));
-  const double warps = tile.threads(sums) / 32.0;
+  const double warps = tile.team_warps(sums);
   const double read = warps * (tile.warp_channels + tile.warp_tokens(sums));
   const double reread = tile.unaligned ? 2 * warps * tile.warp_channels : 0;  // two words for one, and conflicts
   const double arithmetic =

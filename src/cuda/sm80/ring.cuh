@@ -19,6 +19,8 @@ struct Shape {
   static constexpr int kDepth = kTiles[kIndex].depth;
   static constexpr int kStages = kTiles[kIndex].stages;
   static constexpr int kThreads = kTiles[kIndex].threads(kSums);
+  static constexpr int kTeams = kTiles[kIndex].teams(kSums);
+  static constexpr int kTeamWarps = kTiles[kIndex].team_warps(kSums);
   static constexpr bool kDecodes = kTiles[kIndex].decodes();
   static constexpr bool kExact = kSums == Sums::kExact;
   static constexpr int kRows = kChannels + kTokens;
@@ -35,7 +37,7 @@ struct Shape {
   struct Shared {
     union {
       uint8_t codes[kStages][kStageBytes];
-      Total sums[kTokens][kChannels + kQuad];  // the padding spreads a fragment over the banks
+      Total sums[kTeams][kTokens][kChannels + kQuad];  // the padding spreads a fragment over the banks
     };
     float scales[kStages][kCells][kRows];  // without groups, the first holds the tokens' scales
   };
@@ -51,7 +53,7 @@ class Loader {
     const int chunk = threadIdx.x % kChunks;
     source_ = static_cast<const uint8_t*>(matrix.data) + (first_row + row) * matrix.row_stride + 16 * chunk;
     target_ = ring + row * S::kDepth + 16 * (chunk ^ row % 8);
-    rows_ = static_cast<int>(matrix.rows) - first_row - row;
+    rows_ = kRows < kPass && row >= kRows ? 0 : static_cast<int>(matrix.rows) - first_row - row;
     cols_ = static_cast<int>(matrix.cols) - 16 * chunk;
   }
 
@@ -97,7 +99,7 @@ class Loader {
  private:
   static constexpr int kChunks = S::kDepth / 16;
   static constexpr int kPass = S::kThreads / kChunks;
-  static_assert(kPass % 8 == 0 && kRows % kPass == 0);
+  static_assert(kPass % 8 == 0 && (kRows % kPass == 0 || kRows < kPass));
 
   const uint8_t* source_;
   uint32_t target_;

@@ -22,8 +22,9 @@ class Accumulator {
   __device__ __forceinline__ Accumulator(uint32_t ring, const Matrix& w, int first_channel) {
     constexpr int kWarpsDown = S::kChannels / S::kWarpChannels;
     const int lane = threadIdx.x % 32;
-    const int top = threadIdx.x / 32 % kWarpsDown * S::kWarpChannels;
-    const int left = threadIdx.x / 32 / kWarpsDown * S::kWarpTokens;
+    const int warp = S::kTeams > 1 ? threadIdx.x / 32 % S::kTeamWarps : threadIdx.x / 32;
+    const int top = warp % kWarpsDown * S::kWarpChannels;
+    const int left = warp / kWarpsDown * S::kWarpTokens;
     channel_ = top + lane / 4;
     token_ = left + 2 * (lane % 4);
     w_row_ = ring + (top + lane % 16) * S::kDepth + 16 * (lane / 16 ^ lane % 8);
@@ -45,7 +46,8 @@ class Accumulator {
     const uint32_t offset = stage * S::kStageBytes + cell * kCell;
     if constexpr (S::kExact) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
+      for (int turn = 0; turn < 2 / S::kTeams; ++turn) {
+        const int half = turn + team();
         uint4 a[kAcross];
         load_tokens(a, offset, half);
 #pragma unroll
@@ -100,13 +102,16 @@ class Accumulator {
   __device__ __forceinline__ void store(typename S::Shared& shared) const {
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      for_each_in_row(i, [&](int j, int e, int channel, int token) { shared.sums[token][channel] = totals_[i][j][e]; });
+      for_each_in_row(
+          i, [&](int j, int e, int channel, int token) { shared.sums[team()][token][channel] = totals_[i][j][e]; });
     }
   }
 
  private:
   static constexpr int kDown = S::kWarpChannels / 16;
   static constexpr int kAcross = S::kWarpTokens / 8;
+
+  __device__ __forceinline__ static int team() { return S::kTeams > 1 ? threadIdx.x / 32 / S::kTeamWarps : 0; }
 
   template <class Work>
   __device__ __forceinline__ void for_each_in_row(int i, const Work& work) const {
@@ -182,9 +187,9 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
   };
 
-  // Weights that are read early join the first group of copies.
+  // Weights that are read early fill the whole ring, and join the first group of copies.
   const bool early = S::kDecodes && product.constant_weight;
-  const int early_steps = early ? min(S::kStages - 1, end - begin) : 0;
+  const int early_steps = early ? min(S::kStages, end - begin) : 0;
 #pragma unroll 1
   for (int stage = 0; stage < early_steps; ++stage) weights.load(product.w, begin + stage, stage);
   if (S::kDecodes && blockIdx.x < job.early_blocks && threadIdx.x < S::kChannels) {
@@ -229,10 +234,18 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     __syncthreads();
   };
   if constexpr (S::kDecodes || !S::kExact) {
+    const int plain_end =
+        S::kUnaligned || grouped ? 0 : min(end, depth / S::kDepth);  // steps whose copies need no checks
     for_each_step([&](int step, int last, int stage, int /*following*/) {
-      if (S::kDecodes && end - (step + S::kStages - 1) <= job.lead) gpu::let_next_kernel_start();
+      const int next = step + S::kStages - 1;
+      if (S::kDecodes && end - next <= job.lead) gpu::let_next_kernel_start();
       await_stage();
-      fill(step + S::kStages - 1, last, true);
+      if (next >= plain_end || step == begin) [[unlikely]] {
+        fill(next, last, !early || step > begin);
+      } else if constexpr (!S::kUnaligned) {
+        weights.copies(next, last, true).issue(product.w, 0, 1);
+        tokens.copies(next, last, true).issue(product.a, 0, 1);
+      }
       commit_copies();
 #pragma unroll
       for (int cell = 0; cell < S::kCells; ++cell) {
@@ -274,19 +287,24 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   accumulator.store(shared);
   __syncthreads();
   if (first_channel + quad >= product.n()) return;
+  const auto sums_at = [&](int row) {
+    const auto of = [&](int team) { return *reinterpret_cast<const uint4*>(&shared.sums[team][row][quad]); };
+    const uint4 first = of(0);
+    const uint4 second = S::kTeams > 1 ? of(S::kTeams - 1) : uint4{};
+    return uint4{first.x + second.x, first.y + second.y, first.z + second.z, first.w + second.w};
+  };
   const int rows = min(S::kTokens, static_cast<int>(product.m()) - first_token);
   if (!S::kDecodes && rows == S::kTokens && finisher.writes_halves(product)) {  // with no branch, rows overlap
 #pragma unroll 8
     for (int first = 0; first < S::kTokens; first += S::kThreads / kQuads) {
       const int row = first + threadIdx.x / kQuads;
-      finisher.store<true>(product, first_token + row, *reinterpret_cast<const uint4*>(&shared.sums[row][quad]),
-                           S::kExact, grouped ? 1 : token_scales[row]);
+      finisher.store<true>(product, first_token + row, sums_at(row), S::kExact, grouped ? 1 : token_scales[row]);
     }
     return;
   }
 #pragma unroll 1
   for (int row = threadIdx.x / kQuads; row < rows; row += S::kThreads / kQuads) {
-    const uint4 sums = *reinterpret_cast<const uint4*>(&shared.sums[row][quad]);
+    const uint4 sums = sums_at(row);
     if (S::kDecodes && job.splits > 1) {
       *reinterpret_cast<uint4*>(job.partials +
                                 job.partial_offset(blockIdx.y, first_token + row, first_channel + quad)) = sums;

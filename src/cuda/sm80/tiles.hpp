@@ -36,7 +36,11 @@ struct Tile {
   constexpr int warp_tokens(Sums sums) const {
     return sums == Sums::kExact ? exact_warp_tokens : std::min(exact_warp_tokens, 32);
   }
-  constexpr int threads(Sums sums) const { return 32 * (channels / warp_channels) * (tokens / warp_tokens(sums)); }
+
+  // Few warps are bound by their own latency. Exact sums can be added in any order, so two teams take half a cell each.
+  constexpr int teams(Sums sums) const { return sums == Sums::kExact && decodes() ? 2 : 1; }
+  constexpr int team_warps(Sums sums) const { return (channels / warp_channels) * (tokens / warp_tokens(sums)); }
+  constexpr int threads(Sums sums) const { return 32 * teams(sums) * team_warps(sums); }
   constexpr bool serves(Sums sums) const { return threads(sums) <= 256; }
 
   // Of a weight row in a stage. An unaligned one straddles one chunk more.
@@ -48,9 +52,10 @@ struct Tile {
 };
 
 // All but the last fit the 99 KB of sm_86, sm_89 and sm_120, and twice into Hopper's 228 KB.
-inline constexpr std::array<Tile, 9> kTiles{{
-    {32, 16, 16, 8, 256, 6},
+inline constexpr std::array<Tile, 10> kTiles{{
+    {32, 16, 16, 8, 256, 8},
     {32, 32, 16, 16, 256, 6},
+    {64, 8, 16, 8, 256, 5},
     {64, 16, 16, 16, 256, 4},
     {64, 32, 32, 16, 256, 4},
     {64, 64, 32, 32, 128, 6},
