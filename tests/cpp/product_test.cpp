@@ -205,11 +205,13 @@ TEST_P(Product, LongestSums) {
 }
 
 TEST_P(Product, BatchInvariantBitsDependOnTheRowAlone) {
-  for_each_case({{on_gpu() ? 300 : 140, 136, 2064}, {140, 40, 203}}, [&](ProductCase problem) {
+  std::vector<Shape> shapes{{on_gpu() ? 300 : 140, 136, 2064}, {140, 40, 203}};
+  if (on_gpu()) shapes.push_back({520, 395, 656});
+  for_each_case(shapes, [&](ProductCase problem) {
     if ((problem.options & GEMM8_FAST_ACCUM) != 0) problem.x = GEMM8_BFLOAT16;
     problem.options = GEMM8_BATCH_INVARIANT;
     problem.codes = Codes::kOrdinary;
-    problem.out = GEMM8_FLOAT32;
+    problem.out = problem.m > 512 ? GEMM8_FLOAT16 : GEMM8_FLOAT32;  // only 16-bit results are shifted
     std::optional<Tensor> whole;
     for (const auto& [first_row, m] :
          {std::pair<int64_t, int64_t>{0, problem.m}, {77, 1}, {3, 7}, {101, 30}, {60, 65}}) {
