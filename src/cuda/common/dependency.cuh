@@ -1,6 +1,7 @@
 // Programmatic dependent launch. Every kernel may start while earlier ones still run, so:
 //  - each thread calls wait_for_earlier_kernels before it reads an input or writes any global memory; only a weight
-//    that the caller has promised to be constant, and its scales, may be read sooner;
+//    that the caller has promised to be constant, and its scales, may be read sooner, and whatever the kernel before
+//    waited for, if that lets the next start only after its wait;
 //  - some thread of every grid calls it, so that a grid's end implies the end of all before it;
 //  - no input is read through `const __restrict__` or __ldg: the compiler hoists such loads above the wait.
 #pragma once

@@ -9,17 +9,27 @@ namespace gemm8::impl::sm80 {
 // What a thread needs of its channels, for any number of tokens.
 class Finisher {
  public:
-  __device__ __forceinline__ void load(const Product& product, int64_t channel) {
+  // It reads no memory, so it may come before the wait for earlier kernels. The compiler is kept from putting it off.
+  __device__ __forceinline__ void aim_at(const Product& product, int64_t channel) {
     offset_ = channel * product.out.col_stride;
     count_ = static_cast<int>(product.n() - channel);
     vector_ = count_ >= kQuad &&
               (product.out.type == Type::kFloat32 ? product.out.has_aligned_rows(16) : product.out.has_aligned_rows(8));
-    const Vector& bias = product.bias;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const int64_t index = min(channel + i, product.n() - 1);
-      scales_[i] = product.grouped() ? 1 : product.scale_w.at(index);
-      bias_bits_[i] = bias.data != nullptr ? gpu::load_float_bits(bias.data, bias.type, index * bias.stride) : 0;
+      scale_offsets_[i] = index * product.scale_w.row_stride;
+      bias_offsets_[i] = index * product.bias.stride;
+      asm volatile("" : "+l"(scale_offsets_[i]), "+l"(bias_offsets_[i]));
+    }
+  }
+
+  __device__ __forceinline__ void load(const Product& product) {
+    const Vector& bias = product.bias;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      scales_[i] = product.grouped() ? 1 : product.scale_w.data[scale_offsets_[i]];
+      bias_bits_[i] = bias.data != nullptr ? gpu::load_float_bits(bias.data, bias.type, bias_offsets_[i]) : 0;
     }
   }
 
@@ -73,6 +83,8 @@ class Finisher {
   int64_t offset_;
   int count_;
   bool vector_;
+  int64_t scale_offsets_[kQuad];
+  int64_t bias_offsets_[kQuad];
   float scales_[kQuad];
   uint32_t bias_bits_[kQuad];
 };

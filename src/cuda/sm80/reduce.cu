@@ -20,17 +20,19 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
   const Product& product = job.product;
   const Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
   if (place.row >= product.m()) return;
+  // The product lets this kernel start only after its own wait, so all inputs but its sums are ready.
+  const float scale_a = product.grouped() ? 1 : product.scale_a.at(place.row);
+  Finisher finisher;
+  finisher.aim_at(product, place.piece * kQuad);
+  finisher.load(product);
+  const uint32_t* first = job.partials + job.partial_offset(0, place.row, place.piece * kQuad);
   gpu::wait_for_earlier_kernels();
 
   uint4 parts[kMostSplits] = {};
 #pragma unroll
   for (int split = 0; split < kMostSplits; ++split) {
-    const uint32_t* part = job.partials + job.partial_offset(split, place.row, place.piece * kQuad);
-    if (split < job.splits) parts[split] = *reinterpret_cast<const uint4*>(part);
+    if (split < job.splits) parts[split] = *reinterpret_cast<const uint4*>(first + job.partial_offset(split, 0, 0));
   }
-  const float scale_a = product.grouped() ? 1 : product.scale_a.at(place.row);
-  Finisher finisher;
-  finisher.load(product, place.piece * kQuad);
 
   const bool exact = sums_of(product) == Sums::kExact;
   const auto add = [&](uint32_t x, uint32_t y) {

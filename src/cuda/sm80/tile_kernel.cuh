@@ -187,9 +187,9 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
   };
 
-  // Weights that are read early fill the whole ring, and join the first group of copies.
+  // Weights that are read early join the first group of copies.
   const bool early = S::kDecodes && product.constant_weight;
-  const int early_steps = early ? min(S::kStages, end - begin) : 0;
+  const int early_steps = early ? min(S::kStages - 1, end - begin) : 0;
 #pragma unroll 1
   for (int stage = 0; stage < early_steps; ++stage) weights.load(product.w, begin + stage, stage);
   if (S::kDecodes && blockIdx.x < job.early_blocks && threadIdx.x < S::kChannels) {
@@ -201,22 +201,34 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
       prefetch_span(row - reinterpret_cast<uintptr_t>(row) % 16, bytes);
     }
   }
-  gpu::wait_for_earlier_kernels();
-#pragma unroll 1
-  for (int stage = 0; stage < S::kStages - 1; ++stage) {
-    fill(begin + stage, stage, !early);
-    commit_copies();
-  }
-
   constexpr int kQuads = S::kChannels / kQuad;
   const int quad = threadIdx.x % kQuads * kQuad;
-  float* token_scales = shared.scales[0][0];
   Finisher finisher;
+  if (S::kDecodes) finisher.aim_at(product, first_channel + quad);  // larger tiles cannot spare the registers
+
+  // With few warps, each branch counts. The steps before this one need no checks and no scales.
+  const int plain_end = S::kUnaligned || grouped ? 0 : depth / S::kDepth;
+  gpu::wait_for_earlier_kernels();
+  if (early && begin + early_steps <= plain_end) {
+#pragma unroll
+    for (int stage = 0; stage < S::kStages - 1; ++stage) {
+      tokens.copies(begin + stage, stage, stage < early_steps).issue(product.a, 0, 1);
+      commit_copies();
+    }
+  } else {
+#pragma unroll 1
+    for (int stage = 0; stage < S::kStages - 1; ++stage) {
+      fill(begin + stage, stage, !early);
+      commit_copies();
+    }
+  }
+
+  float* token_scales = shared.scales[0][0];
   if (job.splits == 1) {
     if (!grouped && threadIdx.x < S::kTokens && first_token + threadIdx.x < product.m()) {
       copy_async(&token_scales[threadIdx.x], &product.scale_a.at(first_token + threadIdx.x));
     }
-    if (S::kDecodes) finisher.load(product, first_channel + quad);  // larger tiles cannot spare the registers
+    if (S::kDecodes) finisher.load(product);
   }
 
   Accumulator<S> accumulator(ring, product.w, first_channel);
@@ -234,17 +246,15 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     __syncthreads();
   };
   if constexpr (S::kDecodes || !S::kExact) {
-    const int plain_end =
-        S::kUnaligned || grouped ? 0 : min(end, depth / S::kDepth);  // steps whose copies need no checks
     for_each_step([&](int step, int last, int stage, int /*following*/) {
       const int next = step + S::kStages - 1;
       if (S::kDecodes && end - next <= job.lead) gpu::let_next_kernel_start();
       await_stage();
-      if (next >= plain_end || step == begin) [[unlikely]] {
-        fill(next, last, !early || step > begin);
+      if (next >= plain_end && next < end) {
+        fill(next, last, true);
       } else if constexpr (!S::kUnaligned) {
-        weights.copies(next, last, true).issue(product.w, 0, 1);
-        tokens.copies(next, last, true).issue(product.a, 0, 1);
+        weights.copies(next, last, next < end).issue(product.w, 0, 1);
+        tokens.copies(next, last, next < end).issue(product.a, 0, 1);
       }
       commit_copies();
 #pragma unroll
@@ -281,7 +291,10 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     });
   }
 
-  if (!S::kDecodes) finisher.load(product, first_channel + quad);
+  if (!S::kDecodes) {
+    finisher.aim_at(product, first_channel + quad);
+    finisher.load(product);
+  }
   wait_for_copies<0>();
   __syncthreads();
   accumulator.store(shared);

@@ -155,27 +155,26 @@ class Multiplier {
   static constexpr int kPieceWidth = kShape.width / kPieces;
   using Partials = Partial<kShape>[kPieceWidth / 2];
 
-  // A stage's group scales for this thread. A tile multiplies them out while wgmma runs. The decode family has too
-  // many column scales to keep in registers.
+  // A stage's group scales for this thread. The decode family has too many column scales to keep in registers.
   struct StageScales {
     static constexpr int kSpan = kShape.scale_span();
     static constexpr int kSpans = kShape.swapped() ? 1 : kShape.width / kSpan;
+    // Whether they are multiplied out while wgmma runs. A narrow tile's is over before they have been read.
+    static constexpr bool kEarly = !kShape.swapped() && kShape.width >= 128;
     float rows[2];
     uint32_t cols;
-    float spans[2 * kSpans];   // for each of the two rows
+    float kept[kSpans];
+    float spans[2 * kSpans];   // the products for each of the two rows
     float firsts[4 * kSpans];  // for a shifted span's first group of columns, which may begin in the span before
 
-    __device__ __forceinline__ void multiply_out(int back) {
-      float before = kShape.shifts() ? load_float(cols) : 0;
+    __device__ __forceinline__ void multiply_out(float before, int back) {
 #pragma unroll
-      for (int span = 0; span < kSpans; ++span) {
-        const float own = load_float(cols + 4 * (span + (kShape.shifts() ? 1 : 0)));
+      for (int span = 0; span < kSpans; before = kept[span++]) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          spans[2 * span + i / 2] = rows[i / 2] * own;
-          firsts[4 * span + i] = rows[i / 2] * (back > i % 2 ? before : own);
+          spans[2 * span + i / 2] = rows[i / 2] * kept[span];
+          firsts[4 * span + i] = rows[i / 2] * (back > i % 2 ? before : kept[span]);
         }
-        before = own;
       }
       claim(spans);
       if constexpr (kShape.shifts()) claim(firsts);
@@ -183,14 +182,15 @@ class Multiplier {
 
     // For this thread's four sums in a group of eight columns.
     __device__ __forceinline__ std::array<float, 4> at(int group) const {
-      if constexpr (kShape.swapped()) {
-        const float2 pair = load_floats(cols + 32 * group);
+      const int span = kShape.swapped() ? 0 : 8 * group / kSpan;
+      if constexpr (!kEarly) {
+        const float2 pair = kShape.swapped() ? load_floats(cols + 32 * group) : float2{kept[span], kept[span]};
         return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
       }
-      const float* first = &firsts[4 * (8 * group / kSpan)];
-      const float* span = &spans[2 * (8 * group / kSpan)];
-      if (kShape.shifts() && 8 * group % kSpan == 0) return {first[0], first[1], first[2], first[3]};
-      return {span[0], span[0], span[1], span[1]};
+      if (kShape.shifts() && 8 * group % kSpan == 0) {
+        return {firsts[4 * span], firsts[4 * span + 1], firsts[4 * span + 2], firsts[4 * span + 3]};
+      }
+      return {spans[2 * span], spans[2 * span], spans[2 * span + 1], spans[2 * span + 1]};
     }
   };
 
@@ -229,8 +229,13 @@ class Multiplier {
       const uint32_t staged = block_.stage_scales(stage);
       scales.rows[0] = load_float(staged + 4 * (16 * block_.warp + lane() / 4));
       scales.rows[1] = load_float(staged + 4 * (16 * block_.warp + lane() / 4 + 8));
-      scales.cols = staged + 4 * (kShape.height() + (kShape.swapped() ? 2 * (lane() % 4) : 0));
-      if constexpr (!kShape.swapped()) scales.multiply_out(back_);
+      scales.cols = staged + 4 * (kShape.height() + 2 * (lane() % 4));
+      if constexpr (!kShape.swapped()) {
+        const uint32_t kept = staged + 4 * (kShape.height() + (kShape.shifts() ? 1 : 0));
+#pragma unroll
+        for (int i = 0; i < StageScales::kSpans; ++i) scales.kept[i] = load_float(kept + 4 * i);
+        if constexpr (StageScales::kEarly) scales.multiply_out(kShape.shifts() ? load_float(kept - 4) : 0, back_);
+      }
     }
     return scales;
   }
