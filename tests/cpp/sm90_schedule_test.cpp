@@ -132,7 +132,8 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
                   schedule.stages <= kMaxStages);
       ASSERT_LE(schedule.early, schedule.stages);
       const int64_t units = units_of(shape, schedule, product).count();
-      ASSERT_TRUE(shape.reduces(schedule.split) ? schedule.clusters == units : schedule.clusters <= units);
+      const bool one_tile_each = shape.swapped() || schedule.split > 1 || shape.reduces(schedule.split);
+      ASSERT_TRUE(one_tile_each ? schedule.clusters == units : schedule.clusters <= units);
 
       const Layout layout = layout_of(shape, schedule);
       ASSERT_TRUE(layout.stage_bytes % 1024 == 0 && layout.activation % 1024 == 0 && layout.results % 1024 == 0);

@@ -38,7 +38,7 @@ struct Tile {
   }
 
   // Few warps are bound by their own latency. Exact sums can be added in any order, so two teams take half a cell each.
-  // With more tokens, their registers would keep the next launch out.
+  // With more tokens that slows a split.
   constexpr int teams(Sums sums) const { return sums == Sums::kExact && tokens <= 32 ? 2 : 1; }
   constexpr int team_warps(Sums sums) const { return (channels / warp_channels) * (tokens / warp_tokens(sums)); }
   constexpr int threads(Sums sums) const { return 32 * teams(sums) * team_warps(sums); }

@@ -39,9 +39,11 @@ class Realigner {
       for (; line < steps + kAhead; ++line) {
         __syncwarp();
         if (line <= steps) copy_end(line);
-        line < kAhead ? gpu::commit_copies()
-                      : cut(
-                            line - kAhead, [] {});
+        if (line < kAhead) {
+          gpu::commit_copies();
+        } else {
+          cut(line - kAhead, [] {});
+        }
       }
     } while (block_.next_unit(unit));
   }
