@@ -1,0 +1,96 @@
+// The problems with a stack of weights: grouped and batched products, and expert layers. Like those of problems.hpp,
+// they are validated, have at least one element to write, and are plain values.
+#pragma once
+
+#include "core/problems.hpp"
+
+namespace gemm8::impl {
+
+// A product's operands repeated at fixed distances, in elements. Zero shares an operand among all groups.
+struct GroupStrides {
+  int64_t a = 0;  // `a`, `scale_a` and `out` have a stride only in a batched product
+  int64_t scale_a = 0;
+  int64_t out = 0;
+  int64_t w = 0;
+  int64_t scale_w = 0;
+  int64_t bias = 0;
+};
+
+// With offsets, group g multiplies rows offsets[g - 1] .. offsets[g] of `first.a` into the same rows of `first.out`.
+// Without, it is batched: every group has first.m() rows of its own.
+struct GroupedProduct {
+  Product first;  // its weight, the weight's scales and the bias are those of group 0
+  int64_t groups = 0;
+  GroupStrides strides;
+  Vector offsets;  // int32 ends, which may hold anything
+
+  GEMM8_HOST_DEVICE bool batched() const { return offsets.type == Type::kAbsent; }
+};
+
+// Matrices of one shape, with their scales and bias. The members describe the first; the strides count elements.
+struct WeightStack {
+  Matrix w;
+  Scales scales;
+  Vector bias;
+  int64_t w_stride = 0;
+  int64_t scale_stride = 0;
+  int64_t bias_stride = 0;
+};
+
+enum class Activation : int32_t { kSilu, kGeluTanh };
+
+// Which experts each token takes. Without ids, as in a gated MLP, every token has one slot: expert 0, with weight 1.
+struct Routing {
+  Matrix ids;      // [tokens, slots] int32 or int64, which may hold anything
+  Matrix weights;  // [tokens, slots] floats
+  int64_t experts = 1;
+  int64_t first_expert = 0;
+  Vector expert_map;  // optional, in place of first_expert: int32 or int64, from an id to an expert
+  int64_t mapped_ids = 0;
+
+  GEMM8_HOST_DEVICE int64_t slots() const { return ids.type == Type::kAbsent ? 1 : ids.cols; }
+
+  // The index into the stacks, or -1 if they do not hold the slot's expert.
+  GEMM8_HOST_DEVICE int expert_of(int64_t token, int64_t slot) const {
+    if (ids.type == Type::kAbsent) return 0;
+    int64_t id = load_integer(ids.data, ids.type, ids.offset(token, slot));
+    if (expert_map.type != Type::kAbsent) {
+      id = id >= 0 && id < mapped_ids ? load_integer(expert_map.data, expert_map.type, id * expert_map.stride) : -1;
+    }
+    const uint64_t index = static_cast<uint64_t>(id) - static_cast<uint64_t>(first_expert);
+    return id >= first_expert && index < static_cast<uint64_t>(experts) ? static_cast<int>(index) : -1;
+  }
+
+  GEMM8_HOST_DEVICE float weight_of(int64_t token, int64_t slot) const {
+    return ids.type == Type::kAbsent ? 1.0F : weights.at(token, slot);
+  }
+
+ private:
+  GEMM8_HOST_DEVICE static int64_t load_integer(const void* data, Type type, int64_t index) {
+    return type == Type::kInt64 ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+// out = the sum over a token's slots of weight x (activation(x . gate^T) * (x . up^T)) . w2^T.
+// tokens() x routing.slots() is at most kMaxSide.
+struct ExpertLayer {
+  // [tokens, hidden]: codes with their scales, or floats. For floats, scales with data are static; those without only
+  // state the granularity of the dynamic ones, which is row or group.
+  Matrix x;
+  Scales scale_x;
+  bool dynamic = false;
+  WeightStack w13;  // [2 x inner, hidden]: the gate's rows, then the up projection's
+  WeightStack w2;   // [hidden, inner], of the same type
+  Routing routing;
+  Activation activation = Activation::kSilu;
+  Matrix out;
+  bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
+  bool constant_weight = false;
+  bool batch_invariant = false;
+
+  GEMM8_HOST_DEVICE int64_t tokens() const { return x.rows; }
+  GEMM8_HOST_DEVICE int64_t hidden() const { return x.cols; }
+  GEMM8_HOST_DEVICE int64_t inner() const { return w2.w.cols; }
+};
+
+}  // namespace gemm8::impl
