@@ -24,6 +24,9 @@ class Backend {
   virtual int exchange_device(int device) const = 0;
 
   virtual const KernelTable& kernels() const = 0;
+  virtual const GroupedKernelTable& grouped_kernels() const = 0;
+  virtual const ExpertKernelTable& expert_kernels() const = 0;
+
   virtual size_t workspace_bytes(const Quantization& problem, const Hardware& hardware) const = 0;
   virtual void quantize(const Quantization& problem, const Context& context) const = 0;
   virtual void look_up(const Lookup& problem, const Context& context) const = 0;

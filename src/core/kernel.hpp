@@ -36,33 +36,46 @@ struct Context {
 
 // Answers are cached. Of a problem's pointers, they may depend only on the alignment up to 16 bytes: a query's are
 // null.
-class Kernel {
+template <class Problem>
+class KernelFor {
  public:
-  explicit Kernel(std::string name) : name_(std::move(name)) {}
-  Kernel(const Kernel&) = delete;
-  Kernel& operator=(const Kernel&) = delete;
-  virtual ~Kernel() = default;
+  explicit KernelFor(std::string name) : name_(std::move(name)) {}
+  KernelFor(const KernelFor&) = delete;
+  KernelFor& operator=(const KernelFor&) = delete;
+  virtual ~KernelFor() = default;
 
   const std::string& name() const { return name_; }
 
-  // Null if the kernel can run the product; else the reason, as a literal. The other methods need a null here.
-  virtual const char* declines(const Product& product, const Hardware& hardware) const = 0;
+  // Null if the kernel can run the problem; else the reason, as a literal. The other methods need a null here.
+  virtual const char* declines(const Problem& problem, const Hardware& hardware) const = 0;
 
   // In microseconds. Infinity keeps a kernel from being the default: only a plan or its name selects it.
-  virtual double estimate(const Product& product, const Hardware& hardware) const = 0;
+  virtual double estimate(const Problem& problem, const Hardware& hardware) const = 0;
 
   // Whether `declines` may load another library, and ask it about the current device. The default choice skips these.
   virtual bool is_external() const { return false; }
 
-  virtual size_t workspace_bytes(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }
+  virtual size_t workspace_bytes(const Problem& /*problem*/, const Hardware& /*hardware*/) const { return 0; }
 
-  virtual void launch(const Product& product, const Context& context) const = 0;
+  virtual void launch(const Problem& problem, const Context& context) const = 0;
 
  private:
   std::string name_;
 };
 
-// For every product, some row accepts. Under batch_invariant, all rows that accept on one device give the same bits.
-using KernelTable = std::vector<std::unique_ptr<const Kernel>>;
+// For every problem, some row accepts. Under batch_invariant, all rows that accept on one device give the same bits.
+template <class Problem>
+using TableFor = std::vector<std::unique_ptr<const KernelFor<Problem>>>;
+
+struct GroupedProduct;  // these two are in experts.hpp
+struct ExpertLayer;
+
+using Kernel = KernelFor<Product>;
+using GroupedKernel = KernelFor<GroupedProduct>;
+using ExpertKernel = KernelFor<ExpertLayer>;
+
+using KernelTable = TableFor<Product>;
+using GroupedKernelTable = TableFor<GroupedProduct>;
+using ExpertKernelTable = TableFor<ExpertLayer>;
 
 }  // namespace gemm8::impl

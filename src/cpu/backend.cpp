@@ -54,6 +54,8 @@ class CpuBackend final : public Backend {
 
   int exchange_device(int /*device*/) const override { return 0; }
   const KernelTable& kernels() const override { return kernels_; }
+  const GroupedKernelTable& grouped_kernels() const override { return grouped_kernels_; }
+  const ExpertKernelTable& expert_kernels() const override { return expert_kernels_; }
   size_t workspace_bytes(const Quantization& /*problem*/, const Hardware& /*hardware*/) const override { return 0; }
 
   void quantize(const Quantization& problem, const Context& /*context*/) const override {
@@ -85,6 +87,8 @@ class CpuBackend final : public Backend {
  private:
   Hardware hardware_ = describe_processor();
   KernelTable kernels_;
+  GroupedKernelTable grouped_kernels_;
+  ExpertKernelTable expert_kernels_;
   const cpu::Spans* spans_ = &cpu::kPortableSpans;
 };
 

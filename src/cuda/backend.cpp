@@ -137,6 +137,8 @@ class CudaBackend final : public Backend {
   }
 
   const KernelTable& kernels() const override { return table_; }
+  const GroupedKernelTable& grouped_kernels() const override { return grouped_table_; }
+  const ExpertKernelTable& expert_kernels() const override { return expert_table_; }
 
   size_t workspace_bytes(const Quantization& problem, const Hardware& /*hardware*/) const override {
     return gpu::quantize_workspace_bytes(problem);
@@ -205,6 +207,8 @@ class CudaBackend final : public Backend {
   }
 
   KernelTable table_;
+  GroupedKernelTable grouped_table_;
+  ExpertKernelTable expert_table_;
 };
 
 }  // namespace

@@ -28,6 +28,8 @@ class Tuner : public ::testing::Test, public impl::Backend {
   const impl::Hardware& hardware(int /*device*/) const override { return hardware_; }
   int exchange_device(int /*device*/) const override { return 0; }
   const impl::KernelTable& kernels() const override { return table_; }
+  const impl::GroupedKernelTable& grouped_kernels() const override { return impl::cpu_backend().grouped_kernels(); }
+  const impl::ExpertKernelTable& expert_kernels() const override { return impl::cpu_backend().expert_kernels(); }
   size_t workspace_bytes(const impl::Quantization& /*problem*/, const impl::Hardware& /*hardware*/) const override {
     return 0;
   }
