@@ -42,8 +42,8 @@ class Checker {
   Checker(const Operands& operands, const gemm8_product_args& args)
       : operands_(operands),
         args_(args),
-        grouped_(args.scale_a.cell_cols != GEMM8_WHOLE || args.scale_w.cell_cols != GEMM8_WHOLE),
-        verdict_{args.w.type == GEMM8_INT8 && !grouped_, 0, 0, ""} {}
+        block_scaled_(args.scale_a.cell_cols != GEMM8_WHOLE || args.scale_w.cell_cols != GEMM8_WHOLE),
+        verdict_{args.w.type == GEMM8_INT8 && !block_scaled_, 0, 0, ""} {}
 
   void check_finite(int64_t token, int64_t channel) {
     if (!std::isfinite(operands_.out.at(token, channel))) mismatch(token, channel, "a finite number");
@@ -51,7 +51,7 @@ class Checker {
 
   void compare(int64_t token, const std::vector<float>& a, int64_t channel, const std::vector<float>& w) {
     const float bias = args_.bias.type != GEMM8_ABSENT ? operands_.bias.at(0, channel) : 0;
-    const int64_t step = grouped_ ? kGroupSize : std::ssize(a);
+    const int64_t step = block_scaled_ ? kGroupSize : std::ssize(a);
     double expected = bias;
     double magnitude = std::abs(bias);
     for (int64_t first = 0; first < std::ssize(a); first += step) {
@@ -97,7 +97,7 @@ class Checker {
 
   const Operands& operands_;
   const gemm8_product_args& args_;
-  bool grouped_;
+  bool block_scaled_;
   Verdict verdict_;
 };
 

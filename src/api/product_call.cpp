@@ -56,7 +56,7 @@ void ProductCall::read_activation(const NamedMatrix& a) {
   scales_offset_ = scratch_offset_ = aligned(a.rows * problem.codes.row_stride);
   if (problem.dynamic) {
     const bool stated = scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0;
-    const Granularity usual = product_.scale_w.grouped() ? Granularity::kGroup : Granularity::kRow;
+    const Granularity usual = product_.scale_w.block_scaled() ? Granularity::kGroup : Granularity::kRow;
     const Granularity granularity = stated ? granularity_of("scale_a", scales) : usual;
     // The scales of one group of K lie together and start on 16 bytes, which is how a tile of tokens loads them.
     const Shape grid = grid_of(granularity, a);
@@ -83,8 +83,8 @@ void ProductCall::read_options() {
          ", so rows depend on each other: with batch_invariant, expected row or group scales, or static ones");
   }
   const bool fp8 = product_.w.type == Type::kFp8;
-  product_.batch_invariant = invariant && (fp8 || product_.grouped());
-  product_.fast_accum = (options & GEMM8_FAST_ACCUM) != 0 && fp8 && !product_.grouped() && !invariant;
+  product_.batch_invariant = invariant && (fp8 || product_.block_scaled());
+  product_.fast_accum = (options & GEMM8_FAST_ACCUM) != 0 && fp8 && !product_.block_scaled() && !invariant;
   product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0 && operands_.device().kind != GEMM8_CPU;
 }
 

@@ -12,6 +12,13 @@
 
 namespace gemm8::impl {
 
+// Which kernels are a device's default.
+enum class Tier : int32_t {
+  kTuned,     // ours, which were written for this architecture and measured on it
+  kPortable,  // ours, which use its fastest instructions but were not measured on it
+  kLibrary,   // the vendor's library where it takes the problem, and ours elsewhere
+};
+
 // What selection knows of a device. It is plain data, so that tests can describe a card that they lack.
 struct Hardware {
   std::string name;
@@ -23,6 +30,7 @@ struct Hardware {
   double memory_bytes_per_us = 0;
   // By cluster size: how many clusters run at once if each block takes a whole multiprocessor. Zero before Hopper.
   std::array<int, 9> clusters{};
+  Tier tier = Tier::kTuned;
 };
 
 inline constexpr size_t kWorkspaceAlignment = 256;

@@ -17,6 +17,7 @@ struct Vector {
   int64_t stride = 0;
 
   GEMM8_HOST_DEVICE float at(int64_t index) const { return load_as_float(data, type, index * stride); }
+  GEMM8_HOST_DEVICE int32_t& int32_at(int64_t index) const { return static_cast<int32_t*>(data)[index * stride]; }
 };
 
 // A side of one element has no stride to speak of. The API sets col_stride to 1 for one column, and row_stride to the
@@ -50,7 +51,7 @@ struct Scales {
   int64_t row_stride = 0;
   int64_t group_stride = 0;
 
-  GEMM8_HOST_DEVICE bool grouped() const { return granularity >= Granularity::kGroup; }
+  GEMM8_HOST_DEVICE bool block_scaled() const { return granularity >= Granularity::kGroup; }
   GEMM8_HOST_DEVICE int row_shift() const { return granularity == Granularity::kBlock ? 7 : 0; }
 
   // The scale of a matrix row, over the columns from kCell * group on.
@@ -67,6 +68,10 @@ struct Product {
   Scales scale_a;
   Scales scale_w;
   Vector bias;
+  // Asymmetric activations, for INT8 with tensor or row scales. Both are int32, and both are present or neither.
+  // Before the scales, sum -= zero_points[token] * weight_sums[channel], in int32 arithmetic that wraps.
+  Vector zero_points;       // one for each token; the stride is zero where one serves all
+  Vector weight_sums;       // each channel's sum of codes
   bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
   bool constant_weight = false;
   bool batch_invariant = false;    // set only where sums are inexact: FP8, or group or block scales
@@ -75,7 +80,8 @@ struct Product {
   GEMM8_HOST_DEVICE int64_t m() const { return a.rows; }
   GEMM8_HOST_DEVICE int64_t n() const { return w.rows; }
   GEMM8_HOST_DEVICE int64_t k() const { return w.cols; }
-  GEMM8_HOST_DEVICE bool grouped() const { return scale_a.grouped() || scale_w.grouped(); }
+  GEMM8_HOST_DEVICE bool block_scaled() const { return scale_a.block_scaled() || scale_w.block_scaled(); }
+  GEMM8_HOST_DEVICE bool has_zero_points() const { return zero_points.type != Type::kAbsent; }
   GEMM8_HOST_DEVICE float bias_at(int64_t channel) const { return bias.data != nullptr ? bias.at(channel) : 0.0F; }
 };
 
@@ -86,6 +92,9 @@ struct Quantization {
   Matrix x;
   Matrix codes;
   Scales scales;
+  // Optional: int32, one for each scale, and read or written as the scales are. Only for INT8 codes, with row scales
+  // or a static tensor scale, under which the stride is zero.
+  Vector zero_points;
   bool dynamic = true;
   float amax_limit = INFINITY;
   const float* amax_limit_pointer = nullptr;  // on the device; if set, it stands for amax_limit
@@ -97,9 +106,9 @@ struct Quantization {
   Matrix residual;
   float epsilon = 0;
 
-  GEMM8_HOST_DEVICE float scale_for(float amax) const {
-    return dynamic_scale(amax, codes.type, amax_limit_pointer != nullptr ? *amax_limit_pointer : amax_limit, min_scale);
-  }
+  GEMM8_HOST_DEVICE bool has_zero_points() const { return zero_points.type != Type::kAbsent; }
+  GEMM8_HOST_DEVICE float limit() const { return amax_limit_pointer != nullptr ? *amax_limit_pointer : amax_limit; }
+  GEMM8_HOST_DEVICE float scale_for(float amax) const { return dynamic_scale(amax, codes.type, limit(), min_scale); }
 };
 
 // Row i of `out` is row ids[i] - first_id of the table, times its scales if it holds codes, or zeros.

@@ -3,8 +3,9 @@ if(NOT GEMM8_CUDA)
   return()
 endif()
 
-gemm8_part(gemm8_cuda backend.cpp common/copy_codes.cu common/device.cu common/general.cu common/lookup.cu
-           common/repack.cpp quantize/cells.cu quantize/quantize.cpp quantize/rows.cu quantize/strided.cu)
+gemm8_part(gemm8_cuda backend.cpp common/copy_codes.cu common/device.cu common/general.cu common/launch.cpp
+           common/lookup.cu common/repack.cpp quantize/cells.cu quantize/quantize.cpp quantize/rows.cu
+           quantize/strided.cu)
 target_include_directories(gemm8_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(gemm8_impl PRIVATE CUDA::cudart_static)
 add_subdirectory(cublaslt)

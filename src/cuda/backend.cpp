@@ -1,12 +1,10 @@
 // The CUDA back end: its devices, its table of kernels, and what the tuner needs of it.
 #include "core/backend.hpp"
 
-#include <cuda.h>
-
 #include <atomic>
 #include <mutex>
 
-#include "cuda/common/launch.hpp"
+#include "cuda/common/driver.hpp"
 #include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernel.hpp"
 #include "cuda/sm80/kernels.hpp"
@@ -16,6 +14,7 @@ namespace gemm8::impl {
 namespace {
 
 using gpu::check;
+using gpu::driver_function;
 
 int count_devices() {
   int count = 0;
@@ -30,15 +29,6 @@ int count_devices() {
          ", but this build needs CUDA ", CUDART_VERSION / 1000, ": update the driver, or build with an older toolkit");
   }
   fail(GEMM8_NO_DEVICE, "no CUDA device can be used: ", cudaGetErrorString(result));
-}
-
-// Looked up, so that the library loads where there is no driver.
-template <class Function>
-Function* driver_function(const char* name) {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), name);
-  if (function == nullptr) fail(GEMM8_NO_DEVICE, "the NVIDIA driver lacks ", name);
-  return reinterpret_cast<Function*>(function);
 }
 
 template <class Handle>

@@ -24,14 +24,14 @@ Hardware card(const char* name, int capability, int multiprocessors, int shared_
   return hardware;
 }
 
-Product product_of(int64_t m, int64_t n, int64_t k, Type type, bool grouped) {
+Product product_of(int64_t m, int64_t n, int64_t k, Type type, bool block_scaled) {
   Product product;
   product.a = {nullptr, type, m, k, k, 1};
   product.w = {nullptr, type, n, k, k, 1};
   product.out = {nullptr, Type::kBFloat16, m, n, n, 1};
   const int64_t groups = impl::ceil_div(k, impl::kCell);
   product.scale_a = product.scale_w = {nullptr, Granularity::kRow, 1, 0};
-  if (grouped) {
+  if (block_scaled) {
     product.scale_a = {nullptr, Granularity::kGroup, groups, 1};
     product.scale_w = {nullptr, Granularity::kBlock, groups, 1};
   }
@@ -43,7 +43,7 @@ std::vector<Product> products() {
   for (const int64_t m : {1, 16, 50, 300, 8192}) {
     for (const auto& [n, k] : {std::pair{1, 1}, {1280, 8192}, {4096, 4099}, {50257, 768}, {128256, 13653}}) {
       for (const Type type : {Type::kFp8, Type::kInt8}) {
-        for (const bool grouped : {false, true}) products.push_back(product_of(m, n, k, type, grouped));
+        for (const bool block_scaled : {false, true}) products.push_back(product_of(m, n, k, type, block_scaled));
       }
     }
   }
@@ -52,7 +52,7 @@ std::vector<Product> products() {
 
 std::string describe(const Product& product) {
   return impl::concat(product.m(), "x", product.n(), "x", product.k(), product.w.type == Type::kFp8 ? " fp8" : " int8",
-                      product.grouped() ? " grouped" : "");
+                      product.block_scaled() ? " block-scaled" : "");
 }
 
 const impl::sm80::Tile* tile_of(const std::string& name) {
@@ -121,7 +121,7 @@ TEST_P(CudaSelection, CandidatesFitTheCardAndTheWorkspaceLimit) {
 
 TEST_P(CudaSelection, BatchInvarianceLeavesOneFamilyAndNoSplit) {
   for (Product product : products()) {
-    if (product.w.type == Type::kInt8 && !product.grouped()) continue;
+    if (product.w.type == Type::kInt8 && !product.block_scaled()) continue;
     product.batch_invariant = true;
     const auto kernels = accepting(product);
     ASSERT_FALSE(kernels.empty()) << describe(product);

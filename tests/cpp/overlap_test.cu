@@ -87,7 +87,7 @@ void check_product(DeviceTest& test, const SceneProduct& product, bool every_ker
   ASSERT_EQ(gemm8_product_candidates(&args, visit, &kernels), GEMM8_OK) << gemm8_last_error();
   if (!every_kernel) kernels.resize(1);
   const std::string problem = "M=" + std::to_string(product.m) + " K=" + std::to_string(product.k) + " " +
-                              name_of(args.a.type) + (product.grouped ? " grouped" : "") +
+                              name_of(args.a.type) + (product.block_scaled ? " block-scaled" : "") +
                               " options=" + std::to_string(product.options);
   for (const char* kernel : kernels) {
     if (!is_selected(kernel) || std::string_view(kernel).starts_with("cublaslt")) continue;  // which is not ours
@@ -99,9 +99,9 @@ void check_product(DeviceTest& test, const SceneProduct& product, bool every_ker
 
 TEST_P(Overlap, EveryProductKernelWaits) {
   for (const gemm8_type type : kCodeTypes) {
-    for (const bool grouped : {false, true}) {
+    for (const bool block_scaled : {false, true}) {
       for (const uint64_t options : {+GEMM8_FAST_ACCUM, GEMM8_FAST_ACCUM | GEMM8_CONSTANT_WEIGHT}) {
-        check_product(*this, {12, 264, 2176, type, grouped, options}, true);
+        check_product(*this, {12, 264, 2176, type, block_scaled, options}, true);
       }
     }
   }

@@ -254,7 +254,7 @@ TEST_P(Linear, EveryWayToQuantize) {
         for (const bool static_scales : {false, true}) {
           ProductCase problem = with_shape({.type = type, .cell_a = cell, .static_scales = static_scales}, shape);
           Random random(problem.seed = ++seed);
-          problem.cell_w = cell.grouped() ? kPerBlock : kPerRow;
+          problem.cell_w = cell.block_scaled() ? kPerBlock : kPerRow;
           problem.x = random.pick(kFloatTypes);
           problem.out = problem.bias = random.pick(kFloatTypes);
           problem.options = random.one_in(2) ? GEMM8_CONSTANT_WEIGHT : 0;

@@ -169,7 +169,7 @@ class Quantizer {
       }
       set_scale(row, 0, amax);
     }
-    const int64_t cell = problem_.scales.grouped() ? kCell : kPrefetchedPart;
+    const int64_t cell = problem_.scales.block_scaled() ? kCell : kPrefetchedPart;
     for (int64_t col = begin; col < end; col += kRun) {
       const float* run = values.run(col);
       for (int64_t first = 0, length = values.run_length(col); first < length; first += cell) {

@@ -62,7 +62,7 @@ void multiply_tile(const Product& product, int64_t top, int64_t left) {
       widen(product.a, top + i, group * kCell, a);
       for (int64_t j = 0; j < cols; ++j) {
         const Sum sum = dot(a, w[j]);
-        if (product.grouped()) {
+        if (product.block_scaled()) {
           totals[i][j] = scaled_sum(static_cast<float>(sum), product.scale_a.at(top + i, group),
                                     product.scale_w.at(left + j, group), totals[i][j]);
         } else {
@@ -75,9 +75,9 @@ void multiply_tile(const Product& product, int64_t top, int64_t left) {
     for (int64_t j = 0; j < cols; ++j) {
       const float bias = product.bias_at(left + j);
       product.out.set(top + i, left + j,
-                      product.grouped() ? totals[i][j] + bias
-                                        : scaled_sum(static_cast<float>(sums[i][j]), product.scale_a.at(top + i),
-                                                     product.scale_w.at(left + j), bias));
+                      product.block_scaled() ? totals[i][j] + bias
+                                             : scaled_sum(static_cast<float>(sums[i][j]), product.scale_a.at(top + i),
+                                                          product.scale_w.at(left + j), bias));
     }
   }
 }

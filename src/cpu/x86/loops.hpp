@@ -138,11 +138,11 @@ class Loops {
     }
   }
 
-  // Lanes run along K. Scaling would magnify what offset weights add to a lane, so grouped sums have one more channel,
+  // Lanes run along K. Scaling would magnify what offset weights add to a lane, so block-scaled sums have one more channel,
   // of zeros, to take it away first.
-  template <int kChannels, int kTokens, bool kGrouped>
+  template <int kChannels, int kTokens, bool kBlockScaled>
   struct Streamer {
-    static constexpr bool kHasZeros = kGrouped && Arithmetic::kOffsetWeights;
+    static constexpr bool kHasZeros = kBlockScaled && Arithmetic::kOffsetWeights;
     static constexpr int kRows = kHasZeros ? kChannels + 1 : kChannels;
     Sum sums[kRows][kTokens] = {};
     Floats totals[kChannels][kTokens] = {};
@@ -194,12 +194,12 @@ class Loops {
           self.add_vector(rows, code, words, job.words_per_token);
           words += kParts * kLanes;
         }
-        if (kGrouped) self.scale_cell(job, first, cell);
+        if (kBlockScaled) self.scale_cell(job, first, cell);
       }
       GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
         GEMM8_UNROLL for (int token = 0; token < kTokens; ++token) {
           job.totals[token * job.totals_per_token + first + channel] =
-              kGrouped ? add_lanes(self.totals[channel][token]) : add_lanes(self.sums[channel][token]);
+              kBlockScaled ? add_lanes(self.totals[channel][token]) : add_lanes(self.sums[channel][token]);
         }
       }
     }

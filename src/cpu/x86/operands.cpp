@@ -27,13 +27,13 @@ void widen_row(const Routines& routines, Operand operand, const Matrix& matrix, 
 Epilogue::Epilogue(const Product& product, int64_t first_channel, int64_t channels)
     : product_(product), first_channel_(first_channel), channels_(channels) {
   for (int64_t i = 0; i < channels; ++i) {
-    scales_[i] = product.grouped() ? 1 : product.scale_w.at(first_channel + i);
+    scales_[i] = product.block_scaled() ? 1 : product.scale_w.at(first_channel + i);
     biases_[i] = product.bias_at(first_channel + i);
   }
 }
 
 void Epilogue::write(int64_t token, const Word* totals) const {
-  const bool scaled = product_.grouped();
+  const bool scaled = product_.block_scaled();
   std::array<float, kBlockChannels> results;
   scale_totals(totals, !scaled && product_.w.type == Type::kInt8, scaled ? 1 : product_.scale_a.at(token),
                scales_.data(), biases_.data(), round_up(channels_, 8), results.data());

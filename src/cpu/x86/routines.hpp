@@ -14,7 +14,7 @@ namespace gemm8::impl::cpu {
 
 using Word = uint32_t;
 
-// Unless the scales are grouped, totals are plain sums: int32 for INT8, else fp32. Grouped totals are scaled fp32.
+// Totals are plain sums: int32 for INT8, else fp32. With group or block scales they are scaled fp32.
 
 // Rows of the weight that a job should prefetch, a line of each for every line of K that it works through.
 struct Upcoming {
@@ -41,7 +41,7 @@ struct StreamJob {
   const Word* words;  // of the first token
   int64_t words_per_token;
 
-  const float* token_scales[kTokens];  // of the first cell; null unless grouped
+  const float* token_scales[kTokens];  // of the first cell; null unless block-scaled
   const float* channel_scales[kChannels];
   int64_t token_scale_step;
   int64_t channel_scale_step;
@@ -66,7 +66,7 @@ enum PackedExtra : int { kPackedScale, kPackedStart, kPackedExtras };
 struct TileJob {
   const uint8_t* panel;       // [channel][kPanelStride] words, or for `tile_raw` rows of codes
   int64_t raw_stride;         // between those rows
-  const float* panel_scales;  // [channel][kMostPanelCells]; null unless grouped
+  const float* panel_scales;  // [channel][kMostPanelCells]; null unless block-scaled
   int cells;
 
   int vectors;

@@ -48,7 +48,8 @@ void multiply_channels(const Product& product, const Routines& routines, const W
       job.tokens = static_cast<int>(std::min<int64_t>(StreamJob::kTokens, product.m() - token));
       job.words = words + token * job.words_per_token;
       job.totals = &totals[token * kTaskChannels + channel];
-      for (int i = 0; i < job.tokens && product.grouped(); ++i) job.token_scales[i] = &product.scale_a.at(token + i);
+      for (int i = 0; i < job.tokens && product.block_scaled(); ++i)
+        job.token_scales[i] = &product.scale_a.at(token + i);
       job.upcoming =
           share_of_upcoming(product.w, first_channel + channel + StreamJob::kChannels, 0, StreamJob::kChannels,
                             token / StreamJob::kTokens, ceil_div(product.m(), StreamJob::kTokens));
@@ -58,7 +59,7 @@ void multiply_channels(const Product& product, const Routines& routines, const W
   const Epilogue epilogue(product, first_channel, channels);
   for (int64_t token = 0; token < product.m(); ++token) {
     Word* const row = &totals[token * kTaskChannels];
-    if (routines.offset_weights && !product.grouped()) {
+    if (routines.offset_weights && !product.block_scaled()) {
       const Word start = words[(token + 1) * job.words_per_token - 1];
       for (int64_t i = 0; i < kTaskChannels; ++i) row[i] += start;
     }
@@ -74,7 +75,7 @@ const char* declines(const Product& product, const Routines& /*routines*/) {
 double cycles(const Product& product, const Routines& routines, Costs costs) {
   const auto vectors = static_cast<double>(product.m() * routines.words_per_cell) / routines.lanes;
   const auto passes = static_cast<double>(ceil_div(product.m(), StreamJob::kTokens));
-  const double scaling = product.grouped() ? 2.5 * static_cast<double>(product.m()) : 0;
+  const double scaling = product.block_scaled() ? 2.5 * static_cast<double>(product.m()) : 0;
   const double cell = vectors * costs.streamed + passes * costs.widen + scaling;
   const auto adding_lanes = static_cast<double>(product.m() * 8);
   return static_cast<double>(product.n()) * (static_cast<double>(cells_of(product)) * cell + adding_lanes);

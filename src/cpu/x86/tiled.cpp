@@ -149,7 +149,7 @@ class Block {
   void multiply(const Panel& panel, const Panel& next) {
     TileJob job{};
     fetch(panel, job);
-    job.panel_scales = product_.grouped() ? fetch_scales(panel) : nullptr;
+    job.panel_scales = product_.block_scaled() ? fetch_scales(panel) : nullptr;
     job.cells = static_cast<int>(panel.cells.count);
     job.words_per_vector = packing_.words_per_vector;
     job.totals_per_channel = totals_per_channel_;
@@ -213,8 +213,8 @@ double cycles(const Product& product, const Routines& routines, Costs costs) {
   const int64_t whole_vectors = ceil_div(product.m(), routines.lanes);
   const double vectors = static_cast<double>(whole_vectors) + (whole_vectors % 2 == 1 ? 0.25 : 0);
   const auto passes = static_cast<double>(ceil_div(product.m(), kBlockTokens));
-  const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.grouped() ? 1.5 : 0));
-  const double summing = product.grouped() ? 8 : 0;  // a raw cell's codes, across the lanes
+  const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.block_scaled() ? 1.5 : 0));
+  const double summing = product.block_scaled() ? 8 : 0;  // a raw cell's codes, across the lanes
   const double storing = static_cast<double>(routines.words_per_cell) / routines.lanes;
   const double preparing = costs.widen + (reads_raw(product, routines) ? summing : storing);
   return static_cast<double>(product.n() * cells_of(product)) * (multiplying + passes * preparing) +

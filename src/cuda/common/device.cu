@@ -1,24 +1,9 @@
-// What a device is, and what a kernel may use of it.
-#include <set>
-#include <utility>
-
-#include "cuda/common/launch.hpp"
+// What a device is.
+#include "cuda/common/driver.hpp"
 #include "cuda/common/operators.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {
-
-// Setting a device up may load code, which a capture in progress on any thread would otherwise forbid.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 // Never launched: the occupancy query needs some kernel to reason about.
 __global__ void idle_kernel() {}
@@ -77,24 +62,6 @@ Hardware describe_device(int device) {
     }
   }
   return hardware;
-}
-
-void allow_shared_memory(const void* kernel, const Hardware& hardware) {
-  // Each thread keeps its own record, so that a launch takes no lock. Setting the same values again is harmless.
-  thread_local std::set<std::pair<const void*, int>> allowed;
-  int device = 0;
-  check(cudaGetDevice(&device), "cannot find the current device");
-  if (allowed.contains({kernel, device})) return;
-
-  const RelaxedCapture relaxed;
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel), "cannot load a kernel");
-  const int bytes = hardware.shared_bytes_per_block - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "cannot raise a kernel's shared memory");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
-        "cannot raise a kernel's shared memory");
-  allowed.emplace(kernel, device);
 }
 
 }  // namespace gemm8::impl::gpu

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kSide* kSide) general_kernel(const __grid_cons
 #pragma unroll 16
     for (int i = 0; i < kCell; ++i) sum = fmaf(a[threadIdx.x / kSide][i], w[threadIdx.x % kSide][i], sum);
     __syncthreads();
-    if (product.grouped()) {
+    if (product.block_scaled()) {
       if (inside) total = scaled_sum(sum, product.scale_a.at(token, group), product.scale_w.at(channel, group), total);
     } else if (product.w.type == Type::kInt8) {
       exact_total += static_cast<int32_t>(sum);
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kSide* kSide) general_kernel(const __grid_cons
   }
   if (!inside) return;
   const float bias = product.bias_at(channel);
-  if (product.grouped()) return product.out.set(token, channel, total + bias);
+  if (product.block_scaled()) return product.out.set(token, channel, total + bias);
   if (product.w.type == Type::kInt8) total = static_cast<float>(exact_total);
   product.out.set(token, channel, scaled_sum(total, product.scale_a.at(token), product.scale_w.at(channel), bias));
 }

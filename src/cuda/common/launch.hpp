@@ -27,39 +27,15 @@ struct Grid {
   bool among_products = false;
 };
 
-// Raises the kernel's limit on dynamic shared memory to the device's, once for each device.
+// Raises the kernel's limit on dynamic shared memory to the device's, once for each context.
 void allow_shared_memory(const void* kernel, const Hardware& hardware);
 
-// From Hopper on, the kernel may start before its predecessor ends: see dependency.cuh for what it owes in return.
+void launch_untyped(const void* kernel, const Grid& grid, const Context& context, const void* parameters);
+
+// Code compiled for Hopper or later may start before its predecessor ends: dependency.cuh says what it owes in return.
 template <class Parameters>
 void launch(void (*kernel)(Parameters), const Grid& grid, const Context& context, const Parameters& parameters) {
-  const auto* function = reinterpret_cast<const void*>(kernel);
-  if (grid.shared_bytes > 48 * 1024) allow_shared_memory(function, context.hardware);
-
-  std::array<cudaLaunchAttribute, 3> attributes{};
-  unsigned count = 0;
-  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
-    attributes[count].id = id;
-    return attributes[count++].val;
-  };
-  if (context.hardware.capability >= 90) {
-    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-    if (grid.cluster > 1)
-      add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-    if (grid.among_products) {
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-    }
-  }
-
-  cudaLaunchConfig_t config{};
-  config.gridDim = grid.blocks;
-  config.blockDim = dim3(grid.threads);
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(context.stream);
-  config.attrs = attributes.data();
-  config.numAttrs = count;
-  void* argument = const_cast<Parameters*>(&parameters);
-  check(cudaLaunchKernelExC(&config, function, &argument), "cannot launch a kernel");
+  launch_untyped(reinterpret_cast<const void*>(kernel), grid, context, &parameters);
 }
 
 }  // namespace gemm8::impl::gpu

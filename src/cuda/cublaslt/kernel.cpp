@@ -210,7 +210,7 @@ const char* declines_unasked(const Product& product, const Hardware& hardware) {
   if (product.w.type != Type::kFp8) return "cuBLASLt scales only FP8 products";
   if (hardware.capability < 89) return "cuBLASLt's FP8 needs compute capability 8.9";
   if (product.batch_invariant) return "cuBLASLt's order of summation depends on M";
-  if (product.grouped() || product.scale_a.granularity != product.scale_w.granularity) {
+  if (product.block_scaled() || product.scale_a.granularity != product.scale_w.granularity) {
     return "cuBLASLt needs two tensor scales, or two row scales";
   }
   if (product.k() == 0 || product.k() % 16 != 0 || product.n() % 16 != 0) {

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
       const float factor = inverse_rms(problem, team_sum(sum, rows.team));
       for_each_strip([&](int i) { strips[i].produce([=](float h) { return h * factor; }, others[i]); });
 
-      if (!problem.dynamic || problem.scales.grouped()) {
+      if (!problem.dynamic || problem.scales.block_scaled()) {
         for_each_strip(
             [&](int i) { strips[i].encode(Quotient(strips[i].cell_scale(problem, spot(i))), problem.codes, spot(i)); });
         return;

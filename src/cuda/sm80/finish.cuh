@@ -28,7 +28,7 @@ class Finisher {
     const Vector& bias = product.bias;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      scales_[i] = product.grouped() ? 1 : product.scale_w.data[scale_offsets_[i]];
+      scales_[i] = product.block_scaled() ? 1 : product.scale_w.data[scale_offsets_[i]];
       bias_bits_[i] = bias.data != nullptr ? gpu::load_float_bits(bias.data, bias.type, bias_offsets_[i]) : 0;
     }
   }

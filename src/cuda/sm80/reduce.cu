@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
   const Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
   if (place.row >= product.m()) return;
   // The product lets this kernel start only after its own wait, so all inputs but its sums are ready.
-  const float scale_a = product.grouped() ? 1 : product.scale_a.at(place.row);
+  const float scale_a = product.block_scaled() ? 1 : product.scale_a.at(place.row);
   Finisher finisher;
   finisher.aim_at(product, place.piece * kQuad);
   finisher.load(product);

@@ -169,7 +169,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   if (!S::kDecodes) gpu::let_next_kernel_start();
 
   const Product& product = job.product;
-  const bool grouped = kSums == Sums::kInt8Cells || (kSums == Sums::kFp8Cells && product.grouped());
+  const bool block_scaled = kSums == Sums::kInt8Cells || (kSums == Sums::kFp8Cells && product.block_scaled());
   const Position position = job.position(blockIdx.x);
   const int first_channel = position.channel_tile * S::kChannels;
   const int first_token = position.token_tile * S::kTokens;
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     if (step >= end) return;
     if (with_weights) weights.load(product.w, step, stage);
     tokens.load(product.a, step, stage);
-    if (grouped) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
+    if (block_scaled) load_cell_scales<S>(shared.scales[stage], product, first_channel, first_token, step);
   };
 
   // Weights that are read early join the first group of copies.
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   if (S::kDecodes) finisher.aim_at(product, first_channel + quad);  // larger tiles cannot spare the registers
 
   // With few warps, each branch counts. The steps before this one need no checks and no scales.
-  const int plain_end = S::kUnaligned || grouped ? 0 : depth / S::kDepth;
+  const int plain_end = S::kUnaligned || block_scaled ? 0 : depth / S::kDepth;
   gpu::wait_for_earlier_kernels();
   if (early && begin + early_steps <= plain_end) {
 #pragma unroll
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
 
   float* token_scales = shared.scales[0][0];
   if (job.splits == 1) {
-    if (!grouped && threadIdx.x < S::kTokens && first_token + threadIdx.x < product.m()) {
+    if (!block_scaled && threadIdx.x < S::kTokens && first_token + threadIdx.x < product.m()) {
       copy_async(&token_scales[threadIdx.x], &product.scale_a.at(first_token + threadIdx.x));
     }
     if (S::kDecodes) finisher.load(product);
@@ -260,8 +260,8 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
 #pragma unroll
       for (int cell = 0; cell < S::kCells; ++cell) {
         // A cell beyond K holds zeros, but has no scales.
-        if (cell > 0 && grouped && step * S::kDepth + cell * kCell >= depth) break;
-        accumulator.add_cell(stage, cell, grouped ? shared.scales[stage][cell] : nullptr);
+        if (cell > 0 && block_scaled && step * S::kDepth + cell * kCell >= depth) break;
+        accumulator.add_cell(stage, cell, block_scaled ? shared.scales[stage][cell] : nullptr);
       }
     });
   } else {
@@ -311,7 +311,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
 #pragma unroll 8
     for (int first = 0; first < S::kTokens; first += S::kThreads / kQuads) {
       const int row = first + threadIdx.x / kQuads;
-      finisher.store<true>(product, first_token + row, sums_at(row), S::kExact, grouped ? 1 : token_scales[row]);
+      finisher.store<true>(product, first_token + row, sums_at(row), S::kExact, block_scaled ? 1 : token_scales[row]);
     }
     return;
   }
@@ -322,7 +322,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
       *reinterpret_cast<uint4*>(job.partials +
                                 job.partial_offset(blockIdx.y, first_token + row, first_channel + quad)) = sums;
     } else {
-      finisher.store(product, first_token + row, sums, S::kExact, grouped ? 1 : token_scales[row]);
+      finisher.store(product, first_token + row, sums, S::kExact, block_scaled ? 1 : token_scales[row]);
     }
   }
 }

@@ -17,7 +17,7 @@ enum class Sums {
 
 GEMM8_HOST_DEVICE Sums sums_of(const Product& product) {
   if (product.w.type == Type::kFp8) return Sums::kFp8Cells;
-  return product.grouped() ? Sums::kInt8Cells : Sums::kExact;
+  return product.block_scaled() ? Sums::kInt8Cells : Sums::kExact;
 }
 
 // Channels lie on mma's side of 16 and tokens on its side of 8, so that few tokens waste little.

@@ -44,12 +44,13 @@ class Row final : public gpu::AlignedKernel {
     if (shape.shifts() && !can_shift(product.out)) {
       return "is for 512 or more contiguous rows of 16-bit results that are not aligned";
     }
-    if (product.grouped() != (shape.sums == Sums::kGrouped)) {
-      return product.grouped() ? "takes tensor and row scales only" : "is for group and block scales";
+    if (product.block_scaled() != (shape.sums == Sums::kGrouped)) {
+      return product.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
     }
     if (shape.format == Type::kFp8 && shape.sums == Sums::kDirect && !product.fast_accum) return "needs fast_accum";
     const Granularity weight = product.scale_w.granularity;
-    if (shape.scale_span() > 1 && product.grouped() && (weight == Granularity::kRow || weight == Granularity::kGroup)) {
+    if (shape.scale_span() > 1 && product.block_scaled() &&
+        (weight == Granularity::kRow || weight == Granularity::kGroup)) {
       return "needs block or tensor scales on the weight";
     }
     if (variant_.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";

@@ -54,7 +54,7 @@ std::vector<double> widened(const Tensor& codes) {
 Grid::Grid(Cell cell, int64_t rows, int64_t cols, Layout layout)
     : cell(cell),
       values(GEMM8_FLOAT32, cell.rows == GEMM8_WHOLE ? 1 : cell.row_of(rows + cell.rows - 1),
-             cell.grouped() ? cell.col_of(cols + cell.cols - 1) : 1, layout) {}
+             cell.block_scaled() ? cell.col_of(cols + cell.cols - 1) : 1, layout) {}
 
 Expected::Expected(const Tensor& exactly)
     : Expected(for_each_element(exactly.rows(), exactly.cols(), [&](int64_t row, int64_t col) {
@@ -106,8 +106,8 @@ Expected expected_product(const Operands& operands, gemm8_type out, double toler
   const std::vector<double> a = widened(operands.a);
   const std::vector<double> w = widened(operands.w);
   const int64_t depth = operands.w.cols();
-  const bool grouped = operands.scale_a.cell.grouped() || operands.scale_w.cell.grouped();
-  const int64_t step = grouped ? kDepthOfCell : depth;
+  const bool block_scaled = operands.scale_a.cell.block_scaled() || operands.scale_w.cell.block_scaled();
+  const int64_t step = block_scaled ? kDepthOfCell : depth;
   const auto bound = [&](int64_t row, int64_t col) {
     const double bias = operands.bias.type() == GEMM8_ABSENT ? 0 : operands.bias.at(0, col);
     double value = bias;
@@ -123,7 +123,7 @@ Expected expected_product(const Operands& operands, gemm8_type out, double toler
         absolute += std::fabs(term);
       }
       const float scale = operands.scale_a.over(row, first) * operands.scale_w.over(col, first);
-      if (operands.w.type() == GEMM8_INT8 && !grouped) {
+      if (operands.w.type() == GEMM8_INT8 && !block_scaled) {
         const float exact = std::fma(static_cast<float>(sum), scale, static_cast<float>(bias));
         return rounded(out, exact, exact);
       }
@@ -157,7 +157,7 @@ Expected expected_silu_mul(const Tensor& x, const Tensor& up) {
 
 Expected expected_scales(const Expected& values, const Grid& grid, gemm8_type codes, Limits limits) {
   const int64_t height = grid.cell.rows == GEMM8_WHOLE ? values.rows() : grid.cell.rows;
-  const int64_t width = grid.cell.grouped() ? grid.cell.cols : values.cols();
+  const int64_t width = grid.cell.block_scaled() ? grid.cell.cols : values.cols();
   const auto scale = [&](float amax) {
     return std::max(std::min(amax, limits.amax) / (codes == GEMM8_INT8 ? 127.0F : 448.0F), limits.min_scale);
   };

@@ -12,9 +12,9 @@ struct Cell {
   int64_t rows;
   int64_t cols;
 
-  bool grouped() const { return cols != GEMM8_WHOLE; }
+  bool block_scaled() const { return cols != GEMM8_WHOLE; }
   int64_t row_of(int64_t row) const { return rows == GEMM8_WHOLE ? 0 : row / rows; }
-  int64_t col_of(int64_t col) const { return grouped() ? col / cols : 0; }
+  int64_t col_of(int64_t col) const { return block_scaled() ? col / cols : 0; }
 };
 inline constexpr Cell kPerTensor{"tensor", GEMM8_WHOLE, GEMM8_WHOLE};
 inline constexpr Cell kPerRow{"row", 1, GEMM8_WHOLE};

@@ -91,7 +91,7 @@ struct SceneProduct {
   int64_t n;
   int64_t k;
   gemm8_type type = GEMM8_FLOAT8_E4M3;
-  bool grouped = false;
+  bool block_scaled = false;
   uint64_t options = 0;
   gemm8_type x = GEMM8_ABSENT;
 
@@ -100,9 +100,9 @@ struct SceneProduct {
     gemm8_product_args args{sizeof args};
     args.a = scene.add(Scene::kInputs, x != GEMM8_ABSENT ? x : type, m, k);
     args.w = scene.add(weights, type, n, k);
-    args.scale_a = scene.add_scales(Scene::kInputs, grouped ? kPerGroup : kPerRow, m, k);
+    args.scale_a = scene.add_scales(Scene::kInputs, block_scaled ? kPerGroup : kPerRow, m, k);
     if (x != GEMM8_ABSENT) args.scale_a.values = {};
-    args.scale_w = scene.add_scales(weights, grouped ? kPerBlock : kPerRow, n, k);
+    args.scale_w = scene.add_scales(weights, block_scaled ? kPerBlock : kPerRow, n, k);
     args.bias = as_vector(scene.add(Scene::kInputs, GEMM8_FLOAT32, 1, n));
     args.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, m, n);
     args.options = options;

@@ -1,0 +1,86 @@
+#include "cuda/common/launch.hpp"
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "cuda/common/driver.hpp"
+
+namespace gemm8::impl::gpu {
+namespace {
+
+// A kernel as one context has loaded it.
+struct Function {
+  explicit Function(const cudaFuncAttributes& attributes)
+      : waits(attributes.ptxVersion >= 90), static_shared_bytes(static_cast<int>(attributes.sharedSizeBytes)) {}
+
+  bool waits;  // its code was compiled with dependency.cuh's wait, which PTX for an older architecture lacks
+  int static_shared_bytes;
+  std::atomic<bool> has_all_shared_memory = false;
+};
+
+Function& loaded(const void* kernel) {
+  static std::mutex mutex;
+  static auto* const functions = new std::map<std::pair<const void*, uint64_t>, Function>;  // outlives every thread
+  const std::pair key(kernel, current_context_id());
+  std::unique_lock lock(mutex);
+  if (const auto entry = functions->find(key); entry != functions->end()) return entry->second;
+  lock.unlock();  // loading may wait for a device, and so for another thread's launch
+  const RelaxedCapture relaxed;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "cannot load a kernel");
+  lock.lock();
+  return functions->try_emplace(key, attributes).first->second;
+}
+
+void allow_shared_memory(const void* kernel, Function& function, const Hardware& hardware) {
+  if (function.has_all_shared_memory) return;
+  const RelaxedCapture relaxed;
+  const int bytes = hardware.shared_bytes_per_block - function.static_shared_bytes;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "cannot raise a kernel's shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "cannot raise a kernel's shared memory");
+  function.has_all_shared_memory = true;
+}
+
+}  // namespace
+
+void allow_shared_memory(const void* kernel, const Hardware& hardware) {
+  allow_shared_memory(kernel, loaded(kernel), hardware);
+}
+
+void launch_untyped(const void* kernel, const Grid& grid, const Context& context, const void* parameters) {
+  Function& function = loaded(kernel);
+  if (grid.shared_bytes > 48 * 1024) allow_shared_memory(kernel, function, context.hardware);
+
+  std::array<cudaLaunchAttribute, 3> attributes{};
+  unsigned count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (grid.cluster > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (function.waits) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    if (grid.among_products) {
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
+  }
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid.blocks;
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.attrs = attributes.data();
+  config.numAttrs = count;
+  void* argument = const_cast<void*>(parameters);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "cannot launch a kernel");
+}
+
+}  // namespace gemm8::impl::gpu
