@@ -138,8 +138,8 @@ class Loops {
     }
   }
 
-  // Lanes run along K. Scaling would magnify what offset weights add to a lane, so block-scaled sums have one more channel,
-  // of zeros, to take it away first.
+  // Lanes run along K. Scaling would magnify what offset weights add to a lane, so block-scaled sums have one more
+  // channel, of zeros, to take it away first.
   template <int kChannels, int kTokens, bool kBlockScaled>
   struct Streamer {
     static constexpr bool kHasZeros = kBlockScaled && Arithmetic::kOffsetWeights;
