@@ -1,7 +1,8 @@
 /* gemm8: 8-bit operators for LLM inference. This is the C ABI; gemm8.hpp is its C++ face.
  *
  * Zero an argument struct, set `size` to its sizeof, and fill in what the call needs: zero always means "absent" or
- * "the default". Fields are only ever appended, and a non-zero field that the library does not know is refused.
+ * "the default". Fields are only ever appended: the size of every earlier release is accepted, and a non-zero field
+ * that the library does not know is refused.
  *
  * All tensors of a call lie on one device. An operator queues its work on `stream` and returns. It never allocates
  * device memory, synchronizes or tunes, and it may be called from any thread and under graph capture. After a refusal
@@ -183,6 +184,10 @@ GEMM8_API gemm8_status gemm8_linear(const gemm8_product_args* args);
 /* The answer holds for operands of the same sizes, strides and 16-byte alignment, with the same kernel or plan.
  * Queries read no tensor's data, so null pointers do for aligned ones. */
 GEMM8_API gemm8_status gemm8_product_workspace(const gemm8_product_args* args, size_t* bytes);
+
+/* For a server that allocates once: enough for this call and for each that differs only by a smaller M, whichever
+ * kernel runs it. If `args` brings a plan, the answer holds for all that is later tuned or loaded into it. */
+GEMM8_API gemm8_status gemm8_product_workspace_bound(const gemm8_product_args* args, size_t* bytes);
 
 enum { GEMM8_NOT_CHOSEN = 0, GEMM8_CHOSEN_BY_NAME = 1, GEMM8_CHOSEN_BY_PLAN = 2, GEMM8_CHOSEN_BY_ESTIMATE = 3 };
 

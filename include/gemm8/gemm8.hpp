@@ -103,6 +103,13 @@ inline size_t workspace_bytes(const gemm8_product_args& args) {
   return bytes;
 }
 
+// For every M up to that of `args`.
+inline size_t workspace_bound(const gemm8_product_args& args) {
+  size_t bytes = 0;
+  check(gemm8_product_workspace_bound(&args, &bytes));
+  return bytes;
+}
+
 inline std::vector<gemm8_candidate> candidates(const gemm8_product_args& args) {
   std::vector<gemm8_candidate> list;
   const auto append = [](const gemm8_candidate* candidate, void* user) {

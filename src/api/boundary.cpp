@@ -31,8 +31,10 @@ gemm8_status report_exception(const char* operation) noexcept {
   }
 }
 
-void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size) {
+void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size,
+                      std::span<const size_t> earlier_sizes) {
   constexpr size_t kLargestStruct = 16384;  // beyond it, the field was never set
+  if (std::ranges::find(earlier_sizes, size) != earlier_sizes.end()) return;
   if (size < known_size || size > kLargestStruct) {
     fail(GEMM8_BAD_VALUE, name, "->size is ", size, ": expected the struct's sizeof, ", known_size);
   }

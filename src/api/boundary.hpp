@@ -1,6 +1,10 @@
 // What every function of the C ABI does on the way in and on the way out.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+#include <span>
+
 #include "core/backend.hpp"
 #include "core/error.hpp"
 
@@ -25,13 +29,23 @@ Pointer non_null(const char* name, Pointer pointer) {
   return pointer;
 }
 
-void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size);
-
-// A caller built against a later header may pass a longer struct, if it uses none of the fields that were appended.
+// The sizes that a struct had in earlier releases. One that gains a field adds its size until then.
 template <class Struct>
-Struct& size_checked(const char* name, Struct* tagged) {
-  if (non_null(name, tagged)->size != sizeof(Struct)) check_other_size(name, tagged, tagged->size, sizeof(Struct));
-  return *tagged;
+inline constexpr std::array<size_t, 0> kEarlierSizes{};
+
+void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size,
+                      std::span<const size_t> earlier_sizes);
+
+// A copy of the caller's struct, as this release declares it. The fields that an earlier header lacked are zero. A
+// caller built against a later header may pass a longer struct, if it uses none of the fields that were appended.
+template <class Struct>
+Struct size_checked(const char* name, const Struct* tagged) {
+  const size_t size = non_null(name, tagged)->size;
+  if (size == sizeof(Struct)) return *tagged;
+  check_other_size(name, tagged, size, sizeof(Struct), kEarlierSizes<Struct>);
+  Struct known{};
+  std::memcpy(&known, tagged, std::min(size, sizeof known));
+  return known;
 }
 
 // A device that exists.

@@ -43,11 +43,12 @@ gemm8_status gemm8_dequantize(const gemm8_dequantize_args* args) {
   return guarded("dequantize", [&] {
     Operands operands(Purpose::kRun);
     Lookup problem;
-    const NamedMatrix codes = operands.matrix("codes", size_checked("args", args).codes, kCodes);
+    const gemm8_dequantize_args call = size_checked("args", args);
+    const NamedMatrix codes = operands.matrix("codes", call.codes, kCodes);
     problem.table = codes;
-    problem.scales = operands.scales("scales", args->scales, codes);
-    problem.out = operands.matrix_like("out", args->out, kFloats, codes, Access::kWrite);
-    run(problem, operands, args->queue);
+    problem.scales = operands.scales("scales", call.scales, codes);
+    problem.out = operands.matrix_like("out", call.out, kFloats, codes, Access::kWrite);
+    run(problem, operands, call.queue);
   });
 }
 
@@ -55,23 +56,24 @@ gemm8_status gemm8_embedding(const gemm8_embedding_args* args) {
   return guarded("embedding", [&] {
     Operands operands(Purpose::kRun);
     Lookup problem;
-    const NamedMatrix table = operands.matrix("table", size_checked("args", args).table, kFloats | kCodes);
+    const gemm8_embedding_args call = size_checked("args", args);
+    const NamedMatrix table = operands.matrix("table", call.table, kFloats | kCodes);
     problem.table = table;
-    problem.ids = operands.vector("ids", args->ids, kIds);
-    problem.first_id = args->first_id;
+    problem.ids = operands.vector("ids", call.ids, kIds);
+    problem.first_id = call.first_id;
     if (is_code(table.type)) {
-      problem.scales = operands.scales("scales", args->scales, table);
+      problem.scales = operands.scales("scales", call.scales, table);
     } else {
-      expect_absent("scales", is_present(args->scales.values), "table holds floats");
+      expect_absent("scales", is_present(call.scales.values), "table holds floats");
     }
-    const NamedMatrix out = operands.matrix("out", args->out, kFloats, Access::kWrite);
-    const int64_t count = args->ids.sizes[0];
+    const NamedMatrix out = operands.matrix("out", call.out, kFloats, Access::kWrite);
+    const int64_t count = call.ids.sizes[0];
     if (out.rows != count || out.cols != table.cols) {
       fail(GEMM8_BAD_VALUE, out, ", but ids is [", count, "] and ", table, ": expected [", count, ", ", table.cols,
            "]");
     }
     problem.out = out;
-    run(problem, operands, args->queue);
+    run(problem, operands, call.queue);
   });
 }
 

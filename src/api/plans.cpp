@@ -44,8 +44,7 @@ gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char** text, siz
 gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning) {
   return guarded("tune", [&] {
     non_null("plan", plan);
-    gemm8_tuning unreported{};
-    gemm8_tuning& report = tuning != nullptr ? size_checked("tuning", tuning) : unreported;
+    gemm8_tuning report = tuning != nullptr ? size_checked("tuning", tuning) : gemm8_tuning{};
     const double budget = report.budget_seconds;
     if (!(budget >= 0)) fail(GEMM8_BAD_VALUE, "budget_seconds is ", budget, ": expected a positive number");
     const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
@@ -67,5 +66,6 @@ gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_
               found.default_us,
               found.timed,
               found.rejected};
+    if (tuning != nullptr) std::memcpy(tuning, &report, std::min(report.size, sizeof report));
   });
 }

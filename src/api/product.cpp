@@ -9,7 +9,7 @@ namespace {
 
 // A query's refusal is its operator's.
 const char* operator_of(const gemm8_product_args* args) {
-  const bool readable = args != nullptr && args->size >= sizeof *args;
+  const bool readable = args != nullptr && args->size >= offsetof(gemm8_product_args, w);
   return readable && is_float(static_cast<Type>(args->a.type)) ? "linear" : "scaled_mm";
 }
 
@@ -27,6 +27,12 @@ gemm8_status gemm8_product_workspace(const gemm8_product_args* args, size_t* byt
   return guarded(operator_of(args), [&] {
     const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
     *non_null("bytes", bytes) = call.workspace_bytes(call.choose().workspace_bytes);
+  });
+}
+
+gemm8_status gemm8_product_workspace_bound(const gemm8_product_args* args, size_t* bytes) {
+  return guarded(operator_of(args), [&] {
+    *non_null("bytes", bytes) = ProductCall(args, kFloats | kCodes, Purpose::kQuery).workspace_bound();
   });
 }
 

@@ -88,9 +88,15 @@ void ProductCall::read_options() {
   product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0 && operands_.device().kind != GEMM8_CPU;
 }
 
+const Plan* ProductCall::plan() const { return args_.plan != nullptr ? args_.plan : startup_plan(); }
+
 Choice ProductCall::choose() const {
-  const Plan* plan = args_.plan != nullptr ? args_.plan : startup_plan();
-  return select(product_, device_.backend.kernels(), device_.hardware, args_.kernel, plan);
+  return select(product_, device_.backend.kernels(), device_.hardware, args_.kernel, plan());
+}
+
+size_t ProductCall::workspace_bound() const {
+  const bool steered = args_.kernel != nullptr || plan() != nullptr;
+  return workspace_bytes(impl::workspace_bound(product_, device_.backend.kernels(), device_.hardware, steered));
 }
 
 void ProductCall::run() {

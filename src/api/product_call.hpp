@@ -26,14 +26,18 @@ class ProductCall {
   // All that the call needs, given what its kernel does.
   size_t workspace_bytes(size_t kernel_bytes) const { return is_empty() ? 0 : with_alignment(offset_ + kernel_bytes); }
 
+  // Enough for this call, and for any that differs only by fewer tokens.
+  size_t workspace_bound() const;
+
   void run();
 
  private:
   gemm8_device read(TypeSet a_types);
   void read_activation(const NamedMatrix& a);
   void read_options();
+  const Plan* plan() const;
 
-  const gemm8_product_args& args_;
+  const gemm8_product_args args_;
   Operands operands_;
   Product product_;
   std::optional<Quantization> quantization_;

@@ -60,10 +60,17 @@ class KernelFor {
   // In microseconds. Infinity keeps a kernel from being the default: only a plan or its name selects it.
   virtual double estimate(const Problem& problem, const Hardware& hardware) const = 0;
 
-  // Whether `declines` may load another library, and ask it about the current device. The default choice skips these.
+  // Whether `declines` may load another library, and ask it about the current device. Such a kernel is the default
+  // wherever it accepts on a device of Tier::kLibrary, and nowhere else.
   virtual bool is_external() const { return false; }
 
   virtual size_t workspace_bytes(const Problem& /*problem*/, const Hardware& /*hardware*/) const { return 0; }
+
+  // At least workspace_bytes of every problem that it accepts and that differs from this one only by fewer tokens. It
+  // may be asked of a problem that it declines. The default is for a kernel whose needs never fall as tokens are added.
+  virtual size_t workspace_bound(const Problem& problem, const Hardware& hardware) const {
+    return declines(problem, hardware) == nullptr ? workspace_bytes(problem, hardware) : 0;
+  }
 
   virtual void launch(const Problem& problem, const Context& context) const = 0;
 

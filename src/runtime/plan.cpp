@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/error.hpp"
 #include "core/names.hpp"
 
 namespace gemm8::impl {
@@ -12,17 +13,21 @@ int64_t bucket_of(int64_t m) {
 }
 
 PlanKey key_of(const Product& product, const Hardware& hardware) {
+  // Every member is named, so that a new one stops the build until it is in the key, or here among those that all
+  // calls share an entry across: the epilogue's vectors, and the hint.
+  [[maybe_unused]] const auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum,
+                                constant_weight, batch_invariant, follows_quantizer] = product;
   std::set<std::string> options;
-  if (product.fast_accum) options.emplace("fast_accum");
-  if (product.constant_weight) options.emplace("constant_weight");
-  if (product.batch_invariant) options.emplace("batch_invariant");
+  if (fast_accum) options.emplace("fast_accum");
+  if (constant_weight) options.emplace("constant_weight");
+  if (batch_invariant) options.emplace("batch_invariant");
   return {.device = hardware.name,
-          .input = name_of(product.w.type),
-          .output = name_of(product.out.type),
-          .scale_a = name_of(product.scale_a.granularity),
-          .scale_w = name_of(product.scale_w.granularity),
+          .input = a.type == w.type ? name_of(w.type) : concat(name_of(a.type), " x ", name_of(w.type)),
+          .output = name_of(out.type),
+          .scale_a = name_of(scale_a.granularity),
+          .scale_w = name_of(scale_w.granularity),
           .options = std::move(options),
-          .aligned = product.a.has_aligned_rows() && product.w.has_aligned_rows() && product.out.has_aligned_rows(),
+          .aligned = a.has_aligned_rows() && w.has_aligned_rows() && out.has_aligned_rows(),
           .n = product.n(),
           .k = product.k(),
           .bucket = bucket_of(product.m())};

@@ -5,6 +5,9 @@
 #include <string_view>
 
 #include "core/error.hpp"
+#include "core/names.hpp"
+#include "runtime/fields.hpp"
+#include "runtime/former_names.hpp"
 
 namespace gemm8::impl {
 namespace {
@@ -23,13 +26,17 @@ Product reduced(Product product) {
   product.out.cols = product.w.rows;
   reduce(product.scale_a.data);
   reduce(product.scale_w.data);
-  if (product.bias.type != Type::kAbsent) reduce(product.bias.data);
+  for (Vector* vector : {&product.bias, &product.zero_points, &product.weight_sums}) {
+    if (vector->type != Type::kAbsent) reduce(vector->data);
+  }
   return product;
 }
 
 const Kernel* find(const KernelTable& table, std::string_view name) {
   const auto row = std::ranges::find_if(table, [&](const auto& kernel) { return kernel->name() == name; });
-  return row != table.end() ? row->get() : nullptr;
+  if (row != table.end()) return row->get();
+  const std::string current = current_name(std::string(name));
+  return current != name ? find(table, current) : nullptr;
 }
 
 const Kernel& default_for(const Product& product, const KernelTable& table, const Hardware& hardware) {
@@ -87,26 +94,46 @@ Choice decide(const Product& product, const KernelTable& table, const Hardware& 
   return chosen(&default_for(product, table, hardware), GEMM8_CHOSEN_BY_ESTIMATE);
 }
 
-// All that a decision depends on, but for the text of a kernel's name.
-using Question = std::array<uint64_t, 17>;
+// The fields of a problem that take a word of a question. The others, and a pointer's misalignment, take four bits.
+template <class Field>
+constexpr bool kIsWide = std::is_integral_v<Field> && !std::is_same_v<Field, bool>;
 
-Question question_of(const Product& p, const KernelTable& table, const Hardware& hardware, const char* name,
-                     const Plan* plan) {
-  const auto words = [](auto... values) { return Question{static_cast<uint64_t>(values)...}; };
-  const auto nibbles = [](auto... values) {
-    uint64_t word = 0;
-    ((word = word << 4 | static_cast<uint64_t>(values)), ...);
-    return word;
-  };
-  const uint64_t small = nibbles(misalignment(p.a.data), misalignment(p.w.data), misalignment(p.out.data),
-                                 misalignment(p.scale_a.data), misalignment(p.scale_w.data), misalignment(p.bias.data),
-                                 p.w.type, p.out.type, p.bias.type, p.scale_a.granularity, p.scale_w.granularity,
-                                 p.fast_accum, p.constant_weight, p.batch_invariant, name != nullptr);
+template <class Problem>
+constexpr size_t count_fields(bool wide) {
+  size_t count = 0;
+  const auto add = [&]<class Field>(const Field& /*field*/) { count += kIsWide<Field> == wide ? 1 : 0; };
+  const Problem problem{};
+  for_each_field(add, problem);
+  return count;
+}
+
+// All that a decision depends on, but for the text of a kernel's name.
+template <class Problem>
+using QuestionFor = std::array<uint64_t, 4 + count_fields<Problem>(true) + (count_fields<Problem>(false) + 15) / 16>;
+using Question = QuestionFor<Product>;
+
+[[gnu::flatten]] Question question_of(const Product& problem, const KernelTable& table, const Hardware& hardware,
+                                      const char* name, const Plan* plan) {
   const uint64_t wish = name != nullptr ? std::hash<std::string_view>{}(name) : plan != nullptr ? plan->stamp() : 0;
-  return words(small, p.m(), p.n() << 32 | p.k(), p.a.row_stride, p.a.col_stride, p.w.row_stride, p.w.col_stride,
-               p.out.row_stride, p.out.col_stride, p.scale_a.row_stride, p.scale_a.group_stride, p.scale_w.row_stride,
-               p.scale_w.group_stride, p.bias.stride, reinterpret_cast<uintptr_t>(&table),
-               reinterpret_cast<uintptr_t>(&hardware), wish);
+  Question question{reinterpret_cast<uintptr_t>(&table), reinterpret_cast<uintptr_t>(&hardware), name != nullptr, wish};
+  size_t word = 4;
+  size_t nibble = 0;
+  const auto add = [&]<class Field>(const Field& field) {
+    static_assert(!std::is_floating_point_v<Field>);
+    if constexpr (kIsWide<Field>) {
+      question[word++] = field;
+    } else {
+      uint64_t& packed = question[question.size() - 1 - nibble++ / 16];
+      if constexpr (std::is_pointer_v<Field>) {
+        packed = packed << 4 | misalignment(field);
+      } else {
+        packed = packed << 4 | static_cast<uint64_t>(field);
+      }
+    }
+  };
+  static_assert(kTypeNames.size() <= 16 && kGranularityNames.size() <= 16);
+  for_each_field(add, problem);
+  return question;
 }
 
 // A set-associative cache: a model's few hundred problems stay in it, and no stream of new ones makes it grow.
@@ -151,12 +178,24 @@ Choice select(const Product& product, const KernelTable& table, const Hardware& 
   const Question question = question_of(product, table, hardware, name, plan);
   Answers::Set& set = answers->set_of(question);
   for (const Answers::Answer& answer : set) {
-    if (answer.question == question && (name == nullptr || answer.choice.kernel->name() == name)) return answer.choice;
+    if (answer.question != question) continue;
+    const Kernel* kernel = answer.choice.kernel;
+    if (name == nullptr || kernel->name() == name || kernel->name() == current_name(name)) return answer.choice;
   }
   const Choice choice = decide(reduced(product), table, hardware, name, plan);
   std::shift_right(set.begin(), set.end(), 1);
   set.front() = {question, choice};
   return choice;
+}
+
+size_t workspace_bound(const Product& product, const KernelTable& table, const Hardware& hardware, bool steered) {
+  const Product problem = reduced(product);
+  size_t bytes = 0;
+  for (const auto& kernel : table) {
+    if (kernel->is_external() && !steered && hardware.tier != Tier::kLibrary) continue;
+    bytes = std::max(bytes, kernel->workspace_bound(problem, hardware));
+  }
+  return bytes;
 }
 
 std::vector<Candidate> rank(const Product& product, const KernelTable& table, const Hardware& hardware) {

@@ -19,6 +19,10 @@ struct Choice {
 Choice select(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
               const Plan* plan);
 
+// The most workspace that a row needs for this product, or with fewer tokens. Another library's rows count only if they
+// may be selected: by the device's tier, or because a name or a plan has `steered` the choice.
+size_t workspace_bound(const Product& product, const KernelTable& table, const Hardware& hardware, bool steered);
+
 struct Candidate {
   const Kernel* kernel;
   const char* declined;

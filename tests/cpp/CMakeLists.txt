@@ -22,10 +22,20 @@ set_source_files_properties(support/oracle.cpp support/tensor.cpp PROPERTIES COM
 target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::OpenMP_CXX)
 add_test(NAME cpp COMMAND gemm8_tests)
 
-# The command's check of a result is tested too, and the plan that every release must open is compiled in.
+# The command's check of a result is tested too.
 target_sources(gemm8_tests PRIVATE ../../cli/operands.cpp ../../cli/problem.cpp ../../cli/reference.cpp)
-file(READ plan_format_1.json plan)
-file(CONFIGURE OUTPUT plan_format_1.hpp CONTENT [[inline constexpr char kPlanFormat1[] = R"json(@plan@)json";]] @ONLY)
+
+# What 0.1.0 left with its users: a program built against its header, a plan, and the names of its kernels.
+add_executable(released_program ../released/program.c)
+target_link_libraries(released_program PRIVATE gemm8)
+add_dependencies(gemm8_tests released_program)
+add_test(NAME released_program COMMAND released_program)
+file(READ ../released/plan_format_1.json plan)
+file(READ ../released/kernel_names.txt names)
+file(CONFIGURE OUTPUT released.hpp @ONLY CONTENT [[
+inline constexpr char kPlanFormat1[] = R"json(@plan@)json";
+inline constexpr char kReleasedKernelNames[] = R"(@names@)";
+]])
 target_include_directories(gemm8_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The rows of every instruction set ran above. A cap also changes the element-wise code and the batch-invariant row.

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "core/error.hpp"
+#include "runtime/fields.hpp"
 #include "runtime/selection.hpp"
 #include "support/fake_kernel.hpp"
 
@@ -104,43 +105,45 @@ TEST_F(Choosing, AModelsProblemsAreDecidedOnce) {
   EXPECT_EQ(fast_.questions, 100);
 }
 
-TEST_F(Choosing, EveryPartOfAProblemIsInTheCachesKey) {
+TEST_F(Choosing, EveryFieldOfAProblemIsInTheCachesKey) {
   alignas(16) static std::array<float, 2> memory{};
-  Product base = product_;
-  base.bias = {memory.data(), impl::Type::kFloat32, 1};
-  const std::vector<void (*)(Product&)> changes{[](Product&) {},
-                                                [](Product& p) { p.a.data = &memory[1]; },
-                                                [](Product& p) { p.w.data = &memory[1]; },
-                                                [](Product& p) { p.out.data = &memory[1]; },
-                                                [](Product& p) { p.bias.data = &memory[1]; },
-                                                [](Product& p) { p.scale_a.data = &memory[1]; },
-                                                [](Product& p) { p.scale_w.data = &memory[1]; },
-                                                [](Product& p) { p.a.type = p.w.type = impl::Type::kInt8; },
-                                                [](Product& p) { p.out.type = impl::Type::kFloat16; },
-                                                [](Product& p) { p.bias.type = impl::Type::kFloat16; },
-                                                [](Product& p) { p.scale_a.granularity = impl::Granularity::kGroup; },
-                                                [](Product& p) { p.scale_w.granularity = impl::Granularity::kGroup; },
-                                                [](Product& p) { p.a.rows = ++p.out.rows; },
-                                                [](Product& p) { p.w.rows = --p.out.cols; },
-                                                [](Product& p) { p.a.cols = --p.w.cols; },
-                                                [](Product& p) { p.fast_accum = true; },
-                                                [](Product& p) { p.constant_weight = true; },
-                                                [](Product& p) { p.batch_invariant = true; }};
-  int asked = 0;
-  for (const auto change : changes) {
-    Product product = base;
-    change(product);
+  Product product = product_;
+  choose(product);
+  int asked = 1;
+  const auto change = [&]<class Field>(Field& field) {
+    const Field before = field;
+    if constexpr (std::is_pointer_v<Field>) {
+      field = &memory[1];
+    } else {
+      field = static_cast<Field>(static_cast<int64_t>(field) ^ 1);
+    }
     choose(product);
-    ASSERT_EQ(fast_.questions, ++asked);
+    EXPECT_EQ(fast_.questions, ++asked);
+    field = before;
+  };
+  impl::for_each_field(change, product);
+  EXPECT_EQ(asked, 1 + 3 * 6 + 2 * 4 + 3 * 3 + 4);
+}
+
+TEST_F(Choosing, AnEntryIsForOneTypeOfActivation) {
+  enter(product_, "slow");
+  Product mixed = product_;
+  mixed.a.type = impl::Type::kInt8;
+  EXPECT_EQ(choose(product_).first, "slow");
+  EXPECT_EQ(choose(mixed).first, "fast");
+}
+
+TEST_F(Choosing, AFormerNameSelectsItsKernel) {
+  FakeKernel& renamed = add_fake(table_, "sm90.cooperative.fp8.128x192.multicast", 5);
+  for (const char* former : {"sm90.tile.fp8.128x192.pair", "sm90.tile.fp8.128x192.shifted.pair"}) {
+    enter(product_, former);
+    EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_PLAN, renamed.name().c_str()));
+    EXPECT_EQ(choose(product_, former), by(GEMM8_CHOSEN_BY_NAME, renamed.name().c_str()));
+    const int questions = renamed.questions;
+    choose(product_, former);
+    EXPECT_EQ(renamed.questions, questions);
   }
-  for (int64_t* stride :
-       {&base.a.row_stride, &base.a.col_stride, &base.w.row_stride, &base.w.col_stride, &base.out.row_stride,
-        &base.out.col_stride, &base.scale_a.row_stride, &base.scale_a.group_stride, &base.scale_w.row_stride,
-        &base.scale_w.group_stride, &base.bias.stride}) {
-    ++*stride;
-    choose(base);
-    ASSERT_EQ(fast_.questions, ++asked);
-  }
+  EXPECT_THROW(choose(product_, "sm90.tile.fp8.128x1"), impl::Error);
 }
 
 TEST_F(Choosing, AnswersStayRightWhenTheCacheOverflows) {

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "plan_format_1.hpp"
+#include "released.hpp"
 #include "support/fake_kernel.hpp"
 #include "support/small_product.hpp"
 

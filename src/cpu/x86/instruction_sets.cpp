@@ -94,6 +94,11 @@ class VectorKernel final : public Kernel {
     return method_.workspace_bytes(product, routines_);
   }
 
+  size_t workspace_bound(const Product& product, const Hardware& /*hardware*/) const override {
+    return unavailable_ == nullptr && product.w.type == routines_.type ? method_.workspace_bound(product, routines_)
+                                                                       : 0;
+  }
+
   void launch(const Product& product, const Context& context) const override {
     method_.run(product, routines_, microseconds(product), reinterpret_cast<Word*>(context.workspace));
   }

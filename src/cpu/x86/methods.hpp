@@ -18,6 +18,7 @@ struct Method {
   const char* (*declines)(const Product& product, const Routines& routines);
   double (*cycles)(const Product& product, const Routines& routines, Costs costs);
   size_t (*workspace_bytes)(const Product& product, const Routines& routines);
+  size_t (*workspace_bound)(const Product& product, const Routines& routines);
   // `microseconds` is the estimate for one thread.
   void (*run)(const Product& product, const Routines& routines, double microseconds, Word* workspace);
 };

@@ -81,8 +81,9 @@ double cycles(const Product& product, const Routines& routines, Costs costs) {
   return static_cast<double>(product.n()) * (static_cast<double>(cells_of(product)) * cell + adding_lanes);
 }
 
+// With more tokens than it takes, this is the bound for fewer.
 size_t workspace_bytes(const Product& product, const Routines& routines) {
-  return product.m() * words_per_token(product, routines) * sizeof(Word);
+  return std::min<int64_t>(product.m(), kMostTokens) * words_per_token(product, routines) * sizeof(Word);
 }
 
 void run(const Product& product, const Routines& routines, double microseconds, Word* words) {
@@ -98,6 +99,6 @@ void run(const Product& product, const Routines& routines, double microseconds, 
 
 }  // namespace
 
-const Method kStream{"stream", false, declines, cycles, workspace_bytes, run};
+const Method kStream{"stream", false, declines, cycles, workspace_bytes, workspace_bytes, run};
 
 }  // namespace gemm8::impl::cpu

@@ -29,11 +29,13 @@ struct Packing {
     const int64_t most_vectors = std::max<int64_t>(kSlabBytes / (words_per_vector * int64_t{sizeof(Word)}), 1);
     const int64_t vectors = ceil_div(product.m(), routines.lanes);
     slab_vectors = std::min(vectors, round_up(ceil_div(vectors, ceil_div(vectors, most_vectors)), 2));
+    most_slab_vectors = std::min(vectors, round_up(most_vectors, 2));
   }
 
   int64_t words_per_cell;
   int64_t words_per_vector;
   int64_t slab_vectors;
+  int64_t most_slab_vectors;  // with this many tokens or fewer
 };
 
 // A panel that serves one job is not worth copying. Read raw, it trades parts with the tokens: they are offset, as a
@@ -226,6 +228,11 @@ size_t workspace_bytes(const Product& product, const Routines& routines) {
   return packing.slab_vectors * packing.words_per_vector * sizeof(Word);
 }
 
+size_t workspace_bound(const Product& product, const Routines& routines) {
+  const Packing packing(product, routines);
+  return packing.most_slab_vectors * packing.words_per_vector * sizeof(Word);
+}
+
 void run(const Product& product, const Routines& routines, double microseconds, Word* packed) {
   const int64_t slab_tokens = Packing(product, routines).slab_vectors * routines.lanes;
   for (int64_t token = 0; token < product.m(); token += slab_tokens) {
@@ -235,6 +242,6 @@ void run(const Product& product, const Routines& routines, double microseconds, 
 
 }  // namespace
 
-const Method kTiled{"tiled", true, declines, cycles, workspace_bytes, run};
+const Method kTiled{"tiled", true, declines, cycles, workspace_bytes, workspace_bound, run};
 
 }  // namespace gemm8::impl::cpu

@@ -9,10 +9,14 @@ namespace {
 
 constexpr int64_t kLine = 128;
 constexpr int64_t kMostPanelBytes = 26 << 20;  // with padding and a subclass's needs, under 32 MB
+// The numbers of tokens past which a copy is laid out differently.
+constexpr int64_t kFewTokens = 64;
+constexpr int64_t kSomeTokens = 1024;
+constexpr int64_t kMostPaddedRows = 16384;
 
 // Rows start on cache lines, unless there are so many that the padding would count.
 Matrix packed_like(const Matrix& matrix, int64_t rows) {
-  return {nullptr, matrix.type, rows, matrix.cols, round_up(matrix.cols, rows <= 16384 ? kLine : 16), 1};
+  return {nullptr, matrix.type, rows, matrix.cols, round_up(matrix.cols, rows <= kMostPaddedRows ? kLine : 16), 1};
 }
 
 // Panels are equal, and never cut a block of scales unless they divide it.
@@ -22,7 +26,7 @@ int64_t panel_channels(const Product& product, const Hardware& hardware) {
   int64_t most = kMostPanelBytes / pitch;
   // Few tokens are bound by memory, so their panel should stay in the cache. For more, that is worth a panel or two.
   const int64_t cached = hardware.cache_bytes * 2 / 5 / pitch;
-  if (product.m() <= 64 || (product.m() <= 1024 && 2 * cached > most)) {
+  if (product.m() <= kFewTokens || (product.m() <= kSomeTokens && 2 * cached > most)) {
     most = std::min(most, std::max(kFewestChannels, cached));
   }
   if (most >= product.n()) return product.n();
@@ -125,6 +129,17 @@ size_t AlignedKernel::workspace_bytes(const Product& product, const Hardware& ha
   const Repacking repacking(product, hardware, realigns_weight());
   return repacking.bytes() + std::max(workspace_bytes_aligned(repacking.packed(0), hardware),
                                       workspace_bytes_aligned(repacking.packed(repacking.panels() - 1), hardware));
+}
+
+size_t AlignedKernel::workspace_bound(const Product& product, const Hardware& hardware) const {
+  if (product.k() == 0) return 0;
+  size_t copies = 0;
+  for (const int64_t tokens : {kFewTokens, kSomeTokens, kMostPaddedRows, product.m()}) {
+    Product fewer = product;
+    fewer.a.rows = fewer.out.rows = std::min(tokens, product.m());
+    copies = std::max(copies, Repacking(fewer, hardware, realigns_weight()).bytes());
+  }
+  return copies + workspace_bound_aligned(product);
 }
 
 void AlignedKernel::launch(const Product& product, const Context& context) const {

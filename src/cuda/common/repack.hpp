@@ -17,6 +17,7 @@ class AlignedKernel : public Kernel {
   const char* declines(const Product& product, const Hardware& hardware) const final;
   double estimate(const Product& product, const Hardware& hardware) const final;
   size_t workspace_bytes(const Product& product, const Hardware& hardware) const final;
+  size_t workspace_bound(const Product& product, const Hardware& hardware) const final;
   void launch(const Product& product, const Context& context) const final;
 
  protected:
@@ -27,6 +28,8 @@ class AlignedKernel : public Kernel {
   virtual const char* declines_aligned(const Product& product, const Hardware& hardware) const = 0;
   virtual double estimate_aligned(const Product& product, const Hardware& hardware) const = 0;
   virtual size_t workspace_bytes_aligned(const Product& /*product*/, const Hardware& /*hardware*/) const { return 0; }
+  // For any panel of the product's channels, with any number of tokens up to its own.
+  virtual size_t workspace_bound_aligned(const Product& /*product*/) const { return 0; }
   virtual void launch_aligned(const Product& product, const Context& context) const = 0;
 };
 

@@ -255,6 +255,10 @@ class CublasLtKernel final : public Kernel {
     return matmul_for(product).workspace_bytes();
   }
 
+  size_t workspace_bound(const Product& /*product*/, const Hardware& /*hardware*/) const override {
+    return kMaxWorkspaceBytes;
+  }
+
   void launch(const Product& product, const Context& context) const override {
     matmul_for(product).launch(product, context);
   }

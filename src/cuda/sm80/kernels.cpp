@@ -90,14 +90,22 @@ class TileKernel final : public gpu::AlignedKernel {
         std::min<double>(blocks, resident_blocks(tile_, hardware)) * (tile_.stages - 1) * tile_.channels * tile_.depth;
     const double stream = weight_bytes / std::min(0.88 * hardware.memory_bytes_per_us, in_flight / kLatencyUs);
 
-    const auto partial_bytes = static_cast<double>(workspace_bytes_aligned(product, hardware));
-    const double reduction = splits_ > 1 ? 1.5 + partial_bytes / hardware.memory_bytes_per_us : 0;
+    const auto partials = static_cast<double>(partial_bytes(product));
+    const double reduction = splits_ > 1 ? 1.5 + partials / hardware.memory_bytes_per_us : 0;
     const double time = 1.5 + overlapped(work, stream) + reduction;
     return hardware.capability == kHopper ? 10 + 4 * time : time;  // there it stands back for wgmma
   }
 
+  int64_t partial_bytes(const Product& product) const {
+    return splits_ > 1 ? int64_t{sizeof(uint32_t)} * splits_ * product.m() * round_up(product.n(), kQuad) : 0;
+  }
+
   size_t workspace_bytes_aligned(const Product& product, const Hardware& /*hardware*/) const override {
-    return splits_ > 1 ? sizeof(uint32_t) * splits_ * product.m() * round_up(product.n(), kQuad) : 0;
+    return partial_bytes(product);
+  }
+
+  size_t workspace_bound_aligned(const Product& product) const override {
+    return std::min(partial_bytes(product), kMostPartialBytes);
   }
 
   void launch_aligned(const Product& product, const Context& context) const override {

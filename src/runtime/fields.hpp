@@ -1,0 +1,50 @@
+// Walks over every number and pointer of a problem. Structured bindings must name all of a struct's members, so a new
+// member stops the build here until it is walked too: nothing that is keyed by a walk can leave one out.
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+
+#include "core/problems.hpp"
+
+namespace gemm8::impl {
+
+template <class T, class Struct>
+concept MaybeConst = std::same_as<std::remove_const_t<T>, Struct>;
+
+template <class Visit, class Scalar>
+requires std::is_scalar_v<Scalar>
+constexpr void for_each_field(Visit& visit, Scalar& scalar) { visit(scalar); }
+
+template <class Visit, MaybeConst<Vector> T>
+constexpr void for_each_field(Visit& visit, T& vector) {
+  auto& [data, type, stride] = vector;
+  visit(data), visit(type), visit(stride);
+}
+
+template <class Visit, MaybeConst<Matrix> T>
+constexpr void for_each_field(Visit& visit, T& matrix) {
+  auto& [data, type, rows, cols, row_stride, col_stride] = matrix;
+  visit(data), visit(type), visit(rows), visit(cols), visit(row_stride), visit(col_stride);
+}
+
+template <class Visit, MaybeConst<Scales> T>
+constexpr void for_each_field(Visit& visit, T& scales) {
+  auto& [data, granularity, row_stride, group_stride] = scales;
+  visit(data), visit(granularity), visit(row_stride), visit(group_stride);
+}
+
+template <class Visit, class... Members>
+constexpr void for_each_field_of(Visit& visit, Members&... members) {
+  (for_each_field(visit, members), ...);
+}
+
+template <class Visit, MaybeConst<Product> T>
+constexpr void for_each_field(Visit& visit, T& product) {
+  auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight, batch_invariant,
+         follows_quantizer] = product;
+  for_each_field_of(visit, a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight,
+                    batch_invariant, follows_quantizer);
+}
+
+}  // namespace gemm8::impl

@@ -1,0 +1,271 @@
+/* gemm8: 8-bit operators for LLM inference. This is the C ABI; gemm8.hpp is its C++ face.
+ *
+ * Zero an argument struct, set `size` to its sizeof, and fill in what the call needs: zero always means "absent" or
+ * "the default". Fields are only ever appended, and a non-zero field that the library does not know is refused.
+ *
+ * All tensors of a call lie on one device. An operator queues its work on `stream` and returns. It never allocates
+ * device memory, synchronizes or tunes, and it may be called from any thread and under graph capture. After a refusal
+ * nothing has been written.
+ */
+#ifndef GEMM8_GEMM8_H_
+#define GEMM8_GEMM8_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define GEMM8_VERSION "0.1.0"
+#define GEMM8_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef int32_t gemm8_status;
+enum {
+  GEMM8_OK = 0,
+  GEMM8_BAD_VALUE = 1,       /* a size, stride, pointer, device or option; a forced kernel that cannot run */
+  GEMM8_BAD_TYPE = 2,        /* an element type */
+  GEMM8_UNSUPPORTED = 3,     /* meaningful, but not in this release or this build */
+  GEMM8_SMALL_WORKSPACE = 4, /* ask the operator's workspace query */
+  GEMM8_NO_DEVICE = 5,       /* no such GPU, or a missing or old driver */
+  GEMM8_DEVICE_ERROR = 6,    /* CUDA refused a call */
+  GEMM8_BAD_PLAN = 7,        /* a plan's text is damaged, or of a later format */
+  GEMM8_FILE_ERROR = 8,
+  GEMM8_OUT_OF_MEMORY = 9,
+  GEMM8_INTERNAL_ERROR = 10
+};
+
+/* Why the calling thread's last failed call failed. Valid until its next failure. */
+GEMM8_API const char* gemm8_last_error(void);
+
+/* ---- Tensors and scales ---- */
+
+typedef int32_t gemm8_type;
+enum {
+  GEMM8_ABSENT = 0,
+  GEMM8_FLOAT32 = 1,
+  GEMM8_FLOAT16 = 2,
+  GEMM8_BFLOAT16 = 3,
+  GEMM8_FLOAT8_E4M3 = 4,
+  GEMM8_INT8 = 5,
+  GEMM8_INT32 = 6,
+  GEMM8_INT64 = 7
+};
+
+enum { GEMM8_CPU = 1, GEMM8_CUDA = 2 };
+
+typedef struct gemm8_device {
+  int32_t kind; /* GEMM8_CPU or GEMM8_CUDA */
+  int32_t index;
+} gemm8_device;
+
+#define GEMM8_MAX_RANK 4
+
+/* Strides count elements. An input's may be anything, zero and negative included; no two elements of an output may
+ * share an address. `data` is aligned to one element, and may be null only where there are no elements. */
+typedef struct gemm8_tensor {
+  void* data;
+  gemm8_type type;
+  gemm8_device device;
+  int32_t rank;
+  int64_t sizes[GEMM8_MAX_RANK];
+  int64_t strides[GEMM8_MAX_RANK];
+} gemm8_tensor;
+
+/* As a side of a cell: the whole of that side of the matrix. */
+#define GEMM8_WHOLE (-1)
+
+enum { GEMM8_SCALES_STRIDED = 0 };
+
+/* A grid of scales over a matrix: real value = code x the scale of its cell. Edge cells may be partial.
+ *
+ *   granularity   cell_rows     cell_cols     values, for an R x K matrix
+ *   tensor        GEMM8_WHOLE   GEMM8_WHOLE   [1, 1]
+ *   row           1             GEMM8_WHOLE   [R, 1]
+ *   group         1             128           [R, ceil(K / 128)]
+ *   block         128           128           [ceil(R / 128), ceil(K / 128)]
+ */
+typedef struct gemm8_scales {
+  gemm8_tensor values; /* float32, rank 2 */
+  int64_t cell_rows;
+  int64_t cell_cols;
+  int64_t layout; /* GEMM8_SCALES_STRIDED */
+} gemm8_scales;
+
+/* Bounds on a dynamic scale: max(min(amax, limit) / qmax, min_scale). */
+typedef struct gemm8_scale_limits {
+  float amax_limit;               /* 0: none */
+  float min_scale;                /* 0: 2^-126 */
+  gemm8_tensor amax_limit_tensor; /* in place of amax_limit: one float32 element, read when the work runs */
+} gemm8_scale_limits;
+
+/* Where a call runs. The workspace lies on the call's device and may have any alignment and contents. It belongs to
+ * the call until its work is done, so calls on one stream may share it. */
+typedef struct gemm8_queue {
+  void* stream; /* a cudaStream_t; unused on the CPU */
+  void* workspace;
+  size_t workspace_bytes;
+} gemm8_queue;
+
+/* ---- Quantize and dequantize ---- */
+
+/* What gemm8_quantize computes from x before it quantizes. Each step is rounded to x's type, as a framework's
+ * separate operators would round it. A producer takes dynamic row or group scales, or any static ones. */
+enum {
+  GEMM8_PRODUCER_NONE = 0,
+  GEMM8_PRODUCER_RMS_NORM = 1, /* h = x + residual; h / sqrt(mean(h^2) + epsilon) x norm_weight */
+  GEMM8_PRODUCER_SILU_MUL = 2  /* silu(x) x up */
+};
+
+typedef struct gemm8_quantize_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor x;      /* [R, K] float32, float16 or bfloat16 */
+  gemm8_tensor codes;  /* [R, K] result: float8_e4m3 or int8 */
+  gemm8_scales scales; /* a result, or an input with static_scales */
+  gemm8_scale_limits limits;
+  int32_t static_scales;
+  int32_t producer;
+  gemm8_tensor up;          /* SILU_MUL: [R, K] of x's type */
+  gemm8_tensor norm_weight; /* RMS_NORM: [K] of x's type */
+  gemm8_tensor residual;    /* RMS_NORM, optional: [R, K] of x's type, overwritten with h */
+  double epsilon;           /* RMS_NORM */
+} gemm8_quantize_args;
+
+GEMM8_API gemm8_status gemm8_quantize(const gemm8_quantize_args* args);
+GEMM8_API gemm8_status gemm8_quantize_workspace(const gemm8_quantize_args* args, size_t* bytes);
+
+typedef struct gemm8_dequantize_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor codes; /* [R, K] */
+  gemm8_scales scales;
+  gemm8_tensor out; /* [R, K] float32, float16 or bfloat16 */
+} gemm8_dequantize_args;
+
+GEMM8_API gemm8_status gemm8_dequantize(const gemm8_dequantize_args* args);
+
+/* ---- Products ---- */
+
+typedef struct gemm8_plan gemm8_plan;
+
+enum {
+  GEMM8_FAST_ACCUM = 1,      /* allow Hopper's short FP8 accumulator over all of K */
+  GEMM8_CONSTANT_WEIGHT = 2, /* no work still queued writes w or scale_w, so they may be read early */
+  GEMM8_BATCH_INVARIANT = 4  /* a row's bits depend on that row alone: not on M, its position, or a plan */
+};
+
+/* out = (a . w^T) x scale_a x scale_w + bias.
+ *
+ * gemm8_scaled_mm takes codes of w's type in `a`. gemm8_linear takes floats, and quantizes them first by the cell of
+ * scale_a: statically if scale_a.values is present, else dynamically. The queries answer for whichever a's type means.
+ */
+typedef struct gemm8_product_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor a; /* [M, K] */
+  gemm8_tensor w; /* [N, K] float8_e4m3, or int8 with K <= 131071 */
+  gemm8_scales scale_a;
+  gemm8_scales scale_w;
+  gemm8_tensor bias;         /* optional: [N] float32, float16 or bfloat16 */
+  gemm8_tensor out;          /* [M, N] float32, float16 or bfloat16 */
+  gemm8_scale_limits limits; /* gemm8_linear with dynamic scales */
+  uint64_t options;          /* GEMM8_FAST_ACCUM | ... */
+  const char* kernel;        /* optional: run this candidate, or fail */
+  const gemm8_plan* plan;    /* optional; else the file that the environment's GEMM8_PLAN names, if any */
+} gemm8_product_args;
+
+GEMM8_API gemm8_status gemm8_scaled_mm(const gemm8_product_args* args);
+GEMM8_API gemm8_status gemm8_linear(const gemm8_product_args* args);
+
+/* The answer holds for operands of the same sizes, strides and 16-byte alignment, with the same kernel or plan.
+ * Queries read no tensor's data, so null pointers do for aligned ones. */
+GEMM8_API gemm8_status gemm8_product_workspace(const gemm8_product_args* args, size_t* bytes);
+
+enum { GEMM8_NOT_CHOSEN = 0, GEMM8_CHOSEN_BY_NAME = 1, GEMM8_CHOSEN_BY_PLAN = 2, GEMM8_CHOSEN_BY_ESTIMATE = 3 };
+
+/* Its strings last as long as the process. */
+typedef struct gemm8_candidate {
+  const char* name;
+  const char* declined; /* null if the kernel can run the call; else why it cannot */
+  double estimated_us;
+  size_t workspace_bytes;
+  int32_t chosen; /* GEMM8_NOT_CHOSEN, or where the choice came from */
+} gemm8_candidate;
+
+typedef void (*gemm8_candidate_visitor)(const gemm8_candidate* candidate, void* user);
+
+/* Visits every kernel of the device: the chosen one, the others that can run by their estimates, then the rest. */
+GEMM8_API gemm8_status gemm8_product_candidates(const gemm8_product_args* args, gemm8_candidate_visitor visit,
+                                                void* user);
+
+/* ---- Embedding ---- */
+
+/* out[i] = table[ids[i] - first_id], or zeros for an id that the table does not hold. */
+typedef struct gemm8_embedding_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor ids;    /* [T] int32 or int64 */
+  gemm8_tensor table;  /* [V, D] floats or codes */
+  gemm8_scales scales; /* with codes */
+  gemm8_tensor out;    /* [T, D] float32, float16 or bfloat16 */
+  int64_t first_id;
+} gemm8_embedding_args;
+
+GEMM8_API gemm8_status gemm8_embedding(const gemm8_embedding_args* args);
+
+/* Fails for the first id outside 0 .. vocabulary - 1, naming it and its position. Waits for the stream. */
+GEMM8_API gemm8_status gemm8_check_ids(const gemm8_tensor* ids, int64_t vocabulary, void* stream);
+
+/* ---- Plans and tuning ---- */
+
+/* A plan maps problems to kernel names. Any number of threads may use and tune one plan at once. */
+GEMM8_API gemm8_status gemm8_plan_create(gemm8_plan** plan);
+GEMM8_API void gemm8_plan_destroy(gemm8_plan* plan);
+
+/* These add entries to `plan`, replacing those for the same problem. On failure the plan is unchanged. */
+GEMM8_API gemm8_status gemm8_plan_load(gemm8_plan* plan, const char* path);
+GEMM8_API gemm8_status gemm8_plan_deserialize(gemm8_plan* plan, const char* text, size_t bytes);
+
+/* Merges the plan into the file at `path`, atomically. A damaged file is replaced, and kept as `path`.damaged. */
+GEMM8_API gemm8_status gemm8_plan_save(const gemm8_plan* plan, const char* path);
+
+/* `*text` is JSON, valid until the calling thread serializes again. */
+GEMM8_API gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char** text, size_t* bytes);
+
+typedef struct gemm8_tuning {
+  size_t size;
+  double budget_seconds; /* 0: the default */
+  /* Results. `kernel` stays null if nothing was timed: the plan had the problem, the product is empty or names its
+   * kernel, or the stream is being captured. */
+  const char* kernel;
+  double kernel_us;
+  const char* default_kernel;
+  double default_us;
+  int32_t timed;    /* how many candidates the budget had room for */
+  int32_t rejected; /* how many others failed, or gave a wrong result */
+} gemm8_tuning;
+
+/* Times the candidates for a product that `plan` lacks, and enters the fastest. Unlike an operator, it allocates and
+ * synchronizes. It works on operands of its own in the call's layout, so as in a query, pointers may be null and no
+ * workspace is needed. `tuning` may be null. */
+GEMM8_API gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning);
+
+/* ---- The library and its devices ---- */
+
+GEMM8_API const char* gemm8_version(void);
+
+/* JSON that describes the build, the devices and their kernels; valid until the calling thread asks again. */
+GEMM8_API gemm8_status gemm8_info(const char** json);
+
+/* The threads of the CPU back end; 0 returns to OpenMP's setting. No result depends on their number. */
+GEMM8_API gemm8_status gemm8_set_threads(int32_t threads);
+GEMM8_API int32_t gemm8_threads(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GEMM8_GEMM8_H_ */
