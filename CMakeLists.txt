@@ -26,6 +26,10 @@ if(GEMM8_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+if(SKBUILD) # a wheel is an installation in its package's folder, with the programs and libraries side by side
+  set(CMAKE_INSTALL_BINDIR .)
+  set(CMAKE_INSTALL_LIBDIR .)
+endif()
 include(GNUInstallDirs)
 include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)

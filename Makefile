@@ -77,7 +77,7 @@ clean:
 	rm -rf build build-* dist
 
 $(VENV)/bin/pip:
-	scripts/install-packages g++ git ccache python3-venv nlohmann-json3-dev libcli11-dev
+	scripts/install-packages g++ git ccache python3-venv
 	$(PYTHON) -m venv $(VENV)
 	$@ install --quiet 'pip>=25.1'
 

@@ -7,6 +7,7 @@
 namespace gemm8::cli {
 
 int show_info(bool json);
+int show_prefix();
 int explain(const Problem& problem, const Device& device, bool json);
 
 struct BenchOptions {

@@ -1,5 +1,6 @@
 // gemm8 info and gemm8 explain.
 #include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
@@ -75,6 +76,16 @@ int show_info(bool json) {
       std::printf("%-8s %s\n", kind.c_str(), text(backend["unavailable"]).c_str());
     if (!backend["kernels"].empty()) std::printf("kernels  %s\n", families(backend["kernels"]).c_str());
   }
+  return 0;
+}
+
+int show_prefix() {
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe");
+  const std::filesystem::path prefix = std::filesystem::canonical(program.parent_path() / GEMM8_PROGRAM_TO_PREFIX);
+  if (!std::filesystem::exists(prefix / GEMM8_PACKAGE_DIR / "gemm8Config.cmake")) {
+    throw std::runtime_error(program.string() + " is not part of an installation: use pip install or cmake --install");
+  }
+  std::puts(prefix.c_str());
   return 0;
 }
 

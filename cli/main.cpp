@@ -1,10 +1,10 @@
 // The gemm8 command's arguments. It exits with 0, with 1 after a wrong result or a failure, or with 2 for a bad
 // argument.
-#include <CLI/CLI.hpp>
+#include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdio>
 
+#include "arguments.hpp"
 #include "commands.hpp"
 
 namespace gemm8::cli {
@@ -13,119 +13,118 @@ namespace {
 constexpr int kFailed = 1;
 constexpr int kBadArgument = 2;
 
-// Decimal only: left to itself, the parser reads 010 as eight.
-CLI::Validator whole_number(int64_t lowest, int64_t highest) {
-  const auto read = [=](std::string& text) -> std::string {
-    int64_t value = 0;
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc{} || end != text.data() + text.size() || value < lowest || value > highest) {
-      return "got '" + text + "', expected a whole number from " + std::to_string(lowest) + " to " +
-             std::to_string(highest);
-    }
-    text = std::to_string(value);
-    return "";
-  };
-  return {read, ""};
+struct Command {
+  std::string name;
+  std::string summary;
+  std::function<int()> action;
+  std::vector<Argument> arguments{};
+
+  void add(const Argument& argument) { arguments.push_back(argument); }
+};
+
+template <class Map>
+std::vector<std::string> keys(const Map& map) {
+  std::vector<std::string> names;
+  names.reserve(map.size());
+  for (const auto& entry : map) names.push_back(entry.first);
+  return names;
 }
 
-CLI::Validator positive() { return whole_number(1, INT32_MAX); }
+int print(const std::string& text, FILE* stream = stdout, int status = 0) {
+  std::fputs(text.c_str(), stream);
+  return status;
+}
 
 class CommandLine {
  public:
   CommandLine() {
-    app_.set_version_flag("--version", std::string(version()));
-    app_.require_subcommand(0, 1);
-    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
-      return std::string("gemm8: ") + error.what() + "\nTry --help.\n";
-    });
     add_info();
     add_bench();
     add_int8_gemm_test();
     add_explain();
     add_tune();
+    add("prefix", "Print the folder with the headers, the library and the CMake package", show_prefix);
   }
 
   int run(int argc, char** argv) {
-    try {
-      app_.parse(argc, argv);
-    } catch (const CLI::ParseError& error) {
-      return app_.exit(error) == 0 ? 0 : kBadArgument;
-    }
-    if (action_) return action_();
-    std::fputs(app_.help().c_str(), stderr);
-    return kBadArgument;
+    if (argc < 2) return print(help(), stderr, kBadArgument);
+    const std::string name = argv[1];
+    if (name == "-h" || name == "--help") return print(help());
+    if (name == "--version") return print(std::string(version()) + "\n");
+    const auto command = std::ranges::find(commands_, name, &Command::name);
+    if (command == commands_.end()) throw UsageError("'" + name + "' is not a command");
+    if (parse(command->arguments, argc - 1, argv + 1)) return command->action();
+    return print(command->summary + "\n" + usage("gemm8 " + name, command->arguments));
   }
 
  private:
-  CLI::App* add(const char* name, const char* description, const std::function<int()>& action) {
-    return app_.add_subcommand(name, description)->callback([this, action] { action_ = action; });
+  std::string help() const {
+    std::string text = "8-bit matrix products for LLM inference: out[M, N] = a[M, K] . w[N, K]^T\n";
+    text += "Usage: gemm8 COMMAND [ARGUMENTS]\n\n";
+    for (const Command& command : commands_) text += help_line(command.name, command.summary);
+    return text + help_line("--version", "Print the version") +
+           help_line("-h, --help", "Print this help, or after a command its own");
   }
 
-  void add_sizes(CLI::App* command) {
-    command->add_option("M", problem_.m, "Tokens")->required()->transform(positive());
-    command->add_option("N", problem_.n, "Output channels")->required()->transform(positive());
-    command->add_option("K", problem_.k, "Input channels")->required()->transform(positive());
+  Command& add(const char* name, const char* summary, const std::function<int()>& action) {
+    return commands_.emplace_back(Command{name, summary, action});
   }
 
-  void add_device(CLI::App* command) {
-    command->add_option("--device", device_, "cpu, cuda or cuda:N; by default a GPU if there is one");
+  void add_sizes(Command& command) {
+    command.add(whole_number("M", problem_.m, "Tokens").required());
+    command.add(whole_number("N", problem_.n, "Output channels").required());
+    command.add(whole_number("K", problem_.k, "Input channels").required());
   }
 
-  void add_kind(CLI::App* command) {
-    command->add_option("--input", problem_.input, "The codes' type")
-        ->check(CLI::IsMember(kInputs))
-        ->capture_default_str();
-    command->add_option("--output", problem_.output, "The result's type")
-        ->check(CLI::IsMember(kOutputs))
-        ->capture_default_str();
-    command->add_option("--scales", problem_.scales, "What has a scale of its own")
-        ->check(CLI::IsMember(kScales))
-        ->capture_default_str();
-    command->add_flag("--bias", problem_.bias, "Add a bias of the result's type");
-    command->add_flag("--fast-accum", problem_.fast_accum, "Allow the short FP8 accumulator over all of K");
-    command->add_flag("--constant-weight", problem_.constant_weight, "Let the weight be read early");
-    command->add_flag("--batch-invariant", problem_.batch_invariant, "Keep a row's bits independent of M");
+  void add_device(Command& command) {
+    command.add(text("--device", "NAME", device_, "cpu, cuda or cuda:N; by default a GPU if there is one"));
+  }
+
+  void add_kind(Command& command) {
+    command.add(choice("--input", keys(kInputs), problem_.input, "The operands' type"));
+    command.add(choice("--output", keys(kOutputs), problem_.output, "The result's type"));
+    command.add(choice("--scales", keys(kScales), problem_.scales, "The scales' granularity"));
+    command.add(flag("--bias", problem_.bias, "Add a bias of the result's type"));
+    command.add(flag("--fast-accum", problem_.fast_accum, "Allow the short FP8 accumulator over all of K"));
+    command.add(flag("--constant-weight", problem_.constant_weight, "Let the weight be read early"));
+    command.add(flag("--batch-invariant", problem_.batch_invariant, "Keep a row's bits independent of M"));
     add_device(command);
   }
 
-  void add_one_product(CLI::App* command) {
+  void add_one_product(Command& command) {
     add_sizes(command);
     add_kind(command);
-    command->add_option("--kernel", problem_.kernel, "Use this candidate");
-    command->add_option("--plan", problem_.plan_path, "Use this plan's file");
-    command->add_flag("--json", bench_.json, "Print JSON");
+    command.add(text("--kernel", "NAME", problem_.kernel, "Use this candidate"));
+    command.add(text("--plan", "FILE", problem_.plan_path, "Use this plan"));
+    command.add(flag("--json", bench_.json, "Print JSON"));
   }
 
   void add_info() {
-    add("info", "Show the build, the devices and their kernels", [this] {
-      return show_info(bench_.json);
-    })->add_flag("--json", bench_.json, "Print JSON, with every kernel's name");
+    Command& command =
+        add("info", "Show the build, the devices and their kernels", [this] { return show_info(bench_.json); });
+    command.add(flag("--json", bench_.json, "Print JSON, with every kernel's name"));
   }
 
   void add_bench() {
-    CLI::App* command =
+    Command& command =
         add("bench", "Check and time one product", [this] { return bench(problem_, Device(device_), bench_); });
     add_one_product(command);
-    command->add_option("--iters", bench_.iterations, "Calls to time; by default 200 on a GPU, 10 on the CPU")
-        ->transform(positive());
-    command->add_option("--dump", bench_.dump, "Write the operands and the result to this folder, as .npy");
+    command.add(whole_number("--iters", bench_.iterations, "Calls to time; by default 200 on a GPU, 10 on the CPU"));
+    command.add(text("--dump", "FOLDER", bench_.dump, "Write the operands and the result there, as .npy"));
   }
 
   void add_int8_gemm_test() {
-    CLI::App* command = add("int8-gemm-test", "The same for INT8, with FasterTransformer's arguments", [this] {
-      problem_.input = "int8";
-      problem_.output = dtype_ == 0 ? "fp16" : "bf16";
-      problem_.scales = std::array{"tensor", "token", "channel", "token-channel"}.at(mode_);
-      return int8_gemm_test(problem_, Device(device_), bench_.iterations);
-    });
+    Command& command =
+        add("int8-gemm-test", "Check and time an INT8 product, with FasterTransformer's arguments", [this] {
+          problem_.input = "int8";
+          problem_.output = dtype_ == 0 ? "fp16" : "bf16";
+          problem_.scales = std::array{"tensor", "token", "channel", "token-channel"}.at(mode_);
+          return int8_gemm_test(problem_, Device(device_), bench_.iterations);
+        });
     add_sizes(command);
-    command->add_option("dtype", dtype_, "The result's type: 0 fp16, 1 bf16")
-        ->required()
-        ->transform(whole_number(0, 1));
-    command->add_option("mode", mode_, "Scales: 0 tensor, 1 token, 2 channel, 3 both")
-        ->required()
-        ->transform(whole_number(0, 3));
-    command->add_option("iters", bench_.iterations, "Calls to time")->required()->transform(positive());
+    command.add(whole_number("dtype", dtype_, "The result's type: 0 fp16, 1 bf16", 0, 1).required());
+    command.add(whole_number("mode", mode_, "Scales: 0 tensor, 1 token, 2 channel, 3 both", 0, 3).required());
+    command.add(whole_number("iters", bench_.iterations, "Calls to time").required());
     add_device(command);
   }
 
@@ -135,30 +134,27 @@ class CommandLine {
   }
 
   void add_tune() {
-    CLI::App* command = add("tune", "Find the fastest kernels, and save them as a plan",
-                            [this] { return tune(problem_, Device(device_), tune_); });
-    command->add_option("shapes", tune_.shapes, "MxNxK, or NxK for each of --tokens");
-    command->add_option("--plan", problem_.plan_path, "The plan's file, which is created or added to")->required();
-    CLI::Option* config = command->add_option("--config", tune_.config, "Take shapes from a model's config.json");
-    command->add_option("--ranks", tune_.ranks, "Its tensor-parallel ranks")->transform(positive())->needs(config);
-    command->add_flag("--fused", tune_.fused, "Its q, k and v are one weight, and so are gate and up")->needs(config);
-    command
-        ->add_option("--tokens", tune_.tokens, "Counts and ranges, such as 1-64,256; by default powers of two to 4096")
-        ->delimiter(',')
-        ->allow_extra_args(false);
-    command->add_option("--budget", tune_.budget_seconds, "Seconds for each problem; by default 0.25")
-        ->check(CLI::Range(1e-6, 3600.0));
+    Command& command = add("tune", "Find the fastest kernels, and save them as a plan",
+                           [this] { return tune(problem_, Device(device_), tune_); });
+    command.add(list("shapes", tune_.shapes, "MxNxK, or NxK for each of --tokens"));
+    command.add(text("--plan", "FILE", problem_.plan_path, "The plan, which is created or added to").required());
+    command.add(text("--config", "PATH", tune_.config, "Take shapes from a model's config.json"));
+    command.add(whole_number("--ranks", tune_.ranks, "The model's tensor-parallel size").only_with("--config"));
+    command.add(
+        flag("--fused", tune_.fused, "Its q, k and v are one weight, and so are gate and up").only_with("--config"));
+    command.add(
+        list("--tokens", tune_.tokens, "Counts and ranges, such as 1-64,256; by default powers of two to 4096"));
+    command.add(seconds("--budget", tune_.budget_seconds, "Time for each problem; by default 0.25"));
     add_kind(command);
   }
 
-  CLI::App app_{"8-bit matrix products for LLM inference: out[M, N] = a[M, K] . w[N, K]^T", "gemm8"};
-  std::function<int()> action_;
+  std::vector<Command> commands_;
   Problem problem_;
   std::string device_;
   BenchOptions bench_;
   TuneOptions tune_;
-  int dtype_ = 0;
-  int mode_ = 0;
+  int64_t dtype_ = 0;
+  int64_t mode_ = 0;
 };
 
 int complain(const char* message, int status) {
@@ -174,6 +170,8 @@ int main(int argc, char** argv) {
   try {
     const int status = CommandLine().run(argc, argv);
     return std::fflush(stdout) == 0 && std::ferror(stdout) == 0 ? status : complain("cannot write the output", kFailed);
+  } catch (const UsageError& error) {
+    return complain((std::string(error.what()) + "\nTry --help.").c_str(), kBadArgument);
   } catch (const gemm8::Error& error) {
     return complain(error.what(), error.status() == GEMM8_BAD_VALUE ? kBadArgument : kFailed);
   } catch (const std::bad_alloc&) {

@@ -8,4 +8,15 @@ macro(gemm8_require name version repository tag)
   endif()
 endmacro()
 
-gemm8_require(nlohmann_json 3.11 https://github.com/nlohmann/json.git v3.11.3)
+# pip and the Makefile bring these headers as the Python package nlohmann-json, so that they need only a package index.
+find_package(Python 3.10 QUIET COMPONENTS Interpreter)
+if(Python_FOUND)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import nlohmann_json; print(nlohmann_json.get_include())"
+                  OUTPUT_VARIABLE json_include OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+if(json_include AND NOT TARGET nlohmann_json::nlohmann_json)
+  add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+  target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${json_include})
+else()
+  gemm8_require(nlohmann_json 3.11 https://github.com/nlohmann/json.git v3.11.3)
+endif()

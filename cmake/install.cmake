@@ -1,6 +1,9 @@
 # The library, its headers, and the package behind find_package(gemm8).
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/gemm8)
+if(SKBUILD)
+  set(package_dir cmake)
+endif()
 
 install(TARGETS gemm8 EXPORT gemm8 INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/gemm8 TYPE INCLUDE)

@@ -27,5 +27,5 @@ if(GEMM8_CLI)
 endif()
 
 if(SKBUILD)
-  install(TARGETS gemm8 gemm8_python LIBRARY DESTINATION gemm8 COMPONENT wheel)
+  install(TARGETS gemm8_python)
 endif()

@@ -28,4 +28,7 @@ build/linear
 build/trtllm_flow build plan.json > built.txt
 build/trtllm_flow run plan.json > ran.txt
 grep -F "product: $(sed -n 's/up to 16 tokens: //p' built.txt), chosen by the plan" ran.txt
-if [ -e "$build/gemm8" ]; then prefix/bin/gemm8 info; fi
+if [ -e "$build/gemm8" ]; then
+  prefix/bin/gemm8 info
+  test "$(prefix/bin/gemm8 prefix)" = "$(realpath prefix)"
+fi

@@ -84,12 +84,23 @@ def test_int8_gemm_test_is_exact(device, dtype, mode):
         ("bench 0 2 3", "M: got '0'"),
         ("bench 1 2.5 3", "N: got '2.5'"),
         ("bench 1 2 99999999999999999999", "K: got"),
-        ("bench 1 2 3 --input fp4", "fp4"),
+        ("bench -5 2 3", "M: got '-5'"),
+        ("bench 1 2 3 4", "'4' is one argument too many"),
+        ("bunch 1 2 3", "'bunch' is not a command"),
+        ("bench 1 2 3 --quick", "bench has no option --quick"),
+        ("bench 1 2 3 -qh", "bench has no option -qh"),
+        ("bench 1 2 3 --input", "--input needs a value"),
+        ("bench 1 2 3 --input fp8 --input int8", "--input is given twice"),
+        ("bench 1 2 3 --bias=maybe", "--bias: got 'maybe'"),
+        ("bench 1 2 3 --input fp4", "got 'fp4', expected one of fp8, int8"),
         ("bench 1 2 3 --iters 0", "--iters"),
         ("bench 1 2 3 --device gpu", "expected cpu, cuda or cuda:N"),
         ("bench 1 2 3 --device cpu --kernel none", "kernel is 'none'"),
         ("int8-gemm-test 1 2 3 2 0 1", "dtype: got '2'"),
         ("int8-gemm-test 1 2 131072 0 0 1 --device cpu", "131071"),
+        ("tune 1x2x3", "--plan is required"),
+        ("tune 1x2x3 --plan PLAN --ranks 2", "--ranks requires --config"),
+        ("tune 1x2x3 --plan PLAN --budget nan", "--budget: got 'nan'"),
         ("tune --device cpu --plan PLAN", "nothing to tune"),
         ("tune --device cpu --plan PLAN 16x32x", "expected MxNxK"),
         ("tune --device cpu --plan PLAN 16x32 --tokens 9-1", "--tokens has '9-1'"),
@@ -100,6 +111,19 @@ def test_bad_arguments_exit_with_2(tmp_path, arguments, words):
     arguments = [tmp_path / "plan.json" if argument == "PLAN" else argument for argument in arguments.split()]
     assert words in run(*arguments, status=2).stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_options_come_in_any_order_and_form(tmp_path):
+    result = json.loads(run("bench", "--device=cpu", "010", "--json", 2, "--bias=false", "--iters", 1, "--", 3).stdout)
+    assert (result["m"], result["n"], result["k"], result["bias"]) == (10, 2, 3, False)
+    entries = tune(tmp_path / "plan.json", "--tokens", "1,4", "8x8", "--tokens=16", "--device", "cpu")
+    assert [entry["m"] for entry in entries] == [1, 4, 16]
+
+
+def test_help_names_commands_and_arguments():
+    assert run("--version").stdout == gemm8.__version__ + "\n"
+    assert "int8-gemm-test" in run("--help").stdout
+    assert "Usage: gemm8 tune [OPTIONS] [shapes...] --plan FILE" in run("tune", "-h").stdout
 
 
 def test_failures_exit_with_1(tmp_path):
