@@ -5,6 +5,7 @@
 #include <array>
 #include <type_traits>
 
+#include "core/epilogue_terms.hpp"
 #include "cpu/common/threads.hpp"
 
 namespace gemm8::impl::cpu {
@@ -73,11 +74,10 @@ void multiply_tile(const Product& product, int64_t top, int64_t left) {
   }
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < cols; ++j) {
-      const float bias = product.bias_at(left + j);
+      const TokenTerms row = token_terms(product, top + i);
+      const ChannelTerms col = channel_terms(product, left + j);
       product.out.set(top + i, left + j,
-                      product.block_scaled() ? totals[i][j] + bias
-                                             : scaled_sum(static_cast<float>(sums[i][j]), product.scale_a.at(top + i),
-                                                          product.scale_w.at(left + j), bias));
+                      product.block_scaled() ? epilogue(totals[i][j], row, col) : epilogue(sums[i][j], row, col));
     }
   }
 }

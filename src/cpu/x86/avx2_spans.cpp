@@ -156,12 +156,16 @@ void transpose(const Word* from, int64_t from_stride, int64_t rows, int64_t cols
   }
 }
 
-void scale_totals(const Word* totals, bool are_integers, float token_scale, const float* channel_scales,
-                  const float* biases, int64_t count, float* results) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const __m256 sums = are_integers ? _mm256_cvtepi32_ps(read<__m256i>(totals + i)) : read<__m256>(totals + i);
-    write(results + i, _mm256_fmadd_ps(sums, token_scale * read<__m256>(channel_scales + i), read<__m256>(biases + i)));
-  }
+void apply_epilogue(const Word* totals, bool are_integers, TokenTerms token, ChannelArrays channels, int64_t count,
+                    float* results) {
+  const auto apply = [&]<class Sum>(Sum /*type*/) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      results[i] =
+          epilogue(bit_cast<Sum>(totals[i]), token, {channels.scales[i], channels.biases[i], channels.weight_sums[i]});
+    }
+  };
+  are_integers ? apply(int32_t{}) : apply(float{});
 }
 
 }  // namespace gemm8::impl::cpu

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/epilogue_terms.hpp"
+
 namespace gemm8::impl::cpu {
 
 void gather_cell(const Matrix& matrix, int64_t row, int64_t cell, uint8_t* codes) {
@@ -27,16 +29,17 @@ void widen_row(const Routines& routines, Operand operand, const Matrix& matrix, 
 Epilogue::Epilogue(const Product& product, int64_t first_channel, int64_t channels)
     : product_(product), first_channel_(first_channel), channels_(channels) {
   for (int64_t i = 0; i < channels; ++i) {
-    scales_[i] = product.block_scaled() ? 1 : product.scale_w.at(first_channel + i);
-    biases_[i] = product.bias_at(first_channel + i);
+    const ChannelTerms terms = channel_terms(product, first_channel + i);
+    scales_[i] = terms.scale;
+    biases_[i] = terms.bias;
+    weight_sums_[i] = terms.weight_sum;
   }
 }
 
 void Epilogue::write(int64_t token, const Word* totals) const {
-  const bool scaled = product_.block_scaled();
   std::array<float, kBlockChannels> results;
-  scale_totals(totals, !scaled && product_.w.type == Type::kInt8, scaled ? 1 : product_.scale_a.at(token),
-               scales_.data(), biases_.data(), round_up(channels_, 8), results.data());
+  apply_epilogue(totals, !product_.block_scaled() && product_.w.type == Type::kInt8, token_terms(product_, token),
+                 {scales_.data(), biases_.data(), weight_sums_.data()}, channels_, results.data());
   kAvx2Spans.store(results.data(), product_.out, token, first_channel_, channels_);
 }
 

@@ -41,12 +41,11 @@ enum class Operand { kTokens, kWeights };
 void widen_row(const Routines& routines, Operand operand, const Matrix& matrix, int64_t row, int64_t first_cell,
                int64_t cells, Word* words);
 
-// The scales and biases of up to kBlockChannels channels.
+// Holds the terms of up to kBlockChannels channels, for any number of tokens.
 class Epilogue {
  public:
   Epilogue(const Product& product, int64_t first_channel, int64_t channels);
 
-  // Reads `totals` up to the next multiple of 8 channels.
   void write(int64_t token, const Word* totals) const;
 
  private:
@@ -55,6 +54,7 @@ class Epilogue {
   int64_t channels_;
   std::array<float, kBlockChannels> scales_{};
   std::array<float, kBlockChannels> biases_{};
+  std::array<int32_t, kBlockChannels> weight_sums_{};
 };
 
 }  // namespace gemm8::impl::cpu

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cpu/common/spans.hpp"
+#include "numeric/epilogue.hpp"
 
 namespace gemm8::impl::cpu {
 
@@ -108,8 +109,15 @@ extern const Spans kAvx2Spans;
 // Both sides are multiples of 8.
 void transpose(const Word* from, int64_t from_stride, int64_t rows, int64_t cols, Word* to, int64_t to_stride);
 
-// scaled_sum of each total. `count` is a multiple of 8.
-void scale_totals(const Word* totals, bool are_integers, float token_scale, const float* channel_scales,
-                  const float* biases, int64_t count, float* results);
+// The members of ChannelTerms, each in an array of its own.
+struct ChannelArrays {
+  const float* scales;
+  const float* biases;
+  const int32_t* weight_sums;
+};
+
+// The epilogue of one token, compiled for vectors.
+void apply_epilogue(const Word* totals, bool are_integers, TokenTerms token, ChannelArrays channels, int64_t count,
+                    float* results);
 
 }  // namespace gemm8::impl::cpu

@@ -1,6 +1,7 @@
 // The product of last resort: any shape, layout and scales, without tensor cores. A thread makes one result.
 #include <algorithm>
 
+#include "core/epilogue_terms.hpp"
 #include "cuda/common/dependency.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/common/operators.hpp"
@@ -52,10 +53,10 @@ __global__ void __launch_bounds__(kSide* kSide) general_kernel(const __grid_cons
     }
   }
   if (!inside) return;
-  const float bias = product.bias_at(channel);
-  if (product.block_scaled()) return product.out.set(token, channel, total + bias);
-  if (product.w.type == Type::kInt8) total = static_cast<float>(exact_total);
-  product.out.set(token, channel, scaled_sum(total, product.scale_a.at(token), product.scale_w.at(channel), bias));
+  const TokenTerms row = token_terms(product, token);
+  const ChannelTerms col = channel_terms(product, channel);
+  const bool exact = product.w.type == Type::kInt8 && !product.block_scaled();
+  product.out.set(token, channel, exact ? epilogue(exact_total, row, col) : epilogue(total, row, col));
 }
 
 class GeneralKernel final : public Kernel {

@@ -3,6 +3,7 @@
 
 #include "cuda/common/convert.cuh"
 #include "cuda/sm80/tiles.hpp"
+#include "numeric/epilogue.hpp"
 
 namespace gemm8::impl::sm80 {
 
@@ -45,8 +46,9 @@ class Finisher {
     float values[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      const float sum = exact ? static_cast<float>(static_cast<int32_t>(bits[i])) : __uint_as_float(bits[i]);
-      values[i] = scaled_sum(sum, scale_a, scales_[i], gpu::from_float_bits(bias_bits_[i], product.bias.type));
+      const ChannelTerms channel{scales_[i], gpu::from_float_bits(bias_bits_[i], product.bias.type)};
+      values[i] = exact ? epilogue(static_cast<int32_t>(bits[i]), {scale_a}, channel)
+                        : epilogue(__uint_as_float(bits[i]), {scale_a}, channel);
     }
     const Matrix& out = product.out;
     const int64_t offset = token * out.row_stride + offset_;
