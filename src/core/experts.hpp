@@ -50,10 +50,13 @@ struct Routing {
 
   GEMM8_HOST_DEVICE int64_t slots() const { return ids.type == Type::kAbsent ? 1 : ids.cols; }
 
-  // The index into the stacks, or -1 if they do not hold the slot's expert.
-  GEMM8_HOST_DEVICE int expert_of(int64_t token, int64_t slot) const {
-    if (ids.type == Type::kAbsent) return 0;
-    int64_t id = load_integer(ids.data, ids.type, ids.offset(token, slot));
+  GEMM8_HOST_DEVICE int64_t id_of(int64_t token, int64_t slot) const {
+    return ids.type == Type::kAbsent ? 0 : load_integer(ids.data, ids.type, ids.offset(token, slot));
+  }
+
+  // The index into the stacks, or -1 if they do not hold the expert.
+  GEMM8_HOST_DEVICE int expert_of(int64_t token, int64_t slot) const { return expert_for(id_of(token, slot)); }
+  GEMM8_HOST_DEVICE int expert_for(int64_t id) const {
     if (expert_map.type != Type::kAbsent) {
       id = id >= 0 && id < mapped_ids ? load_integer(expert_map.data, expert_map.type, id * expert_map.stride) : -1;
     }

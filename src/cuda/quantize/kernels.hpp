@@ -17,7 +17,7 @@ struct Maxima {
 // need only contiguous rows; the strided kernels need nothing; the rest need this.
 bool is_dense(const Quantization& problem);
 
-inline bool needs_whole_rows(const Quantization& problem) {
+GEMM8_HOST_DEVICE bool needs_whole_rows(const Quantization& problem) {
   return problem.producer == Producer::kRmsNorm || (problem.dynamic && problem.scales.granularity == Granularity::kRow);
 }
 
