@@ -77,6 +77,7 @@ endif()
 if(GEMM8_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_test(NAME architectures COMMAND ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/tests/architectures.cmake)
 endif()
 if(GEMM8_TESTS AND NOT GEMM8_SANITIZE) # a sanitized library loads only into a sanitized program
   add_test(NAME installed COMMAND ${PROJECT_SOURCE_DIR}/tests/installed.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}

@@ -7,12 +7,15 @@ if(CMAKE_CUDA_COMPILER)
   set(found_nvcc ON)
 endif()
 option(GEMM8_CUDA "Build the CUDA back end" ${found_nvcc})
-set(GEMM8_CUDA_ARCHITECTURES "80-real;86-real;89-real;90-real;100;120-real"
-    CACHE STRING "Targets of the portable CUDA kernels; Hopper's own are always built for 90a")
+set(GEMM8_CUDA_ARCHITECTURES native
+    CACHE STRING "The cards to build for: native (those present, or all if none is), all, or a list such as 80-real;90-real")
 if(NOT GEMM8_CUDA)
   return()
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
+gemm8_architectures(GEMM8_CUDA_ARCHITECTURES "${GEMM8_CUDA_ARCHITECTURES}")
+message(STATUS "gemm8 is built for ${GEMM8_CUDA_ARCHITECTURES}; GEMM8_CUDA_ARCHITECTURES chooses other cards")
 set(CMAKE_CUDA_ARCHITECTURES ${GEMM8_CUDA_ARCHITECTURES})
 enable_language(CUDA)
 find_package(CUDAToolkit 12.8 REQUIRED)
