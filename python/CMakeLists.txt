@@ -10,7 +10,8 @@ endif()
 set(package ${CMAKE_CURRENT_BINARY_DIR}/gemm8)
 
 # tvm_ffi has loaded its library for the whole process before it loads this one, so that is not linked.
-add_library(gemm8_python MODULE binding/arrays.cpp binding/call.cpp binding/library.cpp binding/operators.cpp)
+add_library(gemm8_python MODULE binding/arrays.cpp binding/call.cpp binding/experts.cpp binding/library.cpp
+            binding/operators.cpp)
 target_include_directories(gemm8_python SYSTEM PRIVATE ${tvm_ffi_include})
 target_compile_options(gemm8_python PRIVATE -Wall -Wextra)
 target_link_libraries(gemm8_python PRIVATE gemm8)

@@ -206,6 +206,80 @@ typedef void (*gemm8_candidate_visitor)(const gemm8_candidate* candidate, void* 
 GEMM8_API gemm8_status gemm8_product_candidates(const gemm8_product_args* args, gemm8_candidate_visitor visit,
                                                 void* user);
 
+/* ---- Grouped and batched products ---- */
+
+/* A stack of matrices has rank 3, and so have the values of its scales: one grid for each matrix. A first stride of
+ * zero shares one grid, or one matrix, among all.
+ *
+ * gemm8_grouped_mm multiplies rows offsets[e - 1] .. offsets[e] of `a` by w[e]. Groups need no padding and may be
+ * empty, and rows past the last end are not written. Offsets that fall or pass M leave the rows of `out` unspecified,
+ * and do no other harm. gemm8_batched_mm multiplies a[e] by w[e]. The queries answer for whichever a's rank means. */
+typedef struct gemm8_grouped_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor a; /* codes of w's type: [M, K], or batched [E, M, K] */
+  gemm8_tensor w; /* [E, N, K] float8_e4m3, or int8 with K <= 131071 */
+  gemm8_scales scale_a;
+  gemm8_scales scale_w;
+  gemm8_tensor offsets; /* grouped only: [E] int32 */
+  gemm8_tensor bias;    /* optional: [E, N] float32, float16 or bfloat16 */
+  gemm8_tensor out;     /* [M, N], or batched [E, M, N]: float32, float16 or bfloat16 */
+  uint64_t options;     /* these three as in gemm8_product_args */
+  const char* kernel;
+  const gemm8_plan* plan;
+} gemm8_grouped_args;
+
+GEMM8_API gemm8_status gemm8_grouped_mm(const gemm8_grouped_args* args);
+GEMM8_API gemm8_status gemm8_batched_mm(const gemm8_grouped_args* args);
+
+/* As the dense product's queries. No answer depends on what the offsets hold. */
+GEMM8_API gemm8_status gemm8_grouped_workspace(const gemm8_grouped_args* args, size_t* bytes);
+GEMM8_API gemm8_status gemm8_grouped_workspace_bound(const gemm8_grouped_args* args, size_t* bytes);
+GEMM8_API gemm8_status gemm8_grouped_candidates(const gemm8_grouped_args* args, gemm8_candidate_visitor visit,
+                                                void* user);
+
+/* ---- Expert layers and gated MLPs ---- */
+
+enum { GEMM8_SILU = 0, GEMM8_GELU_TANH = 1 };
+
+/* out[t] = the sum over the slots s, in order, of topk_weights[t, s] x ((activation(gate) x up) . w2[e]^T + bias2[e]),
+ * where gate and up are the halves of x[t] . w13[e]^T + bias13[e], and e is the expert that topk_ids[t, s] names. An
+ * id that names none of the E experts adds nothing, so a layer's shards sum to the
+ * whole. The values between the two products are quantized dynamically, by row or finer.
+ *
+ * gemm8_mlp is one expert that every token takes: its weights, scales and biases lack the first side, and it has no
+ * routing. The queries answer for whichever w13's rank means. */
+typedef struct gemm8_expert_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor x;       /* [T, H] floats, or codes of the weights' type */
+  gemm8_scales scale_x; /* as gemm8_linear's or gemm8_scaled_mm's scale_a; if dynamic, by row or by group */
+  gemm8_tensor w13;     /* [E, 2 I, H] float8_e4m3 or int8: the gate's rows, then the up projection's */
+  gemm8_scales scale13;
+  gemm8_tensor bias13; /* optional: [E, 2 I] floats */
+  gemm8_tensor w2;     /* [E, H, I] of w13's type */
+  gemm8_scales scale2;
+  gemm8_tensor bias2;        /* optional: [E, H] floats */
+  gemm8_tensor topk_ids;     /* [T, k] int32 or int64 */
+  gemm8_tensor topk_weights; /* [T, k] floats */
+  gemm8_tensor expert_map;   /* optional, rank 1, int32 or int64: each id's index into the stacks, or -1 */
+  int64_t first_expert;      /* without a map: the id of w13[0] */
+  int64_t activation;        /* GEMM8_SILU or GEMM8_GELU_TANH */
+  gemm8_tensor out;          /* [T, H] float32, float16 or bfloat16 */
+  uint64_t options;          /* these three as in gemm8_product_args */
+  const char* kernel;
+  const gemm8_plan* plan;
+} gemm8_expert_args;
+
+GEMM8_API gemm8_status gemm8_moe(const gemm8_expert_args* args);
+GEMM8_API gemm8_status gemm8_mlp(const gemm8_expert_args* args);
+
+/* As the dense product's queries, with T for M. No answer depends on what the ids hold. */
+GEMM8_API gemm8_status gemm8_expert_workspace(const gemm8_expert_args* args, size_t* bytes);
+GEMM8_API gemm8_status gemm8_expert_workspace_bound(const gemm8_expert_args* args, size_t* bytes);
+GEMM8_API gemm8_status gemm8_expert_candidates(const gemm8_expert_args* args, gemm8_candidate_visitor visit,
+                                               void* user);
+
 /* ---- Embedding ---- */
 
 /* out[i] = table[ids[i] - first_id], or zeros for an id that the table does not hold. */
@@ -257,6 +331,10 @@ typedef struct gemm8_tuning {
  * synchronizes. It works on operands of its own in the call's layout, so as in a query, pointers may be null and no
  * workspace is needed. `tuning` may be null. */
 GEMM8_API gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning);
+
+/* The same, with groups of equal size or uniform routing. Their operands include a stack of weights like the call's. */
+GEMM8_API gemm8_status gemm8_grouped_tune(const gemm8_grouped_args* args, gemm8_plan* plan, gemm8_tuning* tuning);
+GEMM8_API gemm8_status gemm8_expert_tune(const gemm8_expert_args* args, gemm8_plan* plan, gemm8_tuning* tuning);
 
 /* ---- The library and its devices ---- */
 

@@ -60,11 +60,14 @@ inline constexpr Cell kRow{1, GEMM8_WHOLE};
 inline constexpr Cell kGroup{1, 128};
 inline constexpr Cell kBlock{128, 128};
 
-// A row-major grid of float32 scales over `matrix`, on its device.
+// A row-major grid of float32 scales over `matrix`, on its device. For a stack, one grid after another.
 inline gemm8_scales scales(const float* data, Cell cell, const gemm8_tensor& matrix) {
   const auto cells = [](int64_t side, int64_t step) { return step > 0 ? side / step + (side % step > 0 ? 1 : 0) : 1; };
-  return {tensor(data, GEMM8_FLOAT32, matrix.device,
-                 {cells(matrix.sizes[0], cell.rows), cells(matrix.sizes[1], cell.cols)}),
+  const bool stacked = matrix.rank == 3;
+  const int64_t rows = cells(matrix.sizes[stacked ? 1 : 0], cell.rows);
+  const int64_t cols = cells(matrix.sizes[stacked ? 2 : 1], cell.cols);
+  return {stacked ? tensor(data, GEMM8_FLOAT32, matrix.device, {matrix.sizes[0], rows, cols})
+                  : tensor(data, GEMM8_FLOAT32, matrix.device, {rows, cols}),
           cell.rows, cell.cols, GEMM8_SCALES_STRIDED};
 }
 
@@ -79,44 +82,70 @@ struct Sized : Struct {
 using QuantizeArgs = Sized<gemm8_quantize_args>;
 using DequantizeArgs = Sized<gemm8_dequantize_args>;
 using ProductArgs = Sized<gemm8_product_args>;
+using GroupedArgs = Sized<gemm8_grouped_args>;
+using ExpertArgs = Sized<gemm8_expert_args>;
 using EmbeddingArgs = Sized<gemm8_embedding_args>;
 
 inline void quantize(const gemm8_quantize_args& args) { check(gemm8_quantize(&args)); }
 inline void dequantize(const gemm8_dequantize_args& args) { check(gemm8_dequantize(&args)); }
 inline void scaled_mm(const gemm8_product_args& args) { check(gemm8_scaled_mm(&args)); }
 inline void linear(const gemm8_product_args& args) { check(gemm8_linear(&args)); }
+inline void grouped_mm(const gemm8_grouped_args& args) { check(gemm8_grouped_mm(&args)); }
+inline void batched_mm(const gemm8_grouped_args& args) { check(gemm8_batched_mm(&args)); }
+inline void moe(const gemm8_expert_args& args) { check(gemm8_moe(&args)); }
+inline void mlp(const gemm8_expert_args& args) { check(gemm8_mlp(&args)); }
 inline void embedding(const gemm8_embedding_args& args) { check(gemm8_embedding(&args)); }
 
 inline void check_ids(const gemm8_tensor& ids, int64_t vocabulary, void* stream = nullptr) {
   check(gemm8_check_ids(&ids, vocabulary, stream));
 }
 
-inline size_t workspace_bytes(const gemm8_quantize_args& args) {
-  size_t bytes = 0;
-  check(gemm8_quantize_workspace(&args, &bytes));
-  return bytes;
+namespace detail {
+
+template <class Args>
+size_t bytes(gemm8_status (*query)(const Args*, size_t*), const Args& args) {
+  size_t answer = 0;
+  check(query(&args, &answer));
+  return answer;
 }
 
-inline size_t workspace_bytes(const gemm8_product_args& args) {
-  size_t bytes = 0;
-  check(gemm8_product_workspace(&args, &bytes));
-  return bytes;
-}
-
-// For every M up to that of `args`.
-inline size_t workspace_bound(const gemm8_product_args& args) {
-  size_t bytes = 0;
-  check(gemm8_product_workspace_bound(&args, &bytes));
-  return bytes;
-}
-
-inline std::vector<gemm8_candidate> candidates(const gemm8_product_args& args) {
-  std::vector<gemm8_candidate> list;
+template <class Args>
+std::vector<gemm8_candidate> list(gemm8_status (*query)(const Args*, gemm8_candidate_visitor, void*),
+                                  const Args& args) {
+  std::vector<gemm8_candidate> found;
   const auto append = [](const gemm8_candidate* candidate, void* user) {
     static_cast<std::vector<gemm8_candidate>*>(user)->push_back(*candidate);
   };
-  check(gemm8_product_candidates(&args, append, &list));
-  return list;
+  check(query(&args, append, &found));
+  return found;
+}
+
+}  // namespace detail
+
+inline size_t workspace_bytes(const gemm8_quantize_args& args) { return detail::bytes(gemm8_quantize_workspace, args); }
+inline size_t workspace_bytes(const gemm8_product_args& args) { return detail::bytes(gemm8_product_workspace, args); }
+inline size_t workspace_bytes(const gemm8_grouped_args& args) { return detail::bytes(gemm8_grouped_workspace, args); }
+inline size_t workspace_bytes(const gemm8_expert_args& args) { return detail::bytes(gemm8_expert_workspace, args); }
+
+// For every number of tokens up to that of `args`.
+inline size_t workspace_bound(const gemm8_product_args& args) {
+  return detail::bytes(gemm8_product_workspace_bound, args);
+}
+inline size_t workspace_bound(const gemm8_grouped_args& args) {
+  return detail::bytes(gemm8_grouped_workspace_bound, args);
+}
+inline size_t workspace_bound(const gemm8_expert_args& args) {
+  return detail::bytes(gemm8_expert_workspace_bound, args);
+}
+
+inline std::vector<gemm8_candidate> candidates(const gemm8_product_args& args) {
+  return detail::list(gemm8_product_candidates, args);
+}
+inline std::vector<gemm8_candidate> candidates(const gemm8_grouped_args& args) {
+  return detail::list(gemm8_grouped_candidates, args);
+}
+inline std::vector<gemm8_candidate> candidates(const gemm8_expert_args& args) {
+  return detail::list(gemm8_expert_candidates, args);
 }
 
 // ---- Plans ----
@@ -152,15 +181,27 @@ class Plan {
   }
 
   gemm8_tuning tune(const gemm8_product_args& args, double budget_seconds = 0) {
-    Sized<gemm8_tuning> tuning;
-    tuning.budget_seconds = budget_seconds;
-    check(gemm8_tune(&args, plan_.get(), &tuning));
-    return tuning;
+    return tune_with(gemm8_tune, args, budget_seconds);
+  }
+  gemm8_tuning tune(const gemm8_grouped_args& args, double budget_seconds = 0) {
+    return tune_with(gemm8_grouped_tune, args, budget_seconds);
+  }
+  gemm8_tuning tune(const gemm8_expert_args& args, double budget_seconds = 0) {
+    return tune_with(gemm8_expert_tune, args, budget_seconds);
   }
 
   gemm8_plan* get() const { return plan_.get(); }
 
  private:
+  template <class Args>
+  gemm8_tuning tune_with(gemm8_status (*tuner)(const Args*, gemm8_plan*, gemm8_tuning*), const Args& args,
+                         double budget_seconds) {
+    Sized<gemm8_tuning> tuning;
+    tuning.budget_seconds = budget_seconds;
+    check(tuner(&args, plan_.get(), &tuning));
+    return tuning;
+  }
+
   std::unique_ptr<gemm8_plan, void (*)(gemm8_plan*)> plan_{nullptr, gemm8_plan_destroy};
 };
 

@@ -45,36 +45,60 @@ struct Grids {
   Sizes leading;
   int64_t rows;
   int64_t groups;
-  int64_t blocks;
+  std::array<int64_t, 2> blocks;  // after the count of a stack
+  bool stacked = false;
 
   Shape shape(Granularity granularity) const {
-    if (granularity == Granularity::kBlock) return {{&blocks, 1}, groups};
+    if (granularity == Granularity::kBlock) return {Sizes(blocks).last(stacked ? 2 : 1), groups};
     return {leading, granularity == Granularity::kRow ? 1 : groups};
   }
 
   bool fits(Granularity granularity, Sizes sizes) const {
-    if (granularity == Granularity::kTensor) return std::ranges::count(sizes, 1) == std::ssize(sizes);
+    if (granularity == Granularity::kTensor) {
+      if (stacked && !sizes.empty() && sizes[0] == leading[0]) sizes = sizes.subspan(1);
+      return std::ranges::count(sizes, 1) == std::ssize(sizes);
+    }
     const Shape expected = shape(granularity);
     if (expected.fits(sizes)) return true;
     if (granularity == Granularity::kBlock) return false;
-    const Sizes folded{&rows, 1};
+    const Sizes folded = stacked ? leading : Sizes{&rows, 1};
     return Shape{folded, expected.last}.fits(sizes) || (granularity == Granularity::kRow && Shape{folded}.fits(sizes));
   }
 
   std::string describe(std::optional<Granularity> stated) const {
-    if (stated == Granularity::kTensor) return "one element for granularity \"tensor\"";
     std::ostringstream text;
-    if (stated) {
+    if (stated == Granularity::kTensor) {
+      if (stacked) text << Shape{leading.first(1)} << " or ";
+      text << "one element for granularity \"tensor\"";
+    } else if (stated) {
       text << shape(*stated) << " for granularity \"" << name_of(*stated) << '"';
     } else {
-      text << "one element, " << shape(Granularity::kRow) << ", " << shape(Granularity::kGroup) << " or "
-           << shape(Granularity::kBlock);
+      text << "one element, ";
+      if (stacked) text << Shape{leading.first(1)} << ", ";
+      text << shape(Granularity::kRow) << ", " << shape(Granularity::kGroup) << " or " << shape(Granularity::kBlock);
     }
     return text.str();
   }
 };
 
 int64_t cells_along(int64_t length) { return length / kCellSide + (length % kCellSide != 0 ? 1 : 0); }
+
+Granularity granularity_of(const Call& call, const Array& scales, const Array& matrix, const Grids& grids,
+                           std::optional<Granularity> stated) {
+  const auto* found = std::ranges::find_if(kGranularities, [&](Granularity granularity) {
+    return granularity == stated.value_or(granularity) && grids.fits(granularity, scales.sizes());
+  });
+  if (found == kGranularities.end()) {
+    call.refuse("ValueError", scales.name(), " has shape ", Shape{scales.sizes()}, ", but ", matrix.name(), " is ",
+                Shape{matrix.sizes()}, ": expected ", grids.describe(stated));
+  }
+  if (!stated && *found == Granularity::kBlock && grids.blocks[1] == 1 && grids.groups == grids.rows) {
+    call.refuse("ValueError", scales.name(), " has shape ", Shape{scales.sizes()}, ", which over ", matrix.name(),
+                " of ", Shape{matrix.sizes()}, " could mean rows or blocks: pass ", grids.shape(Granularity::kRow),
+                " for rows, or state the granularity \"block\"");
+  }
+  return *found;
+}
 
 }  // namespace
 
@@ -193,31 +217,43 @@ gemm8_tensor Array::matrix() const {
   return fold(sizes().size() - 1);
 }
 
+gemm8_tensor Array::tensor() const {
+  if (!*this) return {};
+  gemm8_tensor tensor{static_cast<char*>(array_->data) + array_->byte_offset, type_, device_, array_->ndim, {}, {}};
+  std::copy_n(array_->shape, tensor.rank, tensor.sizes);
+  std::copy_n(array_->strides, tensor.rank, tensor.strides);
+  return tensor;
+}
+
 gemm8_scales Array::over(const Array& matrix, std::optional<Granularity> stated) const {
   if (!*this) return {};
   expect_device_of(matrix);
   const int64_t rows = matrix.count(matrix.leading());
-  const Grids grids{matrix.leading(), rows, cells_along(matrix.sizes().back()), cells_along(rows)};
-  const auto* found = std::ranges::find_if(kGranularities, [&](Granularity granularity) {
-    return granularity == stated.value_or(granularity) && grids.fits(granularity, sizes());
-  });
-  if (found == kGranularities.end()) {
-    call_.refuse("ValueError", name(), " has shape ", Shape{sizes()}, ", but ", matrix.name(), " is ",
-                 Shape{matrix.sizes()}, ": expected ", grids.describe(stated));
-  }
-  if (!stated && *found == Granularity::kBlock && grids.blocks == 1 && grids.groups == rows) {
-    call_.refuse("ValueError", name(), " has shape ", Shape{sizes()}, ", which over ", matrix.name(), " of ",
-                 Shape{matrix.sizes()}, " could mean rows or blocks: pass ", grids.shape(Granularity::kRow),
-                 " for rows, or state the granularity \"block\"");
-  }
+  const Grids grids{matrix.leading(), rows, cells_along(matrix.sizes().back()), {1, cells_along(rows)}};
+  const Granularity granularity = granularity_of(call_, *this, matrix, grids, stated);
 
-  gemm8_scales scales = cells(*found);
-  if (*found >= Granularity::kGroup) {
+  gemm8_scales scales = cells(granularity);
+  if (granularity >= Granularity::kGroup) {
     scales.values = this->matrix();
   } else {
     scales.values = vector();
     scales.values.rank = 2;
     scales.values.sizes[1] = scales.values.strides[1] = 1;
+  }
+  return scales;
+}
+
+gemm8_scales Array::over_stack(const Array& stack, std::optional<Granularity> stated) const {
+  expect_device_of(stack);
+  const int64_t count = stack.sizes()[0];
+  const int64_t rows = stack.sizes()[1];
+  const Grids grids{stack.leading(), rows, cells_along(stack.sizes()[2]), {count, cells_along(rows)}, true};
+  gemm8_scales scales = cells(granularity_of(call_, *this, stack, grids, stated));
+  scales.values = {static_cast<char*>(array_->data) + array_->byte_offset, type_, device_, 3, {count, 1, 1}, {}};
+  for (int axis = 0; axis < std::min(array_->ndim, 3); ++axis) {
+    if (array_->shape[axis] == 1) continue;  // its stride stays zero
+    scales.values.sizes[axis] = array_->shape[axis];
+    scales.values.strides[axis] = array_->strides[axis];
   }
   return scales;
 }

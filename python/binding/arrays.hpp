@@ -1,6 +1,7 @@
 // From Python's arrays, of any rank, to the C ABI's matrices and grids of scales.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <ostream>
 #include <span>
@@ -30,6 +31,7 @@ inline constexpr Types kFloatsOrCodes{kFloats.mask | kCodes.mask, "float16, bflo
 inline constexpr Types kFp8{1U << GEMM8_FLOAT8_E4M3, "float8_e4m3fn"};
 inline constexpr Types kInt8{1U << GEMM8_INT8, "int8"};
 inline constexpr Types kFloat32{1U << GEMM8_FLOAT32, "float32"};
+inline constexpr Types kInt32{1U << GEMM8_INT32, "int32"};
 inline constexpr Types kIds{1U << GEMM8_INT32 | 1U << GEMM8_INT64, "int32 or int64"};
 
 enum class Granularity { kTensor, kRow, kGroup, kBlock };
@@ -57,9 +59,12 @@ class Array {
 
   gemm8_tensor vector() const;  // every dimension folded into one
   gemm8_tensor matrix() const;  // the leading dimensions folded into rows
+  gemm8_tensor tensor() const;  // as it is, once its rank has been checked
 
   // These scales over `matrix`. Unless stated, the granularity is read off their shape.
   gemm8_scales over(const Array& matrix, std::optional<Granularity> stated) const;
+  // The same over a stack of rank 3. They are one matrix's with the count in front, or one element for all.
+  gemm8_scales over_stack(const Array& stack, std::optional<Granularity> stated) const;
 
  private:
   gemm8_tensor fold(size_t dimensions) const;
@@ -71,5 +76,11 @@ class Array {
   gemm8_type type_ = GEMM8_ABSENT;
   gemm8_device device_{};
 };
+
+inline bool is_float(const Array& array) { return (kFloats.mask >> array.type() & 1U) != 0; }
+
+inline void expect_one_device(const Array& first, std::initializer_list<const Array*> others) {
+  for (const Array* other : others) other->expect_device_of(first);
+}
 
 }  // namespace gemm8::python

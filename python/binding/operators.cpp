@@ -1,17 +1,10 @@
 // Each operator reads the arguments that gemm8/_native.py lists for it. Python has allocated the results.
-#include <initializer_list>
-
-#include "active_plan.hpp"
-#include "arrays.hpp"
+#include "products.hpp"
 
 namespace gemm8::python {
 namespace {
 
 constexpr Presence kOptional = Presence::kOptional;
-
-void expect_one_device(const Array& first, std::initializer_list<const Array*> others) {
-  for (const Array* other : others) other->expect_device_of(first);
-}
 
 // In C a zero means "none", so one that Python's caller wrote must not get that far.
 float read_bound(Call& call, const char* name) {
@@ -111,8 +104,6 @@ void dequantize(Call& call) {
 
 // ---- Products ----
 
-bool is_float(const Array& array) { return (kFloats.mask >> array.type() & 1U) != 0; }
-
 gemm8_product_args read_product(Call& call, const Array& a, const char* scale_name) {
   const Array w(call, "w", kCodes);
   const Array scale_a(call, scale_name, kFloat32, is_float(a) ? kOptional : Presence::kRequired);
@@ -140,53 +131,24 @@ gemm8_product_args read_product(Call& call, const Array& a, const char* scale_na
   const Granularity usual = args.scale_w.cell_cols == GEMM8_WHOLE ? Granularity::kRow : Granularity::kGroup;
   args.scale_a = scale_a ? scale_a.over(a, granularity_a) : cells(granularity_a.value_or(usual));
 
-  if (call.flag("fast_accum")) args.options |= GEMM8_FAST_ACCUM;
-  if (call.flag("constant_weight")) args.options |= GEMM8_CONSTANT_WEIGHT;
-  if (call.flag("batch_invariant")) args.options |= GEMM8_BATCH_INVARIANT;
-  if (const auto kernel = call.text("kernel")) args.kernel = kernel->data();
+  read_options(call, args);
   return args;
-}
-
-void multiply(Call& call, gemm8_product_args& args, gemm8_status (*product)(const gemm8_product_args*)) {
-  const ActivePlan active = active_plan();
-  args.plan = active.plan.get();
-  args.queue = call.queue(args.a.device);
-  if (active.tuning && args.kernel == nullptr) call.check(gemm8_tune(&args, active.plan.get(), nullptr));
-
-  const auto attempt = [&] {
-    size_t bytes = 0;
-    call.check(gemm8_product_workspace(&args, &bytes));
-    call.reserve(args.queue, args.a.device, bytes);
-    return product(&args);
-  };
-  // Between the query and the call, another thread may enter a kernel that needs more.
-  const gemm8_status status = attempt();
-  call.check(status == GEMM8_SMALL_WORKSPACE ? attempt() : status);
 }
 
 void scaled_mm(Call& call) {
   gemm8_product_args args = read_product(call, Array(call, "a", kCodes), "scale_a");
-  multiply(call, args, gemm8_scaled_mm);
+  run(call, args, gemm8_scaled_mm, gemm8_product_workspace, gemm8_tune);
 }
 
 void linear(Call& call) {
   const Array x(call, "x", kFloats);
   gemm8_product_args args = read_product(call, x, "scale_x");
   args.limits = read_limits(call, x);
-  multiply(call, args, gemm8_linear);
+  run(call, args, gemm8_linear, gemm8_product_workspace, gemm8_tune);
 }
 
-// Answers with one name a line.
 void candidates(Call& call) {
-  gemm8_product_args args = read_product(call, Array(call, "a", kFloatsOrCodes), "scale_a");
-  const ActivePlan active = active_plan();
-  args.plan = active.plan.get();
-  std::string names;
-  const auto collect = [](const gemm8_candidate* candidate, void* lines) {
-    if (candidate->declined == nullptr) static_cast<std::string*>(lines)->append(candidate->name).push_back('\n');
-  };
-  call.check(gemm8_product_candidates(&args, collect, &names));
-  call.answer(names);
+  list_candidates(call, read_product(call, Array(call, "a", kFloatsOrCodes), "scale_a"), gemm8_product_candidates);
 }
 
 // ---- Embedding ----

@@ -1,5 +1,6 @@
 """8-bit operators for LLM inference, on NVIDIA GPUs and on CPUs."""
 
+from ._experts import batched_mm, expert_candidates, grouped_mm, mlp, moe
 from ._native import library as _library
 from ._operators import (
     candidates,
@@ -17,10 +18,15 @@ __version__: str = _library.version()
 __all__ = [
     "Plan",
     "autotune",
+    "batched_mm",
     "candidates",
     "dequantize",
     "embedding",
+    "expert_candidates",
+    "grouped_mm",
     "linear",
+    "mlp",
+    "moe",
     "quantize",
     "rms_norm_quantize",
     "scaled_mm",

@@ -9,9 +9,17 @@ library = tvm_ffi.load_module(str(Path(__file__).with_name("libgemm8_python.so")
 
 _LIMITS = "Tensor? amax_limit_tensor, float? amax_limit, float? min_scale"
 _QUANTIZE = f"bool fp8, Tensor(a!) out, Tensor? scale, Tensor(b!)? out_scale, str? granularity, {_LIMITS}"
-_PRODUCT = (
-    "Tensor scale_w, Tensor? bias, Tensor(a!) out, str? granularity_a, str? granularity_w, "
-    "bool fast_accum, bool constant_weight, bool batch_invariant, str? kernel"
+_OPTIONS = (
+    "str? granularity_a, str? granularity_w, bool fast_accum, bool constant_weight, bool batch_invariant, str? kernel"
+)
+_PRODUCT = f"Tensor scale_w, Tensor? bias, Tensor(a!) out, {_OPTIONS}"
+_GROUPED = (
+    f"Tensor a, Tensor w, Tensor scale_a, Tensor scale_w, Tensor? offsets, Tensor? bias, Tensor(a!) out, {_OPTIONS}"
+)
+_LAYER = (
+    "Tensor x, Tensor w13, Tensor scale13, Tensor w2, Tensor scale2, Tensor? topk_ids, Tensor? topk_weights, "
+    "Tensor? expert_map, Tensor? scale_x, Tensor? bias13, Tensor? bias2, Tensor(a!) out, SymInt first_expert, "
+    f"str activation, {_OPTIONS}"
 )
 
 # In PyTorch's notation, where "!" marks what is written.
@@ -23,6 +31,8 @@ SCHEMAS = {
     "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}",
     "linear": f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}",
     "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}",
+    **dict.fromkeys(["grouped_mm", "batched_mm", "grouped_candidates"], _GROUPED),
+    **dict.fromkeys(["moe", "mlp", "expert_candidates"], _LAYER),
     "embedding": (
         "Tensor ids, Tensor table, Tensor? scale, Tensor(a!) out, str? granularity, SymInt first_id, SymInt? check_ids"
     ),

@@ -37,7 +37,7 @@ def _tensor_and_number(limit: float | Array) -> tuple[Array, float | None]:
     return (None, float(limit)) if isinstance(limit, (float, Real)) else (limit, None)
 
 
-def _float_type(framework: Framework, operator: str, out_dtype: DType, source: Array) -> DType:
+def float_type(framework: Framework, operator: str, out_dtype: DType, source: Array) -> DType:
     """``out_dtype``, else the type of a float ``source``, else the framework's default."""
     if out_dtype is not None:
         return framework.dtype(operator, "out_dtype", out_dtype, FLOATS)
@@ -45,11 +45,11 @@ def _float_type(framework: Framework, operator: str, out_dtype: DType, source: A
     return framework.dtype(operator, "out_dtype", name, FLOATS) if name in FLOATS else framework.default_type
 
 
-def _product_result(framework: Framework, operator: str, a: Array, w: Array, dtype: DType) -> Array:
+def product_result(framework: Framework, operator: str, a: Array, w: Array, dtype: DType) -> Array:
     """With no ``dtype``, of ``a``'s type."""
     with framework.allocating():
         shape = [*a.shape] or [1]
-        shape[-1] = shape_of(operator, "w", w)[0]
+        shape[-1] = (1, *shape_of(operator, "w", w))[-2]
         return framework.empty(a, shape, a.dtype if dtype is None else dtype)
 
 
@@ -161,7 +161,7 @@ def dequantize(
     if out is None:
         with framework.allocating():
             shape = shape_of("dequantize", "codes", codes)
-            out = framework.empty(like, shape, _float_type(framework, "dequantize", out_dtype, None))
+            out = framework.empty(like, shape, float_type(framework, "dequantize", out_dtype, None))
     else:
         framework.note_write(out)
     framework.run("dequantize", like, codes, scale, out, granularity)
@@ -196,8 +196,8 @@ def scaled_mm(
     """
     framework, like = dispatch("scaled_mm", "a", a, out)
     if out is None:
-        dtype = framework.default_type if out_dtype is None else _float_type(framework, "scaled_mm", out_dtype, None)
-        out = _product_result(framework, "scaled_mm", a, w, dtype)
+        dtype = framework.default_type if out_dtype is None else float_type(framework, "scaled_mm", out_dtype, None)
+        out = product_result(framework, "scaled_mm", a, w, dtype)
     else:
         framework.note_write(out)
     framework.run(
@@ -232,8 +232,8 @@ def linear(
     """
     framework, like = dispatch("linear", "x", x, out)
     if out is None:
-        dtype = None if out_dtype is None else _float_type(framework, "linear", out_dtype, None)
-        out = _product_result(framework, "linear", x, w, dtype)
+        dtype = None if out_dtype is None else float_type(framework, "linear", out_dtype, None)
+        out = product_result(framework, "linear", x, w, dtype)
     else:
         framework.note_write(out)
     limit_tensor, limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
@@ -260,13 +260,19 @@ def candidates(
     kernel: str | None = None,
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
+    offsets: Array | None = None,
 ) -> list[str]:
-    """The kernels that can run this :func:`scaled_mm`, or :func:`linear` for a float ``a``; the chosen one first."""
+    """The kernels that can run this :func:`scaled_mm`, or :func:`linear` for a float ``a``; the chosen one first.
+
+    With ``offsets`` it answers for :func:`grouped_mm`, and with a stack in ``w`` for :func:`batched_mm`.
+    """
     framework, like = dispatch("candidates", "a", a, out)
     if out is None:
-        out = _product_result(framework, "candidates", a, w, _float_type(framework, "candidates", out_dtype, a))
+        out = product_result(framework, "candidates", a, w, float_type(framework, "candidates", out_dtype, a))
+    stacked = offsets is not None or len(getattr(w, "shape", ())) == 3
+    operator, rest = ("grouped_candidates", (offsets, bias)) if stacked else ("candidates", (bias,))
     names: str = framework.run(
-        "candidates", like, a, w, scale_a, scale_w, bias, out,
+        operator, like, a, w, scale_a, scale_w, *rest, out,
         granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
     )  # fmt: skip
     return names.splitlines()
@@ -292,7 +298,7 @@ def embedding(
     if out is None:
         with framework.allocating():
             shape = *ids.shape, shape_of("embedding", "table", table)[-1]
-            out = framework.empty(like, shape, _float_type(framework, "embedding", out_dtype, table))
+            out = framework.empty(like, shape, float_type(framework, "embedding", out_dtype, table))
     else:
         framework.note_write(out)
     framework.run("embedding", like, ids, table, scale, out, granularity, first_id, check_ids)

@@ -89,7 +89,7 @@ class _Traced(_Torch):
         """The operator's schema has said so."""
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
-        if operator == "candidates":
+        if operator.endswith("candidates"):
             return EAGER.run(operator, like, *arguments)
         return getattr(torch.ops.gemm8, operator).default(*arguments)
 
@@ -107,7 +107,7 @@ def _register() -> torch.library.Library:
     """Each operator writes into tensors that it is given, so its fake kernel has nothing to do."""
     library = torch.library.Library("gemm8", "DEF")
     for operator, schema in SCHEMAS.items():
-        if operator != "candidates":
+        if not operator.endswith("candidates"):
             library.define(f"{operator}({schema}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
             library.impl(operator, partial(_implementation, operator), "CompositeExplicitAutograd")
             library.impl(operator, torch.library.fallthrough_kernel, "Autograd")

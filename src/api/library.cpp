@@ -11,10 +11,16 @@ using Json = nlohmann::ordered_json;
 
 // A missing driver is something to show, not a failure.
 Json describe(const Backend& (*find_backend)()) {
-  Json result{{"devices", Json::array()}, {"kernels", Json::array()}, {"unavailable", nullptr}};
+  Json result{{"devices", Json::array()},
+              {"kernels", Json::array()},
+              {"grouped_kernels", Json::array()},
+              {"expert_kernels", Json::array()},
+              {"unavailable", nullptr}};
   try {
     const Backend& backend = find_backend();
     for (const auto& kernel : backend.kernels()) result["kernels"].push_back(kernel->name());
+    for (const auto& kernel : backend.grouped_kernels()) result["grouped_kernels"].push_back(kernel->name());
+    for (const auto& kernel : backend.expert_kernels()) result["expert_kernels"].push_back(kernel->name());
     for (int index = 0; index < backend.device_count(); ++index) {
       const Hardware& hardware = backend.hardware(index);
       result["devices"].push_back({{"index", index},

@@ -38,10 +38,30 @@ std::string described(gemm8_device device) { return device.kind == GEMM8_CPU ? "
   fail(GEMM8_BAD_TYPE, name, " has type ", known ? kTypeNames.at(type) : concat(type), ": expected ", expected);
 }
 
+// Of the last two sides.
+Matrix matrix_of(const gemm8_tensor& tensor) {
+  const int64_t rows = tensor.sizes[tensor.rank - 2];
+  const int64_t cols = tensor.sizes[tensor.rank - 1];
+  const int64_t row_stride = rows > 1 && cols > 0 ? tensor.strides[tensor.rank - 2] : round_up(cols, 16);
+  const int64_t col_stride = cols > 1 && rows > 0 ? tensor.strides[tensor.rank - 1] : 1;
+  return {tensor.data, static_cast<Type>(tensor.type), rows, cols, row_stride, col_stride};
+}
+
+Scales scales_of(const Matrix& values, Granularity granularity) {
+  return {static_cast<float*>(values.data), granularity, values.rows > 1 ? values.row_stride : 0,
+          values.cols > 1 ? values.col_stride : 0};
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const NamedMatrix& matrix) {
   return stream << matrix.name << " is [" << matrix.rows << ", " << matrix.cols << "]";
+}
+
+std::ostream& operator<<(std::ostream& stream, const NamedStack& stack) {
+  stream << stack.name << " is [";
+  if (stack.stacked) stream << stack.count << ", ";
+  return stream << stack.rows << ", " << stack.cols << "]";
 }
 
 void expect_absent(const char* name, bool present, const char* reason) {
@@ -63,6 +83,11 @@ Granularity granularity_of(const char* name, const gemm8_scales& scales) {
        ": expected GEMM8_WHOLE x GEMM8_WHOLE, 1 x GEMM8_WHOLE, 1 x 128 or 128 x 128");
 }
 
+Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w) {
+  if (scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0) return granularity_of(name, scales);
+  return scale_w.block_scaled() ? Granularity::kGroup : Granularity::kRow;
+}
+
 Shape grid_of(Granularity granularity, const Matrix& matrix) {
   if (granularity == Granularity::kTensor) return {1, 1};
   if (granularity == Granularity::kRow) return {matrix.rows, 1};
@@ -73,11 +98,7 @@ Shape grid_of(Granularity granularity, const Matrix& matrix) {
 NamedMatrix Operands::matrix(const char* name, const gemm8_tensor& tensor, TypeSet types, Access access) {
   check(name, tensor, types, 2);
   claim(name, tensor, access);
-  const int64_t rows = tensor.sizes[0];
-  const int64_t cols = tensor.sizes[1];
-  const int64_t row_stride = rows > 1 && cols > 0 ? tensor.strides[0] : round_up(cols, 16);
-  const int64_t col_stride = cols > 1 && rows > 0 ? tensor.strides[1] : 1;
-  return {{tensor.data, static_cast<Type>(tensor.type), rows, cols, row_stride, col_stride}, name};
+  return {matrix_of(tensor), name};
 }
 
 NamedMatrix Operands::matrix_like(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedMatrix& like,
@@ -112,8 +133,28 @@ Scales Operands::scales(const char* name, const gemm8_scales& scales, const Name
     fail(GEMM8_BAD_VALUE, values, ", but ", owner, ": expected [", grid.rows, ", ", grid.cols, "] for ",
          name_of(granularity), " scales");
   }
-  return {static_cast<float*>(values.data), granularity, grid.rows > 1 ? values.row_stride : 0,
-          grid.cols > 1 ? values.col_stride : 0};
+  return scales_of(values, granularity);
+}
+
+NamedStack Operands::stack(const char* name, const gemm8_tensor& tensor, TypeSet types, bool stacked, Access access) {
+  check(name, tensor, types, stacked ? 3 : 2);
+  claim(name, tensor, access);
+  const Matrix first = matrix_of(tensor);
+  const int64_t count = stacked ? tensor.sizes[0] : 1;
+  if (count == 0 || first.rows == 0 || first.cols == 0) return {{first, name}, count, 0, stacked};
+  return {{first, name}, count, count > 1 ? tensor.strides[0] : first.rows * first.row_stride, stacked};
+}
+
+StackedScales Operands::stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner) {
+  if (!owner.stacked) return {this->scales(name, scales, owner), 0};
+  const NamedStack values = stack(name, scales.values, only(Type::kFloat32), true);
+  const Granularity granularity = granularity_of(name, scales);
+  const Shape grid = grid_of(granularity, owner);
+  if (values.count != owner.count || values.rows != grid.rows || values.cols != grid.cols) {
+    fail(GEMM8_BAD_VALUE, values, ", but ", owner, ": expected [", owner.count, ", ", grid.rows, ", ", grid.cols,
+         "] for ", name_of(granularity), " scales");
+  }
+  return {scales_of(values, granularity), values.count > 1 ? values.stride : 0};
 }
 
 void Operands::limits(const gemm8_scale_limits& limits, Quantization& problem) {
@@ -188,13 +229,14 @@ void Operands::check_device(const char* name, gemm8_device device) {
   }
 }
 
-// Past rank 2 there is only a single element.
+// Past rank 3 there is only a single element.
 void Operands::claim(const char* name, const gemm8_tensor& tensor, Access access) {
-  const int rank = std::min(tensor.rank, 2);
-  int64_t elements = 1;
-  for (int axis = 0; axis < rank; ++axis) elements *= tensor.sizes[axis];
+  const int rank = std::min(tensor.rank, 3);
+  double elements = 1;  // three sides may overflow an integer
+  for (int axis = 0; axis < rank; ++axis) elements *= static_cast<double>(tensor.sizes[axis]);
   if (elements == 0) return;
-  if (elements > kMaxExtent) fail(GEMM8_BAD_VALUE, name, " is ", shape_of(tensor), ": expected at most 2^48 elements");
+  if (elements > double{kMaxExtent})
+    fail(GEMM8_BAD_VALUE, name, " is ", shape_of(tensor), ": expected at most 2^48 elements");
 
   const int element_bytes = bytes_of(static_cast<Type>(tensor.type));
   const auto address = reinterpret_cast<uintptr_t>(tensor.data);

@@ -25,6 +25,19 @@ struct NamedMatrix : Matrix {
 
 std::ostream& operator<<(std::ostream& stream, const NamedMatrix& matrix);  // w is [4096, 14336]
 
+// Matrices of one shape at a fixed distance, in elements. The base describes the first.
+struct NamedStack : NamedMatrix {
+  int64_t count;
+  int64_t stride;  // for a single matrix, as if more followed it
+  bool stacked;    // else the argument is a plain matrix
+};
+
+std::ostream& operator<<(std::ostream& stream, const NamedStack& stack);  // w13 is [128, 1536, 2048]
+
+struct StackedScales : Scales {
+  int64_t stride;
+};
+
 // A tensor with data but no type counts as present: its caller meant to pass it.
 inline bool is_present(const gemm8_tensor& tensor) { return tensor.type != GEMM8_ABSENT || tensor.data != nullptr; }
 
@@ -36,6 +49,8 @@ struct Shape {
 };
 
 Granularity granularity_of(const char* name, const gemm8_scales& scales);
+// Of the scales that a call computes: the stated cell, else the one that suits the weight's scales.
+Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w);
 Shape grid_of(Granularity granularity, const Matrix& matrix);
 
 inline bool has_results(const Quantization& problem) {
@@ -58,6 +73,11 @@ class Operands {
   Vector vector_for(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedMatrix& owner,
                     int64_t length);
   Scales scales(const char* name, const gemm8_scales& scales, const NamedMatrix& owner, Access access = Access::kRead);
+
+  // These read a tensor of rank 3, or without `stacked` a matrix as a stack of one.
+  NamedStack stack(const char* name, const gemm8_tensor& tensor, TypeSet types, bool stacked,
+                   Access access = Access::kRead);
+  StackedScales stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner);
 
   // Sets the problem's bounds. Only a dynamic scale may have any.
   void limits(const gemm8_scale_limits& limits, Quantization& problem);
@@ -83,7 +103,7 @@ class Operands {
   Purpose purpose_;
   const char* first_name_ = nullptr;
   gemm8_device device_{};
-  std::array<Claim, 8> claims_;  // not cleared: this is on every call's path
+  std::array<Claim, 16> claims_;  // not cleared: this is on every call's path
   size_t claim_count_ = 0;
 };
 

@@ -13,7 +13,7 @@ using Side = Footprint::Side;
 // The numbers that are a sum of one multiple of each step, from 0 to its `last`.
 class Sums {
  public:
-  explicit Sums(std::array<Side, 5> sides) {
+  explicit Sums(std::array<Side, 7> sides) {
     std::ranges::sort(sides, {}, &Side::step);
     for (const Side& side : sides) {
       if (side.step > 0 && side.last > 0) add(side);
@@ -53,15 +53,12 @@ class Sums {
     return false;
   }
 
-  std::array<Term, 6> terms_{};  // the first is the empty sum
+  std::array<Term, 8> terms_{};  // the first is the empty sum
   int count_ = 0;
   int patience_ = 1 << 20;
 };
 
-}  // namespace
-
-bool overlaps_itself(const Footprint& footprint) {
-  const auto [rows, cols] = footprint.sides;
+bool sides_meet(Side rows, Side cols) {
   if ((rows.last > 0 && rows.step == 0) || (cols.last > 0 && cols.step == 0)) return true;
   if (rows.last == 0 || cols.last == 0 || rows.step > cols.step * cols.last) return false;
   // The two sides first meet at the least common multiple of their steps.
@@ -69,10 +66,24 @@ bool overlaps_itself(const Footprint& footprint) {
   return cols.step / divisor <= rows.last && rows.step / divisor <= cols.last;
 }
 
+}  // namespace
+
+bool overlaps_itself(const Footprint& footprint) {
+  const auto [outer, rows, cols] = footprint.sides;
+  if (cols.last == 0) return sides_meet(outer, rows);
+  if (sides_meet(rows, cols)) return true;
+  // One or more steps along the outer side, undone by steps either way along the others.
+  const int64_t reach = rows.step * rows.last + cols.step * cols.last;
+  if (outer.last == 0 || outer.step > reach) return false;
+  Sums sums({Side{outer.step, outer.last - 1}, {rows.step, 2 * rows.last}, {cols.step, 2 * cols.last}});
+  return sums.may_contain(reach - outer.step);
+}
+
 // They share a byte if steps up from the first byte of one, and down from the last byte of the other, can meet.
 bool interleaved_overlap(const Footprint& left, const Footprint& right) {
   const Side within_elements{1, left.element_bytes + right.element_bytes - 2};
-  Sums sums({left.sides[0], left.sides[1], right.sides[0], right.sides[1], within_elements});
+  Sums sums(
+      {left.sides[0], left.sides[1], left.sides[2], right.sides[0], right.sides[1], right.sides[2], within_elements});
   return sums.may_contain(static_cast<int64_t>(right.end - 1 - left.begin));
 }
 

@@ -16,7 +16,7 @@ struct Footprint {
   uintptr_t begin;
   uintptr_t end;
   int64_t element_bytes;
-  std::array<Side, 2> sides;
+  std::array<Side, 3> sides;
 };
 
 bool overlaps_itself(const Footprint& footprint);

@@ -1,8 +1,8 @@
 // Plans and the tuner.
 #include "api/product_call.hpp"
+#include "api/queries.hpp"
 #include "runtime/plan_file.hpp"
 #include "runtime/plan_text.hpp"
-#include "runtime/tuner.hpp"
 
 using namespace gemm8::impl;
 
@@ -43,29 +43,7 @@ gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char** text, siz
 
 gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning) {
   return guarded("tune", [&] {
-    non_null("plan", plan);
-    gemm8_tuning report = tuning != nullptr ? size_checked("tuning", tuning) : gemm8_tuning{};
-    const double budget = report.budget_seconds;
-    if (!(budget >= 0)) fail(GEMM8_BAD_VALUE, "budget_seconds is ", budget, ": expected a positive number");
     const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
-
-    std::optional<Tuning> result;
-    if (args->kernel != nullptr) {
-      call.choose();  // there is nothing to tune, but a bad name is still refused
-    } else if (!call.is_empty() && call.product().k() > 0) {
-      const Device& device = call.device();
-      result = tune(call.product(), device.backend, device.hardware, args->queue.stream,
-                    budget > 0 ? budget : kDefaultBudgetSeconds, *plan);
-    }
-    const Tuning found = result.value_or(Tuning{});
-    report = {report.size,
-              budget,
-              result ? found.kernel->name().c_str() : nullptr,
-              found.kernel_us,
-              result ? found.default_kernel->name().c_str() : nullptr,
-              found.default_us,
-              found.timed,
-              found.rejected};
-    if (tuning != nullptr) std::memcpy(tuning, &report, std::min(report.size, sizeof report));
+    tune_call(call, *args, plan, tuning);
   });
 }

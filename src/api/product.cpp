@@ -1,7 +1,6 @@
 // The products and their queries.
-#include <algorithm>
-
 #include "api/product_call.hpp"
+#include "api/queries.hpp"
 
 using namespace gemm8::impl;
 
@@ -37,17 +36,6 @@ gemm8_status gemm8_product_workspace_bound(const gemm8_product_args* args, size_
 }
 
 gemm8_status gemm8_product_candidates(const gemm8_product_args* args, gemm8_candidate_visitor visit, void* user) {
-  return guarded(operator_of(args), [&] {
-    non_null("visit", visit);
-    const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
-    const Choice choice = call.choose();
-    std::vector<Candidate> ranked = rank(call.product(), call.device().backend.kernels(), call.device().hardware);
-    std::ranges::stable_partition(ranked, [&](const Candidate& row) { return row.kernel == choice.kernel; });
-    for (const Candidate& row : ranked) {
-      const gemm8_candidate candidate{row.kernel->name().c_str(), row.declined, row.estimate,
-                                      row.declined != nullptr ? 0 : call.workspace_bytes(row.workspace_bytes),
-                                      row.kernel == choice.kernel ? choice.origin : GEMM8_NOT_CHOSEN};
-      visit(&candidate, user);
-    }
-  });
+  return guarded(operator_of(args),
+                 [&] { visit_candidates(ProductCall(args, kFloats | kCodes, Purpose::kQuery), visit, user); });
 }

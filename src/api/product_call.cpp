@@ -1,5 +1,6 @@
 #include "api/product_call.hpp"
 
+#include "api/options.hpp"
 #include "core/names.hpp"
 #include "runtime/plan_file.hpp"
 
@@ -55,9 +56,7 @@ void ProductCall::read_activation(const NamedMatrix& a) {
   problem.codes = {nullptr, product_.w.type, a.rows, a.cols, round_up(a.cols, 16), 1};
   scales_offset_ = scratch_offset_ = aligned(a.rows * problem.codes.row_stride);
   if (problem.dynamic) {
-    const bool stated = scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0;
-    const Granularity usual = product_.scale_w.block_scaled() ? Granularity::kGroup : Granularity::kRow;
-    const Granularity granularity = stated ? granularity_of("scale_a", scales) : usual;
+    const Granularity granularity = dynamic_granularity("scale_a", scales, product_.scale_w);
     // The scales of one group of K lie together and start on 16 bytes, which is how a tile of tokens loads them.
     const Shape grid = grid_of(granularity, a);
     const int64_t pitch = round_up(grid.rows, 4);
@@ -70,22 +69,14 @@ void ProductCall::read_activation(const NamedMatrix& a) {
 }
 
 void ProductCall::read_options() {
-  const uint64_t options = args_.options;
-  if ((options & ~uint64_t{GEMM8_FAST_ACCUM | GEMM8_CONSTANT_WEIGHT | GEMM8_BATCH_INVARIANT}) != 0) {
-    fail(GEMM8_UNSUPPORTED, "options is ", options,
-         ": expected only GEMM8_FAST_ACCUM, GEMM8_CONSTANT_WEIGHT and GEMM8_BATCH_INVARIANT");
-  }
-  const bool invariant = (options & GEMM8_BATCH_INVARIANT) != 0;
+  set_options(product_, args_.options, product_.w.type, product_.block_scaled(), operands_.device());
+  const bool invariant = (args_.options & GEMM8_BATCH_INVARIANT) != 0;
   const Granularity granularity = product_.scale_a.granularity;
   if (invariant && quantization_ && quantization_->dynamic && granularity != Granularity::kRow &&
       granularity != Granularity::kGroup) {
     fail(GEMM8_BAD_VALUE, "scale_a is dynamic and by ", name_of(granularity),
          ", so rows depend on each other: with batch_invariant, expected row or group scales, or static ones");
   }
-  const bool fp8 = product_.w.type == Type::kFp8;
-  product_.batch_invariant = invariant && (fp8 || product_.block_scaled());
-  product_.fast_accum = (options & GEMM8_FAST_ACCUM) != 0 && fp8 && !product_.block_scaled() && !invariant;
-  product_.constant_weight = (options & GEMM8_CONSTANT_WEIGHT) != 0 && operands_.device().kind != GEMM8_CPU;
 }
 
 const Plan* ProductCall::plan() const { return args_.plan != nullptr ? args_.plan : startup_plan(); }

@@ -19,7 +19,8 @@ class ProductCall {
   bool is_empty() const { return product_.m() == 0 || product_.n() == 0; }
 
   // For linear, the pointers into the workspace are null until `run`.
-  const Product& product() const { return product_; }
+  const Product& problem() const { return product_; }
+  const KernelTable& table() const { return device_.backend.kernels(); }
 
   Choice choose() const;
 

@@ -6,6 +6,10 @@
 
 namespace gemm8::impl {
 
+GEMM8_HOST_DEVICE void* advanced(void* data, Type type, int64_t elements) {
+  return static_cast<char*>(data) + elements * bytes_of(type);
+}
+
 // A product's operands repeated at fixed distances, in elements. Zero shares an operand among all groups.
 struct GroupStrides {
   int64_t a = 0;  // `a`, `scale_a` and `out` have a stride only in a batched product
@@ -25,6 +29,18 @@ struct GroupedProduct {
   Vector offsets;  // int32 ends, which may hold anything
 
   GEMM8_HOST_DEVICE bool batched() const { return offsets.type == Type::kAbsent; }
+
+  // With offsets, it still has all the rows.
+  GEMM8_HOST_DEVICE Product product_of(int64_t group) const {
+    Product product = first;
+    product.a.data = advanced(first.a.data, first.a.type, group * strides.a);
+    product.w.data = advanced(first.w.data, first.w.type, group * strides.w);
+    product.out.data = advanced(first.out.data, first.out.type, group * strides.out);
+    product.bias.data = advanced(first.bias.data, first.bias.type, group * strides.bias);
+    product.scale_a.data += group * strides.scale_a;
+    product.scale_w.data += group * strides.scale_w;
+    return product;
+  }
 };
 
 // Matrices of one shape, with their scales and bias. The members describe the first; the strides count elements.
@@ -35,6 +51,15 @@ struct WeightStack {
   int64_t w_stride = 0;
   int64_t scale_stride = 0;
   int64_t bias_stride = 0;
+
+  // Makes one of the matrices the product's weight.
+  GEMM8_HOST_DEVICE void select(int64_t index, Product& product) const {
+    product.w = w;
+    product.w.data = advanced(w.data, w.type, index * w_stride);
+    product.scale_w = scales;
+    product.scale_w.data += index * scale_stride;
+    product.bias = {advanced(bias.data, bias.type, index * bias_stride), bias.type, bias.stride};
+  }
 };
 
 enum class Activation : int32_t { kSilu, kGeluTanh };
@@ -75,7 +100,7 @@ struct Routing {
 };
 
 // out = the sum over a token's slots of weight x (activation(x . gate^T) * (x . up^T)) . w2^T.
-// tokens() x routing.slots() is at most kMaxSide.
+// There is at least one expert, slot and inner column, and tokens() x routing.slots() is at most kMaxSide.
 struct ExpertLayer {
   // [tokens, hidden]: codes with their scales, or floats. For floats, scales with data are static; those without only
   // state the granularity of the dynamic ones, which is row or group.

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "core/error.hpp"
+#include "cpu/common/experts.hpp"
 #include "cpu/common/spans.hpp"
 #include "cpu/portable/product.hpp"
 #include "cpu/x86/instruction_sets.hpp"
@@ -43,6 +44,8 @@ class CpuBackend final : public Backend {
     if (const cpu::Spans* spans = cpu::add_x86_kernels(kernels_)) spans_ = spans;
 #endif
     kernels_.push_back(cpu::portable_kernel(spans_ == &cpu::kPortableSpans));
+    grouped_kernels_.push_back(cpu::grouped_kernel(kernels_));
+    expert_kernels_.push_back(cpu::expert_kernel(kernels_, *spans_));
   }
 
   int device_count() const override { return 1; }

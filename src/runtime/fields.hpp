@@ -5,7 +5,7 @@
 #include <concepts>
 #include <type_traits>
 
-#include "core/problems.hpp"
+#include "core/experts.hpp"
 
 namespace gemm8::impl {
 
@@ -45,6 +45,37 @@ constexpr void for_each_field(Visit& visit, T& product) {
          follows_quantizer] = product;
   for_each_field_of(visit, a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight,
                     batch_invariant, follows_quantizer);
+}
+
+template <class Visit, MaybeConst<GroupStrides> T>
+constexpr void for_each_field(Visit& visit, T& strides) {
+  auto& [a, scale_a, out, w, scale_w, bias] = strides;
+  for_each_field_of(visit, a, scale_a, out, w, scale_w, bias);
+}
+
+template <class Visit, MaybeConst<GroupedProduct> T>
+constexpr void for_each_field(Visit& visit, T& problem) {
+  auto& [first, groups, strides, offsets] = problem;
+  for_each_field_of(visit, first, groups, strides, offsets);
+}
+
+template <class Visit, MaybeConst<WeightStack> T>
+constexpr void for_each_field(Visit& visit, T& stack) {
+  auto& [w, scales, bias, w_stride, scale_stride, bias_stride] = stack;
+  for_each_field_of(visit, w, scales, bias, w_stride, scale_stride, bias_stride);
+}
+
+template <class Visit, MaybeConst<Routing> T>
+constexpr void for_each_field(Visit& visit, T& routing) {
+  auto& [ids, weights, experts, first_expert, expert_map, mapped_ids] = routing;
+  for_each_field_of(visit, ids, weights, experts, first_expert, expert_map, mapped_ids);
+}
+
+template <class Visit, MaybeConst<ExpertLayer> T>
+constexpr void for_each_field(Visit& visit, T& layer) {
+  auto& [x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight, batch_invariant] = layer;
+  for_each_field_of(visit, x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight,
+                    batch_invariant);
 }
 
 }  // namespace gemm8::impl

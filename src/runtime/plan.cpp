@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/error.hpp"
+#include "core/experts.hpp"
 #include "core/names.hpp"
 
 namespace gemm8::impl {
@@ -31,6 +32,40 @@ PlanKey key_of(const Product& product, const Hardware& hardware) {
           .n = product.n(),
           .k = product.k(),
           .bucket = bucket_of(product.m())};
+}
+
+PlanKey key_of(const GroupedProduct& problem, const Hardware& hardware) {
+  [[maybe_unused]] const auto& [first, groups, strides, offsets] = problem;
+  PlanKey key = key_of(first, hardware);
+  key.options.emplace(problem.batched() ? "batched_mm" : "grouped_mm");
+  key.aligned = key.aligned && (strides.a | strides.w | strides.out * bytes_of(first.out.type)) % 16 == 0;
+  key.groups = groups;
+  return key;
+}
+
+// That of its first product, and what the rest adds. Both activations cost about the same.
+PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware) {
+  [[maybe_unused]] const auto& [x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight,
+                                batch_invariant] = layer;
+  Product first;
+  first.a = x;
+  first.scale_a = scale_x;
+  first.out = out;
+  first.w = w13.w;
+  first.scale_w = w13.scales;
+  first.fast_accum = fast_accum;
+  first.constant_weight = constant_weight;
+  first.batch_invariant = batch_invariant;
+  PlanKey key = key_of(first, hardware);
+  if (w2.scales.granularity != w13.scales.granularity) key.scale_w += concat(", ", name_of(w2.scales.granularity));
+  key.aligned = key.aligned && w2.w.has_aligned_rows() && (w13.w_stride | w2.w_stride) % 16 == 0;
+  const bool routed = routing.ids.type != Type::kAbsent;
+  key.options.emplace(routed ? "moe" : "mlp");
+  if (routed) {
+    key.groups = routing.experts;
+    key.top_k = routing.slots();
+  }
+  return key;
 }
 
 std::optional<PlanEntry> Plan::find(const PlanKey& key) const {

@@ -19,13 +19,18 @@ struct PlanKey {
   std::string output;
   std::string scale_a;
   std::string scale_w;
+  // An operator on a stack of weights is named here, so that releases which lack it never match its entries.
   std::set<std::string> options;
   bool aligned = true;  // the rows of a, w and out: other layouts favour other kernels
   int64_t n = 0;
   int64_t k = 0;
   int64_t bucket = 0;
+  int64_t groups = 0;  // the weights in the stack
+  int64_t top_k = 0;   // an expert layer's slots for each token
 
-  auto fields() const { return std::tie(device, input, output, scale_a, scale_w, options, aligned, n, k, bucket); }
+  auto fields() const {
+    return std::tie(device, input, output, scale_a, scale_w, options, aligned, n, k, groups, top_k, bucket);
+  }
   bool operator<(const PlanKey& other) const { return fields() < other.fields(); }
 };
 
@@ -34,6 +39,8 @@ struct PlanKey {
 int64_t bucket_of(int64_t m);
 
 PlanKey key_of(const Product& product, const Hardware& hardware);
+PlanKey key_of(const GroupedProduct& problem, const Hardware& hardware);
+PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware);
 
 struct PlanEntry {
   std::string kernel;

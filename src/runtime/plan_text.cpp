@@ -82,6 +82,8 @@ class Fields {
     });
   }
 
+  int64_t count_or_zero(const char* name) const { return object_.contains(name) ? count(name) : 0; }
+
   std::set<std::string> names(const char* name) const {
     return get(name, "a list of strings", [](const Json& value) {
       return value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(&Json::is_string));
@@ -108,25 +110,31 @@ void read_entry(const Fields& fields, PlanEntries& entries) {
   key.aligned = fields.get("aligned", "true or false", &Json::is_boolean);
   key.n = fields.count("n");
   key.k = fields.count("k");
+  key.groups = fields.count_or_zero("groups");
+  key.top_k = fields.count_or_zero("top_k");
   const int64_t m = fields.count("m");
   key.bucket = bucket_of(m);
   entries[key] = {fields.text("kernel"), m, fields.time("kernel_us"), fields.time("default_us")};
 }
 
 std::string print_entry(const PlanKey& key, const PlanEntry& entry) {
-  const nlohmann::ordered_json object{{"device", key.device},
-                                      {"input", key.input},
-                                      {"output", key.output},
-                                      {"scale_a", key.scale_a},
-                                      {"scale_w", key.scale_w},
-                                      {"options", key.options},
-                                      {"aligned", key.aligned},
-                                      {"n", key.n},
-                                      {"k", key.k},
-                                      {"m", entry.m},
-                                      {"kernel", entry.kernel},
-                                      {"kernel_us", entry.kernel_us},
-                                      {"default_us", entry.default_us}};
+  nlohmann::ordered_json object{{"device", key.device},
+                                {"input", key.input},
+                                {"output", key.output},
+                                {"scale_a", key.scale_a},
+                                {"scale_w", key.scale_w},
+                                {"options", key.options},
+                                {"aligned", key.aligned},
+                                {"groups", key.groups},
+                                {"top_k", key.top_k},
+                                {"n", key.n},
+                                {"k", key.k},
+                                {"m", entry.m},
+                                {"kernel", entry.kernel},
+                                {"kernel_us", entry.kernel_us},
+                                {"default_us", entry.default_us}};
+  if (key.groups == 0) object.erase("groups");
+  if (key.top_k == 0) object.erase("top_k");
   std::string line;
   for (const auto& [name, value] : object.items()) {
     line +=

@@ -8,43 +8,27 @@
 #include "core/names.hpp"
 #include "runtime/fields.hpp"
 #include "runtime/former_names.hpp"
+#include "runtime/problem_kinds.hpp"
 
 namespace gemm8::impl {
 namespace {
 
-uint64_t misalignment(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16; }
-
-// Kernels see the same pointers for a query as for its call, so that the two cannot be answered differently.
-Product reduced(Product product) {
-  const auto reduce = []<class T>(T*& data) {
-    data = reinterpret_cast<T*>(kWorkspaceAlignment + misalignment(data));  // NOLINT(performance-no-int-to-ptr)
-  };
-  for (Matrix* matrix : {&product.a, &product.w, &product.out}) {
-    reduce(matrix->data);
-    matrix->rows = std::max<int64_t>(matrix->rows, 1);
-  }
-  product.out.cols = product.w.rows;
-  reduce(product.scale_a.data);
-  reduce(product.scale_w.data);
-  for (Vector* vector : {&product.bias, &product.zero_points, &product.weight_sums}) {
-    if (vector->type != Type::kAbsent) reduce(vector->data);
-  }
-  return product;
-}
-
-const Kernel* find(const KernelTable& table, std::string_view name) {
+template <class Problem>
+const KernelFor<Problem>* find(const TableFor<Problem>& table, std::string_view name) {
   const auto row = std::ranges::find_if(table, [&](const auto& kernel) { return kernel->name() == name; });
   if (row != table.end()) return row->get();
   const std::string current = current_name(std::string(name));
   return current != name ? find(table, current) : nullptr;
 }
 
-const Kernel& default_for(const Product& product, const KernelTable& table, const Hardware& hardware) {
-  const Kernel* best = nullptr;
+template <class Problem>
+const KernelFor<Problem>& default_for(const Problem& problem, const TableFor<Problem>& table,
+                                      const Hardware& hardware) {
+  const KernelFor<Problem>* best = nullptr;
   double lowest = INFINITY;
   for (const auto& kernel : table) {
-    if (kernel->is_external() || kernel->declines(product, hardware) != nullptr) continue;
-    const double estimate = kernel->estimate(product, hardware);
+    if (kernel->is_external() || kernel->declines(problem, hardware) != nullptr) continue;
+    const double estimate = kernel->estimate(problem, hardware);
     if (estimate < lowest) {
       best = kernel.get();
       lowest = estimate;
@@ -56,42 +40,45 @@ const Kernel& default_for(const Product& product, const KernelTable& table, cons
 
 // An entry was timed at one M, and a tile that just covers it may need a second wave at the next. So the measured ratio
 // to the default is carried over to this M by the estimates, and the entry serves unless that makes it the slower.
-bool keeps_its_lead(const Kernel& kernel, const PlanEntry& entry, const Product& product, const KernelTable& table,
-                    const Hardware& hardware) {
+template <class Problem>
+bool keeps_its_lead(const KernelFor<Problem>& kernel, const PlanEntry& entry, const Problem& problem,
+                    const TableFor<Problem>& table, const Hardware& hardware) {
   constexpr double kTolerance = 1.02;
-  if (entry.m == product.m() || kernel.is_external() || entry.kernel_us <= 0 || entry.default_us <= 0) return true;
-  Product timed = product;
-  timed.a.rows = timed.out.rows = entry.m;
+  if (entry.m == tokens_of(problem) || kernel.is_external() || entry.kernel_us <= 0 || entry.default_us <= 0)
+    return true;
+  Problem timed = problem;
+  set_tokens(timed, entry.m);
   if (kernel.declines(timed, hardware) != nullptr) return true;
-  const auto handicap = [&](const Product& problem) {
-    return kernel.estimate(problem, hardware) / default_for(problem, table, hardware).estimate(problem, hardware);
+  const auto handicap = [&](const Problem& at) {
+    return kernel.estimate(at, hardware) / default_for(at, table, hardware).estimate(at, hardware);
   };
-  return entry.kernel_us / entry.default_us * handicap(product) <= kTolerance * handicap(timed);
+  return entry.kernel_us / entry.default_us * handicap(problem) <= kTolerance * handicap(timed);
 }
 
-Choice decide(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
-              const Plan* plan) {
-  const auto chosen = [&](const Kernel* kernel, int32_t origin) {
-    return Choice{kernel, kernel->workspace_bytes(product, hardware), origin};
+template <class Problem>
+ChoiceFor<Problem> decide(const Problem& problem, const TableFor<Problem>& table, const Hardware& hardware,
+                          const char* name, const Plan* plan) {
+  const auto chosen = [&](const KernelFor<Problem>* kernel, int32_t origin) {
+    return ChoiceFor<Problem>{kernel, kernel->workspace_bytes(problem, hardware), origin};
   };
   if (name != nullptr) {
-    const Kernel* kernel = find(table, name);
+    const KernelFor<Problem>* kernel = find(table, name);
     if (kernel == nullptr) {
       fail(GEMM8_BAD_VALUE, "kernel is '", name, "', which ", hardware.name, " lacks: expected one of the candidates");
     }
-    if (const char* reason = kernel->declines(product, hardware)) {
+    if (const char* reason = kernel->declines(problem, hardware)) {
       fail(GEMM8_BAD_VALUE, "kernel is '", name, "', which cannot run this call: ", reason);
     }
     return chosen(kernel, GEMM8_CHOSEN_BY_NAME);
   }
-  if (const auto entry = plan != nullptr ? plan->find(key_of(product, hardware)) : std::nullopt) {
-    const Kernel* kernel = find(table, entry->kernel);
-    if (kernel != nullptr && kernel->declines(product, hardware) == nullptr &&
-        keeps_its_lead(*kernel, *entry, product, table, hardware)) {
+  if (const auto entry = plan != nullptr ? plan->find(key_of(problem, hardware)) : std::nullopt) {
+    const KernelFor<Problem>* kernel = find(table, entry->kernel);
+    if (kernel != nullptr && kernel->declines(problem, hardware) == nullptr &&
+        keeps_its_lead(*kernel, *entry, problem, table, hardware)) {
       return chosen(kernel, GEMM8_CHOSEN_BY_PLAN);
     }
   }
-  return chosen(&default_for(product, table, hardware), GEMM8_CHOSEN_BY_ESTIMATE);
+  return chosen(&default_for(problem, table, hardware), GEMM8_CHOSEN_BY_ESTIMATE);
 }
 
 // The fields of a problem that take a word of a question. The others, and a pointer's misalignment, take four bits.
@@ -110,12 +97,13 @@ constexpr size_t count_fields(bool wide) {
 // All that a decision depends on, but for the text of a kernel's name.
 template <class Problem>
 using QuestionFor = std::array<uint64_t, 4 + count_fields<Problem>(true) + (count_fields<Problem>(false) + 15) / 16>;
-using Question = QuestionFor<Product>;
 
-[[gnu::flatten]] Question question_of(const Product& problem, const KernelTable& table, const Hardware& hardware,
-                                      const char* name, const Plan* plan) {
+template <class Problem>
+[[gnu::flatten]] QuestionFor<Problem> question_of(const Problem& problem, const TableFor<Problem>& table,
+                                                  const Hardware& hardware, const char* name, const Plan* plan) {
   const uint64_t wish = name != nullptr ? std::hash<std::string_view>{}(name) : plan != nullptr ? plan->stamp() : 0;
-  Question question{reinterpret_cast<uintptr_t>(&table), reinterpret_cast<uintptr_t>(&hardware), name != nullptr, wish};
+  QuestionFor<Problem> question{reinterpret_cast<uintptr_t>(&table), reinterpret_cast<uintptr_t>(&hardware),
+                                name != nullptr, wish};
   size_t word = 4;
   size_t nibble = 0;
   const auto add = [&]<class Field>(const Field& field) {
@@ -137,15 +125,16 @@ using Question = QuestionFor<Product>;
 }
 
 // A set-associative cache: a model's few hundred problems stay in it, and no stream of new ones makes it grow.
+template <class Problem>
 class Answers {
  public:
   struct Answer {
-    Question question;
-    Choice choice;
+    QuestionFor<Problem> question;
+    ChoiceFor<Problem> choice;
   };
   using Set = std::array<Answer, 4>;  // the newest first
 
-  Set& set_of(const Question& question) {
+  Set& set_of(const QuestionFor<Problem>& question) {
     uint64_t hash = 0;
     for (const uint64_t word : question) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15U;
     return sets_[hash >> (64 - kSetBits)];
@@ -157,11 +146,12 @@ class Answers {
 };
 
 // Null once the thread is ending: a destructor of the caller's may still make a call then.
-Answers* thread_answers() {
+template <class Problem>
+Answers<Problem>* thread_answers() {
   thread_local bool ended = false;
   struct Owner {
     ~Owner() { ended = true; }
-    Answers answers;
+    Answers<Problem> answers;
   };
   if (ended) return nullptr;
   thread_local Owner owner;
@@ -170,46 +160,66 @@ Answers* thread_answers() {
 
 }  // namespace
 
-Choice select(const Product& product, const KernelTable& table, const Hardware& hardware, const char* name,
-              const Plan* plan) {
-  Answers* answers = thread_answers();
-  if (answers == nullptr) return decide(reduced(product), table, hardware, name, plan);
+template <class Problem>
+ChoiceFor<Problem> select(const Problem& problem, const TableFor<Problem>& table, const Hardware& hardware,
+                          const char* name, const Plan* plan) {
+  Answers<Problem>* answers = thread_answers<Problem>();
+  if (answers == nullptr) return decide(reduced(problem), table, hardware, name, plan);
   // The plan's stamp is read before its entries, so a change in between only files a fresh answer as a stale one.
-  const Question question = question_of(product, table, hardware, name, plan);
-  Answers::Set& set = answers->set_of(question);
-  for (const Answers::Answer& answer : set) {
+  const QuestionFor<Problem> question = question_of(problem, table, hardware, name, plan);
+  auto& set = answers->set_of(question);
+  for (const auto& answer : set) {
     if (answer.question != question) continue;
-    const Kernel* kernel = answer.choice.kernel;
+    const KernelFor<Problem>* kernel = answer.choice.kernel;
     if (name == nullptr || kernel->name() == name || kernel->name() == current_name(name)) return answer.choice;
   }
-  const Choice choice = decide(reduced(product), table, hardware, name, plan);
+  const ChoiceFor<Problem> choice = decide(reduced(problem), table, hardware, name, plan);
   std::shift_right(set.begin(), set.end(), 1);
   set.front() = {question, choice};
   return choice;
 }
 
-size_t workspace_bound(const Product& product, const KernelTable& table, const Hardware& hardware, bool steered) {
-  const Product problem = reduced(product);
+template <class Problem>
+size_t workspace_bound(const Problem& problem, const TableFor<Problem>& table, const Hardware& hardware, bool steered) {
+  const Problem plain = reduced(problem);
   size_t bytes = 0;
   for (const auto& kernel : table) {
     if (kernel->is_external() && !steered && hardware.tier != Tier::kLibrary) continue;
-    bytes = std::max(bytes, kernel->workspace_bound(problem, hardware));
+    bytes = std::max(bytes, kernel->workspace_bound(plain, hardware));
   }
   return bytes;
 }
 
-std::vector<Candidate> rank(const Product& product, const KernelTable& table, const Hardware& hardware) {
-  const Product problem = reduced(product);
-  std::vector<Candidate> rows;
+template <class Problem>
+std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<Problem>& table,
+                                        const Hardware& hardware) {
+  const Problem plain = reduced(problem);
+  std::vector<CandidateFor<Problem>> rows;
   for (const auto& kernel : table) {
-    Candidate& row = rows.emplace_back(Candidate{kernel.get(), kernel->declines(problem, hardware), INFINITY, 0});
+    CandidateFor<Problem>& row =
+        rows.emplace_back(CandidateFor<Problem>{kernel.get(), kernel->declines(plain, hardware), INFINITY, 0});
     if (row.declined != nullptr) continue;
-    row.estimate = kernel->estimate(problem, hardware);
-    row.workspace_bytes = kernel->workspace_bytes(problem, hardware);
+    row.estimate = kernel->estimate(plain, hardware);
+    row.workspace_bytes = kernel->workspace_bytes(plain, hardware);
   }
-  std::ranges::stable_sort(rows, {},
-                           [](const Candidate& row) { return std::pair(row.declined != nullptr, row.estimate); });
+  std::ranges::stable_sort(
+      rows, {}, [](const CandidateFor<Problem>& row) { return std::pair(row.declined != nullptr, row.estimate); });
   return rows;
 }
+
+template ChoiceFor<Product> select(const Product&, const TableFor<Product>&, const Hardware&, const char*, const Plan*);
+template size_t workspace_bound(const Product&, const TableFor<Product>&, const Hardware&, bool);
+template std::vector<CandidateFor<Product>> rank(const Product&, const TableFor<Product>&, const Hardware&);
+
+template ChoiceFor<GroupedProduct> select(const GroupedProduct&, const TableFor<GroupedProduct>&, const Hardware&,
+                                          const char*, const Plan*);
+template size_t workspace_bound(const GroupedProduct&, const TableFor<GroupedProduct>&, const Hardware&, bool);
+template std::vector<CandidateFor<GroupedProduct>> rank(const GroupedProduct&, const TableFor<GroupedProduct>&,
+                                                        const Hardware&);
+
+template ChoiceFor<ExpertLayer> select(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&, const char*,
+                                       const Plan*);
+template size_t workspace_bound(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&, bool);
+template std::vector<CandidateFor<ExpertLayer>> rank(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&);
 
 }  // namespace gemm8::impl

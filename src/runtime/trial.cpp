@@ -20,17 +20,17 @@ void repeat(std::byte* data, int64_t filled, int64_t total, const Backend& backe
   for (; filled < total; filled *= 2) backend.copy(data + filled, data, std::min(filled, total - filled), stream);
 }
 
-// A zero stride makes all cells along a side the same element, so one layout serves every granularity.
-Matrix layout_of(const Scales& scales, const Matrix& owner) {
-  const int64_t rows = ((owner.rows - 1) >> scales.row_shift()) + 1;
-  return {scales.data, Type::kFloat32, rows, ceil_div(owner.cols, kCell), scales.row_stride, scales.group_stride};
-}
-
 Matrix layout_of(const Vector& bias, int64_t length) {
   return {bias.data, bias.type == Type::kAbsent ? Type::kFloat32 : bias.type, 1, length, 0, bias.stride};
 }
 
 }  // namespace
+
+// A zero stride makes all cells along a side the same element, so one layout serves every granularity.
+Matrix layout_of(const Scales& scales, const Matrix& owner) {
+  const int64_t rows = ((owner.rows - 1) >> scales.row_shift()) + 1;
+  return {scales.data, Type::kFloat32, rows, ceil_div(owner.cols, kCell), scales.row_stride, scales.group_stride};
+}
 
 int64_t RandomMatrix::span_bytes(const Matrix& layout) {
   const int64_t last =

@@ -6,6 +6,8 @@
 
 namespace gemm8::impl {
 
+Matrix layout_of(const Scales& scales, const Matrix& owner);
+
 // Device memory in a matrix's layout. It repeats a short random pattern, so the host knows every element.
 class RandomMatrix {
  public:

@@ -6,8 +6,9 @@
 #include <chrono>
 
 #include "core/error.hpp"
+#include "runtime/problem_kinds.hpp"
 #include "runtime/selection.hpp"
-#include "runtime/trial.hpp"
+#include "runtime/stack_trial.hpp"
 
 namespace gemm8::impl {
 namespace {
@@ -20,6 +21,8 @@ constexpr int kMaxCalls = 128;       // in one timing
 constexpr int kTimingsPerBudget = 50;
 constexpr size_t kChallengers = 3;
 constexpr int kRounds = 9;
+
+std::mutex track;  // two races at once would spoil each other's times
 
 class Budget {
  public:
@@ -34,32 +37,39 @@ class Budget {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+template <class Problem>
+using TrialFor = std::conditional_t<std::is_same_v<Problem, Product>, Trial, StackTrial<Problem>>;
+
+template <class Problem>
 struct Runner {
-  const Kernel* kernel;
+  const KernelFor<Problem>* kernel;
   std::function<double()> stopwatch;
   double us;
 };
 
 // The default comes first. Kernels without an estimate follow it, or no budget would ever reach them.
-std::vector<Candidate> line_up(const Product& product, const Backend& backend, const Hardware& hardware) {
-  std::vector<Candidate> rows = rank(product, backend.kernels(), hardware);
+template <class Problem>
+std::vector<CandidateFor<Problem>> line_up(const Problem& problem, const Backend& backend, const Hardware& hardware) {
+  std::vector<CandidateFor<Problem>> rows = rank(problem, table_for(problem, backend), hardware);
   const double lowest = rows.empty() ? INFINITY : rows.front().estimate;
   if (std::isinf(lowest)) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
-  const auto unestimated = [](const Candidate& row) { return std::isinf(row.estimate); };
-  std::erase_if(rows, [&](const Candidate& row) {
+  const auto unestimated = [](const CandidateFor<Problem>& row) { return std::isinf(row.estimate); };
+  std::erase_if(rows, [&](const CandidateFor<Problem>& row) {
     return row.declined != nullptr || (!unestimated(row) && row.estimate > kHopeless * lowest);
   });
   std::stable_partition(rows.begin() + 1, rows.end(), unestimated);
   return rows;
 }
 
-Runner run_heat(const Kernel& kernel, const Trial& trial) {
-  Runner runner{&kernel, trial.stopwatch(kernel), 0};
+template <class Problem>
+Runner<Problem> run_heat(const KernelFor<Problem>& kernel, const TrialFor<Problem>& trial) {
+  Runner<Problem> runner{&kernel, trial.stopwatch(kernel), 0};
   runner.us = runner.stopwatch();
   return runner;
 }
 
-bool passes(const Kernel& kernel, const Trial& trial) {
+template <class Problem>
+bool passes(const KernelFor<Problem>& kernel, const TrialFor<Problem>& trial) {
   try {
     return trial.is_right(kernel);
   } catch (const Error&) {
@@ -68,7 +78,8 @@ bool passes(const Kernel& kernel, const Trial& trial) {
 }
 
 // Replaces each runner's time with its median. Taking turns gives all of them the same clock speed and heat.
-void run_final(std::vector<Runner>& runners, const Budget& budget) {
+template <class Problem>
+void run_final(std::vector<Runner<Problem>>& runners, const Budget& budget) {
   std::vector<std::vector<double>> times(runners.size());
   double round_share = 0;
   for (int round = 0; round < kRounds && (round == 0 || budget.share_spent() + round_share < 1); ++round) {
@@ -85,21 +96,24 @@ void run_final(std::vector<Runner>& runners, const Budget& budget) {
   }
 }
 
-Tuning race(const Product& product, const Backend& backend, const Hardware& hardware, void* stream, double seconds) {
-  const std::vector<Candidate> rows = line_up(product, backend, hardware);
+template <class Problem>
+TuningFor<Problem> race(const Problem& problem, const Backend& backend, const Hardware& hardware, void* stream,
+                        double seconds) {
+  const std::vector<CandidateFor<Problem>> rows = line_up(problem, backend, hardware);
   const Budget budget(seconds);
-  Trial trial(product, std::ranges::max(rows, {}, &Candidate::workspace_bytes).workspace_bytes, backend, hardware,
-              stream);
-  const Kernel& usual = *rows.front().kernel;
+  TrialFor<Problem> trial(problem, std::ranges::max(rows, {}, &CandidateFor<Problem>::workspace_bytes).workspace_bytes,
+                          backend, hardware, stream);
+  const KernelFor<Problem>& usual = *rows.front().kernel;
   if (!trial.is_right(usual)) {
-    fail(GEMM8_INTERNAL_ERROR, "kernel '", usual.name(), "' gave a wrong result for M = ", product.m(),
-         ", N = ", product.n(), ", K = ", product.k(), " on ", hardware.name);
+    const PlanKey key = key_of(problem, hardware);
+    fail(GEMM8_INTERNAL_ERROR, "kernel '", usual.name(), "' gave a wrong result for M = ", tokens_of(problem),
+         ", N = ", key.n, ", K = ", key.k, " on ", hardware.name);
   }
   const double call_us = std::max(run_heat(usual, trial).us, 1e-3);
   const auto calls_in = [&](double us) { return static_cast<int>(std::clamp<double>(us / call_us, 1, kMaxCalls)); };
   trial.lengthen(calls_in(kTimingUs), calls_in(1e6 * seconds / kTimingsPerBudget));
 
-  std::vector<Runner> runners{run_heat(usual, trial)};
+  std::vector<Runner<Problem>> runners{run_heat(usual, trial)};
   int timed = 1;
   int rejected = 0;
   for (auto row = rows.begin() + 1; row != rows.end() && budget.share_spent() < kHeatsShare; ++row) {
@@ -109,32 +123,39 @@ Tuning race(const Product& product, const Backend& backend, const Hardware& hard
     }
     ++timed;
     runners.push_back(run_heat(*row->kernel, trial));
-    std::ranges::sort(runners.begin() + 1, runners.end(), {}, &Runner::us);
+    std::ranges::sort(runners.begin() + 1, runners.end(), {}, &Runner<Problem>::us);
     if (runners.size() > 1 + kChallengers) runners.pop_back();
   }
 
   run_final(runners, budget);
-  const Runner& fastest = *std::ranges::min_element(runners, {}, &Runner::us);
-  const Runner& winner = fastest.us < kMargin * runners.front().us ? fastest : runners.front();
+  const Runner<Problem>& fastest = *std::ranges::min_element(runners, {}, &Runner<Problem>::us);
+  const Runner<Problem>& winner = fastest.us < kMargin * runners.front().us ? fastest : runners.front();
   return {winner.kernel, winner.us, &usual, runners.front().us, timed, rejected};
 }
 
 }  // namespace
 
-std::optional<Tuning> tune(const Product& product, const Backend& backend, const Hardware& hardware, void* stream,
-                           double budget_seconds, Plan& plan) {
-  const PlanKey key = key_of(product, hardware);
-  if (plan.find(key) || backend.is_capturing(stream)) return std::nullopt;
+template <class Problem>
+std::optional<TuningFor<Problem>> tune(const Problem& problem, const Backend& backend, const Hardware& hardware,
+                                       void* stream, double budget_seconds, Plan& plan) {
+  const PlanKey key = key_of(problem, hardware);
+  if (key.k == 0 || plan.find(key) || backend.is_capturing(stream)) return std::nullopt;
 
-  // Two races at once would spoil each other's times, and the other may be for this very problem.
-  static std::mutex track;
+  // The race that this one waits for may be for this very problem.
   const std::lock_guard lock(track);
   if (plan.find(key)) return std::nullopt;
 
-  const Tuning tuning = race(product, backend, hardware, stream, budget_seconds);
+  const TuningFor<Problem> tuning = race(problem, backend, hardware, stream, budget_seconds);
   const auto rounded = [](double us) { return std::round(us * 100) / 100; };
-  plan.merge({{key, {tuning.kernel->name(), product.m(), rounded(tuning.kernel_us), rounded(tuning.default_us)}}});
+  plan.merge(
+      {{key, {tuning.kernel->name(), tokens_of(problem), rounded(tuning.kernel_us), rounded(tuning.default_us)}}});
   return tuning;
 }
+
+template std::optional<TuningFor<Product>> tune(const Product&, const Backend&, const Hardware&, void*, double, Plan&);
+template std::optional<TuningFor<GroupedProduct>> tune(const GroupedProduct&, const Backend&, const Hardware&, void*,
+                                                       double, Plan&);
+template std::optional<TuningFor<ExpertLayer>> tune(const ExpertLayer&, const Backend&, const Hardware&, void*, double,
+                                                    Plan&);
 
 }  // namespace gemm8::impl

@@ -1,4 +1,4 @@
-// Finds the fastest kernel for a product by timing its candidates.
+// Finds the fastest kernel for a problem by timing its candidates.
 #pragma once
 
 #include "core/backend.hpp"
@@ -8,18 +8,21 @@ namespace gemm8::impl {
 
 inline constexpr double kDefaultBudgetSeconds = 0.25;
 
-struct Tuning {
-  const Kernel* kernel;
+template <class Problem>
+struct TuningFor {
+  const KernelFor<Problem>* kernel;
   double kernel_us;
-  const Kernel* default_kernel;
+  const KernelFor<Problem>* default_kernel;
   double default_us;
   int timed;
   int rejected;
 };
+using Tuning = TuningFor<Product>;
 
-// Enters the winner in `plan`. Gives nothing if the plan has the problem, or `stream` is being captured.
-// The product is not empty, its pointers count only for their alignment, and its device is current.
-std::optional<Tuning> tune(const Product& product, const Backend& backend, const Hardware& hardware, void* stream,
-                           double budget_seconds, Plan& plan);
+// Enters the winner in `plan`. Gives nothing if the plan has the problem, its K is zero, or `stream` is being captured.
+// The problem is not empty, its pointers count only for their alignment, and its device is current.
+template <class Problem>
+std::optional<TuningFor<Problem>> tune(const Problem& problem, const Backend& backend, const Hardware& hardware,
+                                       void* stream, double budget_seconds, Plan& plan);
 
 }  // namespace gemm8::impl

@@ -12,23 +12,29 @@ namespace {
 
 using impl::Footprint;
 
-Footprint footprint_of(uintptr_t begin, int64_t element_bytes, Footprint::Side rows, Footprint::Side cols) {
-  return {begin, begin + rows.step * rows.last + cols.step * cols.last + element_bytes, element_bytes, {rows, cols}};
+Footprint footprint_of(uintptr_t begin, int64_t element_bytes, Footprint::Side rows, Footprint::Side cols,
+                       Footprint::Side third = {}) {
+  const int64_t reach = rows.step * rows.last + cols.step * cols.last + third.step * third.last;
+  return {begin, begin + reach + element_bytes, element_bytes, {rows, cols, third}};
 }
 
 Footprint random_footprint(Random& random) {
   const int64_t bytes = random.pick({1, 2, 4, 8});
   const auto side = [&] { return Footprint::Side{bytes * (random.size_up_to(24) - 1), random.between(0, 5)}; };
-  return footprint_of(bytes * random.between(0, 64 / bytes), bytes, side(), side());
+  return footprint_of(bytes * random.between(0, 64 / bytes), bytes, side(), side(),
+                      random.one_in(3) ? side() : Footprint::Side{});
 }
 
 std::multiset<int64_t> bytes_of(const Footprint& footprint) {
-  const auto [rows, cols] = footprint.sides;
+  const auto [rows, cols, third] = footprint.sides;
   std::multiset<int64_t> bytes;
   for (int64_t row = 0; row <= rows.last; ++row) {
     for (int64_t col = 0; col <= cols.last; ++col) {
-      const int64_t element = static_cast<int64_t>(footprint.begin) + row * rows.step + col * cols.step;
-      for (int64_t byte = 0; byte < footprint.element_bytes; ++byte) bytes.insert(element + byte);
+      for (int64_t index = 0; index <= third.last; ++index) {
+        const int64_t element =
+            static_cast<int64_t>(footprint.begin) + row * rows.step + col * cols.step + index * third.step;
+        for (int64_t byte = 0; byte < footprint.element_bytes; ++byte) bytes.insert(element + byte);
+      }
     }
   }
   return bytes;

@@ -1,0 +1,28 @@
+// Dense products whose number of rows is learned only at the launch, after the workspace has been reserved.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace gemm8::impl::cpu {
+
+class Dense {
+ public:
+  explicit Dense(const KernelTable& table) : table_(table) {}
+
+  double estimate(const Product& product, const Hardware& hardware) const {
+    return fastest(product, hardware).estimate(product, hardware);
+  }
+
+  // Enough for `run` on any of the product's rows.
+  size_t workspace_bytes(const Product& product, const Hardware& hardware) const;
+
+  // Multiplies the rows from `first` up to `end`.
+  void run(const Product& product, int64_t first, int64_t end, const Context& context) const;
+
+ private:
+  const Kernel& fastest(const Product& product, const Hardware& hardware) const;
+
+  const KernelTable& table_;
+};
+
+}  // namespace gemm8::impl::cpu

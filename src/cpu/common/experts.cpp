@@ -1,0 +1,263 @@
+// The expert layer: quantize x, sort the slots by expert, take each expert's tokens through both products a batch at a
+// time, and sum each token's slots. The batches bound the fp32 values between the products.
+#include "core/experts.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "cpu/common/dense.hpp"
+#include "cpu/common/experts.hpp"
+#include "cpu/common/threads.hpp"
+
+namespace gemm8::impl::cpu {
+namespace {
+
+constexpr int64_t kBatchBytes = int64_t{8} << 20;
+constexpr int64_t kMostBatchRows = 256;
+constexpr int64_t kPiece = 1024;  // of a row, for one task
+constexpr double kActivationsPerMicrosecond = 200;
+constexpr double kSummandsPerMicrosecond = 4000;
+
+float activate(Activation activation, float gate) {
+  // 0.5 (1 + tanh(y)) is the sigmoid of 2 y.
+  const float argument = activation == Activation::kSilu ? gate : 1.5957691F * gate * (1 + 0.044715F * gate * gate);
+  return gate / (1 + std::exp(-argument));
+}
+
+template <class Work>
+void for_each_piece(int64_t rows, int64_t cols, double microseconds, const Work& work) {
+  const int64_t pieces = ceil_div(cols, kPiece);
+  parallel_for(rows * pieces, microseconds, [&](int64_t task) {
+    const int64_t col = task % pieces * kPiece;
+    work(task / pieces, col, std::min(kPiece, cols - col));
+  });
+}
+
+// The parts of the workspace. With a null `memory`, it only measures them.
+class Buffers {
+ public:
+  Buffers(const ExpertLayer& layer, std::byte* memory) : memory_(memory) {
+    const Type codes = layer.w13.w.type;
+    const int64_t slots = layer.tokens() * layer.routing.slots();
+    const int64_t row_bytes = layer.hidden() + layer.inner() * 9;
+    // The hidden codes of all slots are never held at once, which leaves their room to wide experts' batches.
+    const int64_t fitting = (kBatchBytes + slots * layer.inner()) / row_bytes;
+    const int64_t batch =
+        std::clamp<int64_t>(fitting < 32 ? fitting : fitting / 32 * 32, 1, std::min(kMostBatchRows, layer.tokens()));
+    const Granularity by_token = layer.scale_x.block_scaled() ? Granularity::kGroup : Granularity::kRow;
+
+    x = is_code(layer.x.type) ? layer.x : matrix(codes, layer.tokens(), layer.hidden());
+    scale_x = layer.dynamic ? scales(by_token, x) : layer.scale_x;
+    order = take<int32_t>(slots);
+    row_of_slot = take<int32_t>(slots);
+    ends = take<int32_t>(layer.routing.experts + 1);
+    results = layer.routing.ids.type == Type::kAbsent ? layer.out : matrix(Type::kBFloat16, slots, layer.hidden());
+
+    first.a = matrix(codes, batch, layer.hidden());
+    first.scale_a = scales(by_token, first.a);
+    first.out = matrix(Type::kFloat32, batch, 2 * layer.inner());
+    second.a = matrix(codes, batch, layer.inner());
+    second.scale_a = scales(Granularity::kGroup, second.a);
+    second.out = results;
+    second.out.rows = batch;
+    choose_expert(layer, 0);
+    first.batch_invariant = layer.batch_invariant && (codes == Type::kFp8 || first.block_scaled());
+    second.batch_invariant = layer.batch_invariant;
+  }
+
+  void choose_expert(const ExpertLayer& layer, int64_t expert) {
+    layer.w13.select(expert, first);
+    layer.w2.select(expert, second);
+  }
+
+  size_t bytes() const { return used_; }
+
+  Matrix x;  // as codes
+  Scales scale_x;
+  int32_t* order;        // the slots whose expert is held, sorted by expert
+  int32_t* row_of_slot;  // each slot's place in that order, or -1
+  int32_t* ends;         // of each expert's slots in that order
+  Matrix results;        // a row for each of them. A gated MLP has no sum to make, so these are its results.
+  Product first;         // of a whole batch
+  Product second;
+
+ private:
+  template <class T>
+  T* take(int64_t count) {
+    const size_t offset = std::exchange(used_, used_ + round_up(count * sizeof(T), kWorkspaceAlignment));
+    return memory_ != nullptr ? reinterpret_cast<T*>(memory_ + offset) : nullptr;
+  }
+
+  Matrix matrix(Type type, int64_t rows, int64_t cols) {
+    return {take<std::byte>(rows * cols * bytes_of(type)), type, rows, cols, cols, 1};
+  }
+
+  Scales scales(Granularity granularity, const Matrix& owner) {
+    const bool by_group = granularity == Granularity::kGroup;
+    const int64_t groups = by_group ? ceil_div(owner.cols, kCell) : 1;
+    return {take<float>(owner.rows * groups), granularity, groups, by_group ? 1 : 0};
+  }
+
+  std::byte* memory_;
+  size_t used_ = 0;
+};
+
+class Run {
+ public:
+  Run(const ExpertLayer& layer, const Dense& dense, const Spans& spans, const Context& context)
+      : layer_(layer),
+        dense_(dense),
+        spans_(spans),
+        buffers_(layer, context.workspace),
+        dense_context_{context.hardware, nullptr, context.workspace + buffers_.bytes()} {}
+
+  void run() {
+    if (is_float(layer_.x.type)) quantize_rows(layer_.x, buffers_.x, buffers_.scale_x, layer_.dynamic);
+    sort_slots();
+    int64_t row = 0;
+    for (int64_t expert = 0; expert < layer_.routing.experts; ++expert) {
+      buffers_.choose_expert(layer_, expert);
+      while (row < buffers_.ends[expert]) {
+        const int64_t count = std::min(buffers_.first.m(), buffers_.ends[expert] - row);
+        run_batch(row, count);
+        row += count;
+      }
+    }
+    if (layer_.routing.ids.type != Type::kAbsent) sum_slots();
+  }
+
+ private:
+  void quantize_rows(const Matrix& values, const Matrix& codes, const Scales& scales, bool dynamic) const {
+    Quantization problem;
+    problem.x = values;
+    problem.codes = codes;
+    problem.scales = scales;
+    problem.dynamic = dynamic;
+    quantize(problem, spans_);
+  }
+
+  // A counting sort, which reads each id once. Placing an expert's slots moves its start up to its end.
+  void sort_slots() const {
+    const Routing& routing = layer_.routing;
+    const int64_t slots = layer_.tokens() * routing.slots();
+    int32_t* const starts = buffers_.ends;
+    std::fill_n(starts, routing.experts + 1, 0);
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      const int expert = routing.expert_of(slot / routing.slots(), slot % routing.slots());
+      buffers_.row_of_slot[slot] = expert;
+      if (expert >= 0) ++starts[expert + 1];
+    }
+    std::partial_sum(starts, starts + routing.experts, starts);
+    for (int32_t slot = 0; slot < slots; ++slot) {
+      int32_t& row = buffers_.row_of_slot[slot];
+      if (row < 0) continue;
+      row = starts[row]++;
+      buffers_.order[row] = slot;
+    }
+  }
+
+  void gather(int64_t token, int64_t row) const {
+    const Matrix& x = buffers_.x;
+    const Product& first = buffers_.first;
+    const uint8_t* from = static_cast<const uint8_t*>(x.data) + x.offset(token, 0);
+    uint8_t* to = static_cast<uint8_t*>(first.a.data) + first.a.offset(row, 0);
+    if (x.col_stride == 1) {
+      std::copy_n(from, x.cols, to);
+    } else {
+      for (int64_t col = 0; col < x.cols; ++col) to[col] = from[col * x.col_stride];
+    }
+    for (int64_t group = 0; group < first.scale_a.row_stride; ++group) {
+      first.scale_a.at(row, group) = buffers_.scale_x.at(token, group);
+    }
+  }
+
+  void run_batch(int64_t first_row, int64_t count) const {
+    for (int64_t row = 0; row < count; ++row) gather(buffers_.order[first_row + row] / layer_.routing.slots(), row);
+    dense_.run(buffers_.first, 0, count, dense_context_);
+
+    Matrix hidden = buffers_.first.out;  // they replace the gates
+    hidden.rows = count;
+    hidden.cols = layer_.inner();
+    for_each_piece(count, hidden.cols, static_cast<double>(count * hidden.cols) / kActivationsPerMicrosecond,
+                   [&](int64_t row, int64_t col, int64_t length) {
+                     float* gates = static_cast<float*>(hidden.data) + hidden.offset(row, col);
+                     for (int64_t i = 0; i < length; ++i) {
+                       gates[i] = activate(layer_.activation, gates[i]) * gates[hidden.cols + i];
+                     }
+                   });
+
+    Product second = buffers_.second;
+    second.a.rows = second.out.rows = count;
+    second.out.data = advanced(second.out.data, second.out.type, second.out.offset(first_row, 0));
+    quantize_rows(hidden, second.a, second.scale_a, true);
+    dense_.run(second, 0, count, dense_context_);
+  }
+
+  void sum_slots() const {
+    const Routing& routing = layer_.routing;
+    const auto summands = static_cast<double>(layer_.tokens() * routing.slots() * layer_.hidden());
+    for_each_piece(layer_.tokens(), layer_.hidden(), summands / kSummandsPerMicrosecond,
+                   [&](int64_t token, int64_t col, int64_t length) {
+                     std::array<float, kPiece> sums{};
+                     std::array<float, kPiece> values;
+                     for (int64_t slot = 0; slot < routing.slots(); ++slot) {
+                       const int32_t row = buffers_.row_of_slot[token * routing.slots() + slot];
+                       if (row < 0) continue;
+                       const float weight = routing.weight_of(token, slot);
+                       spans_.load(buffers_.results, row, col, length, values.data());
+                       for (int64_t i = 0; i < length; ++i) sums[i] += weight * values[i];
+                     }
+                     spans_.store(sums.data(), layer_.out, token, col, length);
+                   });
+  }
+
+  const ExpertLayer& layer_;
+  const Dense& dense_;
+  const Spans& spans_;
+  Buffers buffers_;
+  Context dense_context_;
+};
+
+class EachExpert final : public ExpertKernel {
+ public:
+  EachExpert(const KernelTable& dense, const Spans& spans)
+      : ExpertKernel("cpu.experts"), dense_(dense), spans_(spans) {}
+
+  const char* declines(const ExpertLayer& /*layer*/, const Hardware& /*hardware*/) const override { return nullptr; }
+
+  double estimate(const ExpertLayer& layer, const Hardware& hardware) const override {
+    const Buffers buffers(layer, nullptr);
+    const int64_t slots = layer.tokens() * layer.routing.slots();
+    const int64_t experts = std::min(slots, layer.routing.experts);
+    double microseconds = 0;
+    for (Product even : {buffers.first, buffers.second}) {
+      even.a.rows = even.out.rows = ceil_div(slots, experts);
+      microseconds += static_cast<double>(experts) * dense_.estimate(even, hardware);
+    }
+    return microseconds;
+  }
+
+  size_t workspace_bytes(const ExpertLayer& layer, const Hardware& hardware) const override {
+    const Buffers buffers(layer, nullptr);
+    return buffers.bytes() +
+           std::max(dense_.workspace_bytes(buffers.first, hardware), dense_.workspace_bytes(buffers.second, hardware));
+  }
+
+  void launch(const ExpertLayer& layer, const Context& context) const override {
+    Run(layer, dense_, spans_, context).run();
+  }
+
+ private:
+  Dense dense_;
+  const Spans& spans_;
+};
+
+}  // namespace
+
+std::unique_ptr<const ExpertKernel> expert_kernel(const KernelTable& dense, const Spans& spans) {
+  return std::make_unique<EachExpert>(dense, spans);
+}
+
+}  // namespace gemm8::impl::cpu
