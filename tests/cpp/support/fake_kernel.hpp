@@ -9,7 +9,7 @@
 namespace gemm8::test {
 
 struct FakeKernel : impl::Kernel {
-  FakeKernel(std::string name, double estimated_us) : Kernel(std::move(name)), estimated_us(estimated_us) {}
+  FakeKernel(std::string name, double estimated_us) : KernelFor(std::move(name)), estimated_us(estimated_us) {}
 
   const char* declines(const impl::Product& product, const impl::Hardware& /*hardware*/) const override {
     ++questions;
