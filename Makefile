@@ -2,8 +2,10 @@
 #
 #   make demo    quantize a Llama-sized layer; print its error, kernel and speed
 #   make test    the C++ and Python tests, and the examples; GPU tests are skipped without a GPU
+#   make quick   the tests that take seconds, and every linter but clang-tidy
 #   make lint    clang-format, clang-tidy, ruff and mypy
 #   make build   the library and command in build/, the Python package in build/python/
+#   make wheel   a manylinux wheel for every card, in dist/; needs nvcc, and micromamba, mamba or conda
 #   make test-sanitizers, test-aarch64, test-old-cpus, test-package    what else CI runs
 
 SHELL := bash
@@ -17,31 +19,44 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PYTHONPATH := $(CURDIR)/build/python
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CMAKE_GENERATOR := Ninja
-# Named, so that the wheel's build picks the same compiler and ccache knows its work.
+export CTEST_PARALLEL_LEVEL := $(JOBS)
+# Tests run side by side, so an idle OpenMP thread must give its core up.
+test quick test-sanitizers test-aarch64 test-old-cpus: export OMP_WAIT_POLICY := passive
+# With the same compiler and relative paths, ccache serves pip's builds and other clones too.
 export CXX
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
 export CMAKE_CXX_COMPILER_LAUNCHER = $(shell command -v ccache)
 export CMAKE_CUDA_COMPILER_LAUNCHER = $(shell command -v ccache)
 
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu')
 HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
 
-.PHONY: demo test lint build build-all test-sanitizers test-aarch64 test-old-cpus test-package clean
-.NOTPARALLEL:
+PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test quick lint lint-quick build build-all wheel test-sanitizers test-aarch64 test-old-cpus test-package clean
 
 demo: $(VENV)/.demo build
 	python examples/python/demo.py
 
 test: $(VENV)/.test build-all
 	ctest --test-dir build --output-on-failure
-	pytest -q
+	$(PYTEST)
 
-lint: $(VENV)/.lint build-all
-	scripts/install-packages clang-format-14 clang-tidy-22 libomp-22-dev
+quick: lint-quick $(VENV)/.test build-all
+	GEMM8_TEST_PROBLEMS=40 build/gemm8_tests --gtest_brief=1
+	$(PYTEST) -m 'not slow'
+
+lint: lint-quick build-all
+	scripts/install-packages clang-tidy-22 libomp-22-dev
+	printf '%s\n' $(SOURCES) | xargs -n 1 -P $(JOBS) scripts/tidy
+
+lint-quick: $(VENV)/.lint
+	scripts/install-packages clang-format-14
 	$(CLANG_FORMAT) --dry-run --Werror $(SOURCES) $(HEADERS)
 	ruff format --check
 	ruff check
 	mypy
-	printf '%s\n' $(SOURCES) | xargs -n 1 -P $(JOBS) scripts/tidy
 
 build: $(VENV)/.build
 	cmake -B build -DGEMM8_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python $(CMAKE_FLAGS)
@@ -51,6 +66,9 @@ build-all: build
 	scripts/install-packages libgtest-dev
 	cmake -B build -DGEMM8_TESTS=ON -DGEMM8_BENCH=ON
 	cmake --build build
+
+wheel: $(VENV)/.wheel
+	scripts/build-wheel $(CMAKE_FLAGS)
 
 test-sanitizers: $(VENV)/.build
 	scripts/install-packages libgtest-dev
@@ -70,7 +88,8 @@ test-old-cpus: build-all
 	for cpu in Nehalem Haswell; do GEMM8_TEST_PROBLEMS=40 qemu-x86_64 -cpu $$cpu build/gemm8_tests \
 	  --gtest_brief=1 --gtest_filter='RandomProblems.*/cpu' || exit; done
 
-test-package: $(VENV)/.test
+# After the build, whose compilations it takes from ccache.
+test-package: $(VENV)/.wheel $(VENV)/.test build
 	scripts/check-package
 
 clean:
@@ -81,7 +100,10 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 	$@ install --quiet 'pip>=25.1'
 
-# A stamp for each of pyproject.toml's dependency groups.
-$(addprefix $(VENV)/.,build demo test lint): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet --group $*
+# A stamp for each of pyproject.toml's dependency groups. Only one pip may run at a time.
+$(addprefix $(VENV)/.,build wheel demo test lint): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+	flock $(VENV) $(VENV)/bin/pip install --quiet --group $*
 	touch $@
+
+# The compiler works while the larger groups download.
+$(addprefix $(VENV)/.,wheel demo test lint): | $(VENV)/.build
