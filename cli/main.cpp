@@ -6,6 +6,7 @@
 
 #include "arguments.hpp"
 #include "commands.hpp"
+#include "model.hpp"
 
 namespace gemm8::cli {
 namespace {
@@ -80,10 +81,18 @@ class CommandLine {
     command.add(text("--device", "NAME", device_, "cpu, cuda or cuda:N; by default a GPU if there is one"));
   }
 
+  Argument noted(Argument argument) {
+    argument.store = [this, name = argument.name, store = argument.store](const std::string& value) {
+      store(value);
+      given_.insert(name);
+    };
+    return argument;
+  }
+
   void add_kind(Command& command) {
-    command.add(choice("--input", keys(kInputs), problem_.input, "The operands' type"));
-    command.add(choice("--output", keys(kOutputs), problem_.output, "The result's type"));
-    command.add(choice("--scales", keys(kScales), problem_.scales, "The scales' granularity"));
+    command.add(noted(choice("--input", keys(kInputs), problem_.input, "The operands' type")));
+    command.add(noted(choice("--output", keys(kOutputs), problem_.output, "The result's type")));
+    command.add(noted(choice("--scales", keys(kScales), problem_.scales, "The scales' granularity")));
     command.add(flag("--bias", problem_.bias, "Add a bias of the result's type"));
     command.add(flag("--fast-accum", problem_.fast_accum, "Allow the short FP8 accumulator over all of K"));
     command.add(flag("--constant-weight", problem_.constant_weight, "Let the weight be read early"));
@@ -133,12 +142,25 @@ class CommandLine {
                         [this] { return explain(problem_, Device(device_), bench_.json); }));
   }
 
+  // An option that is given overrules the checkpoint.
+  Problem kind_to_tune() const {
+    if (tune_.config.empty()) return problem_;
+    Problem kind = kind_of(tune_.config, problem_);
+    if (given_.contains("--input")) kind.input = problem_.input;
+    if (given_.contains("--output")) kind.output = problem_.output;
+    if (given_.contains("--scales")) kind.scales = problem_.scales;
+    if (kind.scales.empty()) {
+      throw Error(GEMM8_BAD_VALUE, tune_.config + " has a scheme that tune lacks: give --input and --scales");
+    }
+    return kind;
+  }
+
   void add_tune() {
     Command& command = add("tune", "Find the fastest kernels, and save them as a plan",
-                           [this] { return tune(problem_, Device(device_), tune_); });
+                           [this] { return tune(kind_to_tune(), Device(device_), tune_); });
     command.add(list("shapes", tune_.shapes, "MxNxK, or NxK for each of --tokens"));
     command.add(text("--plan", "FILE", problem_.plan_path, "The plan, which is created or added to").required());
-    command.add(text("--config", "PATH", tune_.config, "Take shapes from a model's config.json"));
+    command.add(text("--config", "PATH", tune_.config, "Take shapes, types and scales from a model's config.json"));
     command.add(whole_number("--ranks", tune_.ranks, "The model's tensor-parallel size").only_with("--config"));
     command.add(
         flag("--fused", tune_.fused, "Its q, k and v are one weight, and so are gate and up").only_with("--config"));
@@ -150,6 +172,7 @@ class CommandLine {
 
   std::vector<Command> commands_;
   Problem problem_;
+  std::set<std::string> given_;
   std::string device_;
   BenchOptions bench_;
   TuneOptions tune_;

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <gemm8/gemm8.hpp>
 #include <nlohmann/json.hpp>
+#include <regex>
 
 namespace gemm8::cli {
 namespace {
@@ -14,13 +15,21 @@ class Config {
       : path_(std::filesystem::is_directory(path) ? path / "config.json" : path) {
     if (!std::filesystem::is_regular_file(path_)) refuse("is not a file: expected a model's config.json");
     try {
-      fields_ = nlohmann::json::parse(std::ifstream(path_));
+      const std::string text(std::istreambuf_iterator<char>(std::ifstream(path_).rdbuf()), {});
+      fields_ = nlohmann::json::parse(std::regex_replace(text, std::regex("-?Infinity|NaN"), "null"));  // Python's
     } catch (const nlohmann::json::exception& error) {
       refuse(std::string("is not JSON: ") + error.what());
     }
-    if (has("text_config"))
-      fields_ = nlohmann::json(std::move(fields_["text_config"]));  // a multimodal model's language part
+    if (has("text_config")) fields_.merge_patch(nlohmann::json(fields_["text_config"]));  // the language part
   }
+
+  // What a JSON pointer names, or null.
+  nlohmann::json at(const std::string& pointer) const {
+    const nlohmann::json::json_pointer place(pointer);
+    return fields_.contains(place) ? fields_[place] : nlohmann::json();
+  }
+
+  std::filesystem::path beside(const char* name) const { return path_.parent_path() / name; }
 
   bool has(const char* name) const { return fields_.contains(name) && !fields_[name].is_null(); }
 
@@ -57,7 +66,51 @@ std::set<WeightShape> gpt2_projections(const Config& config, int64_t ranks) {
   return {{3 * attention, width}, {width, attention}, {inner, width}, {width, inner}};
 }
 
+// The name in kScales of a compressed-tensors group's scales.
+std::string scales_of(const Config& config, const std::string& group) {
+  const nlohmann::json weights = config.at(group + "/weights/strategy");
+  const nlohmann::json inputs = config.at(group + "/input_activations/strategy");
+  if (config.at(group + "/weights/num_bits") != 8) return "";
+  if (weights == "block" && inputs == "group") return "block";
+  if (weights == "tensor" && (inputs == "tensor" || inputs == "token")) return inputs;
+  if (weights == "channel" && inputs == "tensor") return "channel";
+  return weights == "channel" && inputs == "token" ? "token-channel" : "";
+}
+
+std::string modelopt_scales(const nlohmann::json& algorithm) {
+  if (algorithm == "FP8") return "tensor";
+  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return "token-channel";
+  return algorithm == "FP8_PB_WO" || algorithm == "fp8_pb_wo" ? "block" : "";
+}
+
 }  // namespace
+
+Problem kind_of(const std::string& path, Problem kind) {
+  const Config config(path);
+  for (const nlohmann::json& type : {config.at("/torch_dtype"), config.at("/dtype")}) {
+    if (type.is_string() && kOutputs.contains(type)) kind.output = type;
+  }
+  const std::string scheme = config.has("quantization_config") ? "/quantization_config" : "/compression_config";
+  const nlohmann::json method = config.at(scheme + "/quant_method");
+  if (const auto modelopt = config.beside("hf_quant_config.json"); std::filesystem::exists(modelopt)) {
+    kind.scales = modelopt_scales(Config(modelopt).at("/quantization/quant_algo"));
+  } else if (method == "modelopt") {
+    kind.scales = modelopt_scales(config.at(scheme + "/quant_algo"));
+  } else if (method == "fp8") {
+    const bool is_static = config.at(scheme + "/activation_scheme") == "static";
+    kind.scales = config.at(scheme + "/weight_block_size").is_array() ? "block" : is_static ? "tensor" : "token";
+  } else if (!method.is_null() && method != "fbgemm_fp8") {
+    kind.scales = "";
+    const nlohmann::json groups = config.at(scheme + "/config_groups");
+    for (const auto& item : groups.items()) {
+      const std::string group = (nlohmann::json::json_pointer(scheme) / "config_groups" / item.key()).to_string();
+      if (kind.scales = scales_of(config, group); kind.scales.empty()) continue;
+      kind.input = config.at(group + "/weights/type") == "float" ? "fp8" : "int8";
+      break;
+    }
+  }
+  return kind;
+}
 
 std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, bool fused) {
   const Config config(path);

@@ -170,9 +170,39 @@ def test_tune_reads_a_model(tmp_path, config, options, shapes):
     }
 
 
+def compressed(kind, weights, inputs, bits=8):
+    group = {
+        "weights": {"num_bits": bits, "type": kind, "strategy": weights},
+        "input_activations": {"strategy": inputs},
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": {"attention": {"weights": None}, "g": group}}
+
+
+@pytest.mark.parametrize(
+    "scheme, options, words",
+    [
+        (None, [], "fp8 to float16, token-channel scales"),
+        (compressed("int", "channel", "tensor"), [], "int8 to float16, channel scales"),
+        (compressed("float", "block", "group"), ["--output", "fp32"], "fp8 to fp32, block scales"),
+        (compressed("int", "group", None, 4), ["--scales", "token"], "fp8 to float16, token scales"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, [], "fp8 to float16, tensor scales"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, [], "fp8 to float16, block scales"),
+    ],
+)
+def test_tune_takes_the_scheme_and_type_from_the_checkpoint(tmp_path, scheme, options, words):
+    text = LLAMA | {"quantization_config": scheme, "time_step_limit": [0, float("inf")]}
+    (tmp_path / "config.json").write_text(json.dumps({"dtype": "float16", "text_config": text}))
+    arguments = "--config", tmp_path, "--tokens", 1, "--budget", 0.001, "--device", "cpu", *options
+    assert words in run("tune", *arguments, "--plan", tmp_path / "plan.json").stdout
+
+
 @pytest.mark.parametrize(
     "config, words",
-    [(LLAMA, "8 attention heads: expected a multiple of --ranks, 3"), (LLAMA | {"hidden_size": "64"}, "hidden_size")],
+    [
+        (LLAMA, "8 attention heads: expected a multiple of --ranks, 3"),
+        (LLAMA | {"hidden_size": "64"}, "hidden_size"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "give --input and --scales"),
+    ],
 )
 def test_tune_names_what_is_wrong_with_a_model(tmp_path, config, words):
     (tmp_path / "config.json").write_text(json.dumps(config))
