@@ -94,6 +94,8 @@ class CudaBackend final : public Backend {
     sm80::add_kernels(table_);
     gpu::add_general_kernel(table_);
     cublaslt::add_kernel(table_);
+    sm80::add_kernels(grouped_table_);
+    sm80::add_kernels(expert_table_);
   }
 
   int device_count() const override { return static_cast<int>(devices().size()); }

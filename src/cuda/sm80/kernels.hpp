@@ -7,4 +7,8 @@ namespace gemm8::impl::sm80 {
 
 void add_kernels(KernelTable& table);
 
+// These come after the rows that are faster on some device: under batch_invariant, they leave those what they accept.
+void add_kernels(GroupedKernelTable& table);
+void add_kernels(ExpertKernelTable& table);
+
 }  // namespace gemm8::impl::sm80

@@ -10,27 +10,31 @@
 
 namespace gemm8::impl::sm80 {
 
-template <Sums kSums, size_t kIndex>
+struct DenseTiles {
+  static constexpr auto kAll = kTiles;
+};
+
+template <Sums kSums, size_t kIndex, class Tiles = DenseTiles>
 struct Shape {
-  static constexpr int kChannels = kTiles[kIndex].channels;
-  static constexpr int kTokens = kTiles[kIndex].tokens;
-  static constexpr int kWarpChannels = kTiles[kIndex].warp_channels;
-  static constexpr int kWarpTokens = kTiles[kIndex].warp_tokens(kSums);
-  static constexpr int kDepth = kTiles[kIndex].depth;
-  static constexpr int kStages = kTiles[kIndex].stages;
-  static constexpr int kThreads = kTiles[kIndex].threads(kSums);
-  static constexpr int kTeams = kTiles[kIndex].teams(kSums);
-  static constexpr int kTeamWarps = kTiles[kIndex].team_warps(kSums);
-  static constexpr bool kDecodes = kTiles[kIndex].decodes();
+  static constexpr int kChannels = Tiles::kAll[kIndex].channels;
+  static constexpr int kTokens = Tiles::kAll[kIndex].tokens;
+  static constexpr int kWarpChannels = Tiles::kAll[kIndex].warp_channels;
+  static constexpr int kWarpTokens = Tiles::kAll[kIndex].warp_tokens(kSums);
+  static constexpr int kDepth = Tiles::kAll[kIndex].depth;
+  static constexpr int kStages = Tiles::kAll[kIndex].stages;
+  static constexpr int kThreads = Tiles::kAll[kIndex].threads(kSums);
+  static constexpr int kTeams = Tiles::kAll[kIndex].teams(kSums);
+  static constexpr int kTeamWarps = Tiles::kAll[kIndex].team_warps(kSums);
+  static constexpr bool kDecodes = Tiles::kAll[kIndex].decodes();
   static constexpr bool kExact = kSums == Sums::kExact;
   static constexpr int kRows = kChannels + kTokens;
   static constexpr int kCells = kDepth / kCell;
-  static constexpr int kStageBytes = kTiles[kIndex].stage_bytes();
-  static constexpr bool kUnaligned = kTiles[kIndex].unaligned;
-  static constexpr int kPitch = kTiles[kIndex].pitch();
+  static constexpr int kStageBytes = Tiles::kAll[kIndex].stage_bytes();
+  static constexpr bool kUnaligned = Tiles::kAll[kIndex].unaligned;
+  static constexpr int kPitch = Tiles::kAll[kIndex].pitch();
   static constexpr int kWeightBytes = kChannels * kPitch;
 
-  using Fp8Sum = std::conditional_t<widens_by_hand(kTiles[kIndex]), ShrunkSum, float>;
+  using Fp8Sum = std::conditional_t<widens_by_hand(Tiles::kAll[kIndex]), ShrunkSum, float>;
   using Partial = std::conditional_t<kSums == Sums::kFp8Cells, Fp8Sum, int32_t>;
   using Total = std::conditional_t<kExact, int32_t, float>;
 
@@ -41,7 +45,7 @@ struct Shape {
     };
     float scales[kStages][kCells][kRows];  // without groups, the first holds the tokens' scales
   };
-  static_assert(sizeof(Shared) == kTiles[kIndex].shared_bytes());
+  static_assert(sizeof(Shared) == Tiles::kAll[kIndex].shared_bytes());
 };
 
 // A thread's part in copying `kRows` rows of an operand: one chunk of every kPass-th row.

@@ -1,0 +1,282 @@
+// A block makes one tile of one group, with the dense kernel's pipeline and mainloop. It takes any layout: aligned rows
+// come by cp.async, and all others by the byte.
+//
+// For an expert layer's first product, a block runs the mainloop twice: on 128 gate rows, whose results it keeps in
+// registers, and on the same 128 up rows. In the epilogue a warp has one token's 128 channels, four to a lane.
+#include "cuda/common/dependency.cuh"
+#include "cuda/common/launch.hpp"
+#include "cuda/experts/gate.cuh"
+#include "cuda/sm80/accumulator.cuh"
+#include "cuda/sm80/grouped.hpp"
+#include "numeric/epilogue.hpp"
+
+namespace gemm8::impl::sm80 {
+namespace {
+
+// A thread's part in copying `kRows` rows that may lie anywhere: one chunk of every kPass-th row.
+template <class S, int kRows>
+class GatheringLoader {
+ public:
+  // The tile's row r is the matrix's row source_of(r). Rows from `count` on are left as they are.
+  template <class SourceOf>
+  __device__ __forceinline__ GatheringLoader(const Matrix& matrix, int count, uint32_t ring, const SourceOf& source_of)
+      : aligned_(matrix.has_aligned_rows()) {
+    const int row = static_cast<int>(threadIdx.x) / kChunks;
+    target_ = ring + row * kCell + 16 * (chunk() ^ row % 8);
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int own = row + turn * kPass;
+      rows_[turn] =
+          own < count ? static_cast<const uint8_t*>(matrix.data) + source_of(own) * matrix.row_stride : nullptr;
+    }
+  }
+
+  // Columns beyond the matrix become zeros.
+  __device__ __forceinline__ void load(const Matrix& matrix, int step, int stage) const {
+    const int col = step * kCell + 16 * chunk();
+    const int bytes = static_cast<int>(matrix.cols) - col;
+    const uint32_t target = target_ + stage * S::kStageBytes;
+    if (aligned_ && bytes >= 16) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (rows_[turn] != nullptr) gpu::copy_async_piece(target + turn * kPass * kCell, rows_[turn] + col);
+      }
+      return;
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (rows_[turn] == nullptr) continue;
+      const uint8_t* from = rows_[turn] + col * matrix.col_stride;
+#pragma unroll 1
+      for (int first = 0; first < 16; first += 8) {
+        uint64_t word = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i, from += matrix.col_stride)
+          word |= uint64_t{first + i < bytes ? *from : 0U} << 8 * i;
+        asm volatile("st.shared.b64 [%0], %1;" ::"r"(target + turn * kPass * kCell + first), "l"(word) : "memory");
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kCell / 16;
+  static constexpr int kPass = S::kThreads / kChunks;
+  static constexpr int kTurns = ceil_div(kRows, kPass);
+  static_assert(S::kDepth == kCell && kPass % 8 == 0);
+
+  __device__ __forceinline__ static int chunk() { return static_cast<int>(threadIdx.x) % kChunks; }
+
+  bool aligned_;
+  uint32_t target_;
+  const uint8_t* rows_[kTurns];
+};
+
+// What a block multiplies in one run of the mainloop.
+struct Operands {
+  const Product& product;
+  const int* token_of_row;
+  int first_row;  // of the result
+  int rows;
+  int first_channel;  // of the weight
+  int channels;
+
+  __device__ __forceinline__ int64_t token(int row) const {
+    return token_of_row != nullptr ? token_of_row[first_row + row] : first_row + row;
+  }
+};
+
+// Leaves the tile's sums in shared memory.
+template <class S>
+__device__ __forceinline__ void mainloop(const Operands& in, typename S::Shared& shared) {
+  static_assert(S::kThreads >= S::kRows, "a thread copies one scale of a stage");
+  const Product& product = in.product;
+  const auto ring = static_cast<uint32_t>(__cvta_generic_to_shared(&shared));
+  const GatheringLoader<S, S::kChannels> weights(product.w, in.channels, ring,
+                                                 [&](int row) { return int64_t{in.first_channel} + row; });
+  const GatheringLoader<S, S::kTokens> tokens(product.a, in.rows, ring + S::kWeightBytes,
+                                              [&](int row) { return in.token(row); });
+
+  const bool block_scaled = !S::kExact && product.block_scaled();
+  const int own = static_cast<int>(threadIdx.x);
+  const float* scale = nullptr;
+  if (block_scaled && own < in.channels) {
+    scale = &product.scale_w.at(in.first_channel + own);
+  } else if (block_scaled && own >= S::kChannels && own - S::kChannels < in.rows) {
+    scale = &product.scale_a.at(in.token(own - S::kChannels));
+  }
+  const int64_t scale_step = own < S::kChannels ? product.scale_w.group_stride : product.scale_a.group_stride;
+
+  Accumulator<S> accumulator(ring, product.w, in.first_channel);
+  const int steps = static_cast<int>(ceil_div(product.k(), kCell));
+  // Turn `next` fills a stage, and multiplies the one after it. The first turns only fill.
+#pragma unroll 1
+  for (int next = 0, stage = 0; next < steps + S::kStages - 1; ++next) {
+    const bool multiplies = next >= S::kStages - 1;
+    if (multiplies) {
+      wait_for_copies<S::kStages - 2>();
+      __syncthreads();
+    }
+    if (next < steps) {
+      weights.load(product.w, next, stage);
+      tokens.load(product.a, next, stage);
+      if (scale != nullptr) copy_async(&shared.scales[stage][0][own], scale + next * scale_step);
+    }
+    commit_copies();
+    stage = stage + 1 < S::kStages ? stage + 1 : 0;
+    if (multiplies) accumulator.add_cell(stage, 0, block_scaled ? shared.scales[stage][0] : nullptr);
+  }
+  __syncthreads();
+  accumulator.store(shared);
+  __syncthreads();
+}
+
+// A lane's four channels, from sums to unrounded results. Those beyond the weight give zeros.
+template <class S>
+class Epilogue {
+ public:
+  __device__ __forceinline__ explicit Epilogue(const Operands& in) : in_(in) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int64_t channel = int64_t{in.first_channel} + min(quad() + i, in.channels - 1);
+      if (!in.product.block_scaled()) channels_[i].scale = in.product.scale_w.at(channel);
+      channels_[i].bias = in.product.bias_at(channel);
+    }
+  }
+
+  __device__ __forceinline__ static int quad() { return static_cast<int>(threadIdx.x) % 32 * kQuad; }
+
+  __device__ __forceinline__ void results(const typename S::Shared& shared, int row, float (&values)[kQuad]) const {
+    const TokenTerms token{in_.product.block_scaled() ? 1 : in_.product.scale_a.at(in_.token(row))};
+    using Quad = std::conditional_t<S::kExact, int4, float4>;
+    const Quad first = *reinterpret_cast<const Quad*>(&shared.sums[0][row][quad()]);
+    typename S::Total sums[kQuad]{first.x, first.y, first.z, first.w};
+    if constexpr (S::kTeams > 1) {
+      const Quad second = *reinterpret_cast<const Quad*>(&shared.sums[1][row][quad()]);
+      sums[0] += second.x, sums[1] += second.y, sums[2] += second.z, sums[3] += second.w;
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) values[i] = quad() + i < in_.channels ? epilogue(sums[i], token, channels_[i]) : 0;
+  }
+
+ private:
+  const Operands& in_;
+  ChannelTerms channels_[kQuad];
+};
+
+__device__ __forceinline__ void store_results(const Matrix& out, int row, int channel, const float (&values)[kQuad]) {
+  const auto count = static_cast<int>(out.cols) - channel;
+  if (count >= kQuad && out.type != Type::kFloat32 && out.has_aligned_rows(8)) {
+    const auto pair = [&](int i) {
+      return out.type == Type::kFloat16 ? gpu::narrow<Type::kFloat16>(values[i], values[i + 1]).bits
+                                        : gpu::narrow<Type::kBFloat16>(values[i], values[i + 1]).bits;
+    };
+    *reinterpret_cast<uint2*>(static_cast<uint16_t*>(out.data) + out.offset(row, channel)) = {pair(0), pair(2)};
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    if (i >= count) break;
+    const int64_t offset = out.offset(row, channel + i);
+    if (out.type == Type::kFloat32) {
+      static_cast<float*>(out.data)[offset] = values[i];
+    } else {
+      static_cast<uint16_t*>(out.data)[offset] = out.type == Type::kFloat16
+                                                     ? gpu::narrow<Type::kFloat16>(values[i], 0).bits
+                                                     : gpu::narrow<Type::kBFloat16>(values[i], 0).bits;
+    }
+  }
+}
+
+// The whole warp calls it. The rows of hidden codes are padded to whole cells.
+template <Type kFormat>
+__device__ __forceinline__ void store_hidden(const GroupedJob& job, int row, int channel, const float (&gates)[kQuad],
+                                             const float (&ups)[kQuad]) {
+  const gpu::Gate gate(job.activation);
+  float values[kQuad];
+  uint32_t amax = 0;
+#pragma unroll
+  for (int i = 0; i < kQuad; ++i) {
+    values[i] = gate(gates[i], ups[i]);
+    amax = max(amax, magnitude_bits(values[i]));
+  }
+  const gpu::HiddenQuantizer<kFormat> quantizer(__reduce_max_sync(~0U, amax));
+  const Matrix& out = job.product.first.out;
+  *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
+      quantizer.codes(values[0], values[1], values[2], values[3]);
+  if (threadIdx.x % 32 == 0) job.out_scales.at(row, channel / kCell) = quantizer.scale;
+}
+
+template <Sums kSums, size_t kIndex, class S = Shape<kSums, kIndex, GroupedTiles>>
+__global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_constant__ GroupedJob job) {
+  extern __shared__ __align__(128) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<typename S::Shared*>(shared_bytes);
+  gpu::wait_for_earlier_kernels();
+  gpu::let_next_kernel_start();
+  if (static_cast<int>(blockIdx.x) >= job.scheduler.count()) return;
+
+  const gpu::WorkTile tile = job.scheduler.at(static_cast<int>(blockIdx.x), {0, 0});
+  const Product product = job.product.product_of(tile.group);
+  const auto width = static_cast<int>(product.out.cols);
+  constexpr int kWarps = S::kThreads / 32;
+  constexpr int kTurns = S::kTokens / kWarps;
+  static_assert(S::kTokens % kWarps == 0 && S::kChannels == 32 * kQuad);
+  const int warp = static_cast<int>(threadIdx.x) / 32;
+  const int channel = tile.channel + Epilogue<S>::quad();
+
+  float gates[kTurns][kQuad] = {};
+#pragma unroll 1
+  for (int half = 0;; ++half) {
+    const Operands in{product,
+                      job.token_of_row,
+                      tile.token,
+                      tile.tokens,
+                      half * width + tile.channel,
+                      min(S::kChannels, width - tile.channel)};
+    mainloop<S>(in, shared);
+    const Epilogue<S> epilogue(in);
+    if (!job.gated()) {
+#pragma unroll 1
+      for (int row = warp; row < tile.tokens; row += kWarps) {
+        float values[kQuad];
+        epilogue.results(shared, row, values);
+        store_results(product.out, tile.token + row, channel, values);
+      }
+      return;
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int row = warp + turn * kWarps;
+      if (row >= tile.tokens) break;
+      float values[kQuad];
+      epilogue.results(shared, row, values);
+      if (half == 1) {
+        store_hidden<kSums == Sums::kFp8Cells ? Type::kFp8 : Type::kInt8>(job, tile.token + row, channel, gates[turn],
+                                                                          values);
+      }
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) gates[turn][i] = values[i];
+    }
+    if (half == 1) return;
+    __syncthreads();  // the sums lie where the next stages go
+  }
+}
+
+template <Sums kSums>
+void launch_sums(size_t tile, const GroupedJob& job, int blocks, const Context& context) {
+  static_assert(GroupedTiles::kAll.size() == 2);
+  const Tile& shape = GroupedTiles::kAll[tile];
+  gpu::launch(tile == 0 ? grouped_kernel<kSums, 0> : grouped_kernel<kSums, 1>,
+              {dim3(blocks), shape.threads(kSums), shape.shared_bytes()}, context, job);
+}
+
+}  // namespace
+
+void launch_grouped(size_t tile, const GroupedJob& job, int blocks, const Context& context) {
+  switch (sums_of(job.product.first)) {
+    case Sums::kExact: return launch_sums<Sums::kExact>(tile, job, blocks, context);
+    case Sums::kInt8Cells: return launch_sums<Sums::kInt8Cells>(tile, job, blocks, context);
+    case Sums::kFp8Cells: return launch_sums<Sums::kFp8Cells>(tile, job, blocks, context);
+  }
+}
+
+}  // namespace gemm8::impl::sm80
