@@ -18,7 +18,8 @@ set_target_properties(gemm8_tests PROPERTIES CUDA_ARCHITECTURES "80-real;90")
 target_include_directories(gemm8_tests PRIVATE .)
 target_compile_options(gemm8_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
                                                                       -ffp-contract=off -O1>)
-set_source_files_properties(support/oracle.cpp support/tensor.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(support/expert_oracle.cpp support/oracle.cpp support/stacks.cpp support/tensor.cpp
+                            PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::OpenMP_CXX)
 add_test(NAME cpp COMMAND gemm8_tests)
 

@@ -7,24 +7,6 @@
 namespace gemm8::test {
 namespace {
 
-template <class Args>
-struct Mistake {
-  void (*make)(Args&);
-  gemm8_status status;
-  std::string message;
-};
-
-template <class Args>
-void expect_refusals(const std::string& name, gemm8_status (*call)(const Args*), const Args& valid,
-                     const std::vector<Mistake<Args>>& mistakes) {
-  EXPECT_TRUE(refused(call(nullptr), GEMM8_BAD_VALUE, name + ": args is null"));
-  for (const Mistake<Args>& mistake : mistakes) {
-    Args args = valid;
-    mistake.make(args);
-    EXPECT_TRUE(refused(call(&args), mistake.status, name + ": " + mistake.message));
-  }
-}
-
 void* moved(void* data, int64_t bytes) { return static_cast<std::byte*>(data) + bytes; }
 
 GEMM8_ON_EACH_DEVICE(Refusal);

@@ -3,6 +3,8 @@
 #include <set>
 
 #include "support/elementwise_case.hpp"
+#include "support/expert_case.hpp"
+#include "support/grouped_case.hpp"
 #include "support/product_case.hpp"
 
 namespace gemm8::test {
@@ -65,6 +67,58 @@ TEST_P(Sanitizer, ShiftedTiles) {
     for (const std::string& kernel : run.kernels()) {
       if (kernel.find("shifted") != std::string::npos) run.check(kernel);
     }
+  }
+}
+
+// Each kernel runs once for each scheme, on the first problem that it accepts.
+template <class Run>
+void check_unseen(Run&& run, const std::string& scheme, std::set<std::string>& seen) {
+  for (const std::string& kernel : run.kernels()) {
+    if (seen.insert(compiled_kernel(kernel) + scheme).second) run.check(kernel, false);
+  }
+  if (is_selected("default")) run.check({}, false);
+}
+
+TEST_P(Sanitizer, ExpertLayers) {
+  const ExactAllocations exact;
+  std::set<std::string> seen;
+  const ExpertCase few{.tokens = 5,
+                       .experts = 3,
+                       .top_k = 2,
+                       .hidden = 384,
+                       .inner = 256,
+                       .options = GEMM8_CONSTANT_WEIGHT,
+                       .ids = Ids::kGarbage};
+  const ExpertCase many{.tokens = 150,
+                        .experts = 2,
+                        .top_k = 2,
+                        .hidden = 272,
+                        .inner = 144,
+                        .options = GEMM8_FAST_ACCUM,
+                        .ids = Ids::kSkewed};
+  const ExpertCase odd{
+      .tokens = 9, .top_k = 0, .hidden = 141, .inner = 67, .bias13 = GEMM8_BFLOAT16, .bias2 = GEMM8_FLOAT32};
+  for (const ExpertCase& plain : {few, many, odd}) {
+    for (const ExpertCase& layer : in_each_scheme(plain)) {
+      if (layer.cell13.rows == GEMM8_WHOLE) continue;
+      check_unseen(ExpertRun(*this, layer), std::string(name_of(layer.type)) + layer.cell13.name, seen);
+    }
+  }
+}
+
+TEST_P(Sanitizer, GroupedProducts) {
+  const ExactAllocations exact;
+  std::set<std::string> seen;
+  for (GroupedCase problem :
+       std::vector<GroupedCase>{{.m = 200, .n = 136, .k = 272, .ends = {0, 3, 150, 200}, .bias = GEMM8_BFLOAT16},
+                                {.m = 20, .n = 128, .k = 256, .ends = {15, -3, 1000, 7}, .options = GEMM8_FAST_ACCUM},
+                                {.m = 13, .n = 136, .k = 144, .batch = 2},
+                                {.m = 13, .n = 67, .k = 141, .ends = {4, 13}}}) {
+    check_unseen(GroupedRun(*this, problem), "fp8", seen);
+    problem.cell_a = kPerGroup, problem.cell_w = kPerBlock;
+    check_unseen(GroupedRun(*this, problem), "block", seen);
+    problem.type = GEMM8_INT8, problem.cell_a = problem.cell_w = kPerRow;
+    check_unseen(GroupedRun(*this, problem), "int8", seen);
   }
 }
 

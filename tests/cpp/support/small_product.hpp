@@ -61,4 +61,22 @@ inline ::testing::AssertionResult refused(gemm8_status got, gemm8_status status,
                                        << ", " << (got != GEMM8_OK ? gemm8_last_error() : "");
 }
 
+template <class Args>
+struct Mistake {
+  void (*make)(Args&);
+  gemm8_status status;
+  std::string message;
+};
+
+template <class Args>
+void expect_refusals(const std::string& name, gemm8_status (*call)(const Args*), const Args& valid,
+                     const std::vector<Mistake<Args>>& mistakes) {
+  EXPECT_TRUE(refused(call(nullptr), GEMM8_BAD_VALUE, name + ": args is null"));
+  for (const Mistake<Args>& mistake : mistakes) {
+    Args args = valid;
+    mistake.make(args);
+    EXPECT_TRUE(refused(call(&args), mistake.status, name + ": " + mistake.message));
+  }
+}
+
 }  // namespace gemm8::test

@@ -1,0 +1,167 @@
+// Expert layers and gated MLPs, on every kernel that accepts them.
+#include "support/expert_case.hpp"
+
+namespace gemm8::test {
+namespace {
+
+GEMM8_ON_EACH_DEVICE(Experts);
+
+void check_schemes(DeviceTest& test, const ExpertCase& plain) {
+  for (const ExpertCase& layer : in_each_scheme(plain)) ExpertRun(test, layer).check_all();
+}
+
+TEST_P(Experts, FromOneTokenToSeveralTilesAnExpert) {
+  for (const int64_t tokens : {1, 7, 33, 100, 600}) {
+    check_schemes(*this, {.tokens = tokens, .experts = 6, .top_k = 2, .hidden = 256, .inner = 128});
+  }
+}
+
+TEST_P(Experts, SidesThatFillNoTile) {
+  for (const auto& [hidden, inner] : {std::pair{384, 192}, {320, 352}, {144, 16}, {131, 67}, {1, 1}}) {
+    check_schemes(*this, {.tokens = 45, .experts = 3, .top_k = 2, .hidden = hidden, .inner = inner});
+  }
+}
+
+TEST_P(Experts, LayersOfRealSize) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU's blocks take several tiles";
+  for (const int64_t tokens : {1, 24, 200, 1500}) {
+    for (const uint64_t options : {GEMM8_CONSTANT_WEIGHT, GEMM8_FAST_ACCUM}) {
+      const bool wide = options == GEMM8_FAST_ACCUM;
+      check_schemes(*this, {.tokens = tokens,
+                            .experts = wide ? 3 : 24,
+                            .top_k = wide ? 2 : 6,
+                            .hidden = 1024,
+                            .inner = wide ? 1280 : 256,
+                            .options = options,
+                            .ids = Ids::kSkewed});
+    }
+  }
+}
+
+TEST_P(Experts, GatedMlp) {
+  for (const int64_t tokens : {1, 48, 300}) {
+    check_schemes(*this, {.tokens = tokens, .top_k = 0, .hidden = 256, .inner = 384});
+  }
+  check_schemes(*this, {.tokens = 9,
+                        .top_k = 0,
+                        .hidden = 77,
+                        .inner = 130,
+                        .out = GEMM8_FLOAT32,
+                        .bias13 = GEMM8_FLOAT16,
+                        .bias2 = GEMM8_FLOAT32,
+                        .gelu = true});
+}
+
+TEST_P(Experts, IdsMayHoldAnything) {
+  for (const Ids ids : {Ids::kSkewed, Ids::kOne, Ids::kShard, Ids::kGarbage, Ids::kNone}) {
+    for (const int64_t tokens : {3, 150}) {
+      ExpertCase layer =
+          in_each_scheme({.tokens = tokens, .experts = 5, .top_k = 3, .hidden = 128, .inner = 128, .ids = ids})[0];
+      ExpertRun(*this, layer).check_all();
+      layer.id_type = GEMM8_INT64, layer.first_expert = 7;
+      ExpertRun(*this, layer).check_all();
+      layer.map = GEMM8_INT32, layer.first_expert = 0;
+      ExpertRun(*this, layer).check_all();
+    }
+  }
+}
+
+TEST_P(Experts, ManyExpertsOrSlots) {
+  for (const auto& [experts, top_k] : {std::pair{300, 8}, {1100, 2}, {20000, 1}, {3, 70}}) {
+    const int64_t side = experts > 2000 ? 4 : 16;
+    ExpertRun(*this, {.tokens = 130, .experts = experts, .top_k = top_k, .hidden = side, .inner = side}).check_all();
+  }
+  ExpertRun(*this, {.tokens = 20000, .experts = 4, .top_k = 4, .hidden = 16, .inner = 16}).check_all();
+}
+
+TEST_P(Experts, ANanTokenSpoilsOnlyItself) {
+  for (const int64_t tokens : {12, 140}) {
+    check_schemes(*this, {.tokens = tokens,
+                          .experts = 3,
+                          .top_k = 2,
+                          .hidden = 256,
+                          .inner = 256,
+                          .nan_tokens = true,
+                          .ids = Ids::kShard});
+  }
+}
+
+TEST_P(Experts, InputAsCodesOrWithStaticScales) {
+  for (const Input input : {Input::kStatic, Input::kCodes}) {
+    for (const Cell cell : kCells) {
+      for (const Cell weights : {kPerRow, kPerBlock}) {
+        ExpertRun(*this, {.tokens = 140,
+                          .experts = 2,
+                          .top_k = 1,
+                          .hidden = 256,
+                          .inner = 128,
+                          .cell_x = cell,
+                          .cell13 = weights,
+                          .cell2 = weights,
+                          .input = input})
+            .check_all();
+      }
+    }
+  }
+}
+
+TEST_P(Experts, NothingToDo) {
+  ExpertRun(*this, {.tokens = 0, .experts = 2, .hidden = 16, .inner = 16}).check({});
+  ExpertRun(*this, {.tokens = 3, .experts = 2, .hidden = 0, .inner = 16}).check({});
+  ExpertRun(*this, {.tokens = 3, .experts = 0, .hidden = 20, .inner = 16}).check({});  // gives zeros
+}
+
+TEST_P(Experts, BatchInvariantTokensKeepTheirBits) {
+  const ExpertCase plain{.tokens = 300,
+                         .experts = 4,
+                         .top_k = 2,
+                         .hidden = 384,
+                         .inner = 256,
+                         .out = GEMM8_FLOAT32,
+                         .options = GEMM8_BATCH_INVARIANT};
+  for (const ExpertCase& layer : in_each_scheme(plain)) {
+    ExpertRun whole(*this, layer);
+    whole.check({});
+    for (const auto& [first, tokens] : {std::pair{0, 1}, {299, 1}, {7, 13}, {100, 70}}) {
+      ExpertCase part = layer;
+      part.first_token = first, part.tokens = tokens;
+      ExpertRun run(*this, part);
+      for (const std::string& kernel : run.kernels()) {
+        run.check(kernel, false);
+        int64_t different = 0;
+        for (int64_t index = 0; index < part.tokens * layer.hidden; ++index) {
+          const auto [row, col] = std::div(index, layer.hidden);
+          different += run.result().bits(row, col) != whole.result().bits(part.first_token + row, col) ? 1 : 0;
+        }
+        EXPECT_EQ(different, 0) << kernel << ", " << part.tokens << " tokens, " << layer.cell13.name << " scales";
+      }
+    }
+  }
+}
+
+// The input's and the hidden codes with their scales, a 16-bit row for each slot, and 32 MiB.
+TEST_P(Experts, WorkspaceIsBounded) {
+  for (const auto& [experts, top_k, hidden, inner] : {std::array<int64_t, 4>{256, 8, 7168, 256}, {8, 2, 4096, 14336}}) {
+    for (const Cell cell : {kPerRow, kPerBlock}) {
+      size_t most = 0;
+      for (int64_t tokens = 1; tokens < 20000; tokens += 1 + tokens / 3) {
+        ExpertArgs args;
+        args.x = args.out = tensor(nullptr, GEMM8_BFLOAT16, device(), {tokens, hidden});
+        args.w13 = tensor(nullptr, GEMM8_FLOAT8_E4M3, device(), {experts, 2 * inner, hidden});
+        args.w2 = tensor(nullptr, GEMM8_FLOAT8_E4M3, device(), {experts, hidden, inner});
+        args.scale13 = scales(nullptr, {cell.rows, cell.cols}, args.w13);
+        args.scale2 = scales(nullptr, {cell.rows, cell.cols}, args.w2);
+        args.topk_ids = tensor(nullptr, GEMM8_INT32, device(), {tokens, top_k});
+        args.topk_weights = tensor(nullptr, GEMM8_FLOAT32, device(), {tokens, top_k});
+        for (const gemm8_candidate& candidate : candidates(args)) most = std::max(most, candidate.workspace_bytes);
+        const int64_t codes = tokens * (hidden + top_k * inner);
+        ASSERT_LE(most, workspace_bound(args)) << tokens << " tokens, " << experts << " experts";
+        ASSERT_LE(most, codes + codes / 32 + 2 * tokens * top_k * hidden + (32 << 20))
+            << tokens << " tokens, " << experts << " experts";
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gemm8::test

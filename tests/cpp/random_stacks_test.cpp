@@ -1,0 +1,147 @@
+// Seeded random expert layers and grouped products. Half are plain, as checkpoints are and as the fastest kernels
+// need; the others have any sides, scales and strides.
+#include <algorithm>
+
+#include "support/expert_case.hpp"
+#include "support/grouped_case.hpp"
+
+namespace gemm8::test {
+namespace {
+
+constexpr int kKernelsPerProblem = 2;
+
+class Draw : public Random {
+ public:
+  explicit Draw(uint64_t seed) : Random(seed), plain(one_in(2)) {}
+
+  int64_t side(int64_t longest) {
+    const int64_t step = plain ? pick({128, 128, 64, 16}) : pick({16, 16, 8, 1});
+    return ((one_in(3) ? size_up_to(longest) : between(1, longest)) + step - 1) / step * step;
+  }
+  Layout layout() {
+    if (plain) return one_in(8) ? Layout::kPadded : Layout::kDense;
+    return one_in(3) ? pick(kResultLayouts) : Layout::kDense;
+  }
+  Layout input_layout() { return !plain && one_in(40) ? Layout::kOneRow : layout(); }
+  WeightLayout weight_layout() {
+    return {input_layout(), input_layout(), input_layout(), one_in(8) ? between(1, 3) : 0};
+  }
+  gemm8_type bias() { return one_in(plain ? 5 : 2) ? pick(kFloatTypes) : GEMM8_ABSENT; }
+  uint64_t options() {
+    const auto accumulation = pick<uint64_t>({0, 0, GEMM8_FAST_ACCUM, GEMM8_BATCH_INVARIANT});
+    return accumulation | (one_in(2) ? GEMM8_CONSTANT_WEIGHT : 0);
+  }
+
+  bool plain;
+};
+
+ExpertCase draw_layer(Draw& draw) {
+  ExpertCase layer = draw.pick(in_each_scheme({}));
+  layer.hidden = draw.side(512);
+  layer.inner = draw.side(320);
+  // The limits keep the oracle to milliseconds.
+  const int64_t size = layer.hidden * layer.inner;
+  layer.experts = draw.size_up_to(std::clamp<int64_t>((1 << 19) / size, 2, 300));
+  layer.top_k = draw.one_in(8) ? 0 : draw.size_up_to(10);
+  layer.tokens = draw.size_up_to(std::min<int64_t>((1 << 25) / size / std::max<int64_t>(layer.top_k, 1), 700));
+  layer.input = draw.pick({Input::kDynamic, Input::kDynamic, Input::kStatic, Input::kCodes});
+  if (!draw.plain && draw.one_in(2)) {
+    layer.type = draw.pick(kCodeTypes);
+    layer.cell13 = draw.pick(kCells);
+    layer.cell2 = draw.pick(kCells);
+    layer.cell_x = layer.input == Input::kDynamic ? draw.pick({kPerRow, kPerGroup}) : draw.pick(kCells);
+  } else if (layer.input != Input::kDynamic && draw.one_in(2)) {
+    layer.cell_x = kPerTensor;
+  }
+  layer.x = draw.pick(kFloatTypes);
+  layer.out = draw.one_in(2) ? layer.x : draw.pick(kFloatTypes);
+  layer.bias13 = draw.bias();
+  layer.bias2 = draw.bias();
+  layer.gelu = draw.one_in(3);
+  layer.options = draw.options();
+  layer.nan_tokens = draw.one_in(6);
+  if (layer.top_k > 0) {
+    layer.ids = draw.one_in(20)
+                    ? Ids::kNone
+                    : draw.pick({Ids::kUniform, Ids::kUniform, Ids::kSkewed, Ids::kOne, Ids::kShard, Ids::kGarbage});
+    layer.id_type = draw.pick({GEMM8_INT32, GEMM8_INT64});
+    layer.weight_type = draw.pick(kFloatTypes);
+    if (draw.one_in(4)) {
+      layer.map = draw.pick({GEMM8_INT32, GEMM8_INT64});
+    } else if (draw.one_in(3)) {
+      layer.first_expert = draw.size_up_to(1000);
+    }
+  }
+  layer.layout_x = draw.input_layout();
+  layer.layout_scale_x = draw.input_layout();
+  layer.layout_routing = draw.layout();
+  layer.layout_out = draw.layout();
+  layer.layout13 = draw.weight_layout();
+  layer.layout2 = draw.weight_layout();
+  return layer;
+}
+
+GroupedCase draw_grouped(Draw& draw) {
+  GroupedCase problem;
+  problem.n = draw.side(400);
+  problem.k = draw.side(500);
+  const int64_t groups = draw.size_up_to(std::clamp<int64_t>((1 << 18) / (problem.n * problem.k), 3, 100));
+  problem.batch = draw.one_in(3) ? groups : 0;
+  problem.m = draw.size_up_to(600 / std::max<int64_t>(problem.batch, 1));
+  for (int64_t group = 0; group < groups && problem.batch == 0; ++group) {
+    problem.ends.push_back(static_cast<int32_t>(draw.one_in(4) ? problem.m / 2 : draw.between(0, problem.m)));
+  }
+  std::ranges::sort(problem.ends);
+  if (problem.batch == 0 && draw.one_in(2)) problem.ends.back() = static_cast<int32_t>(problem.m);
+  if (problem.batch == 0 && draw.one_in(10)) {
+    problem.ends[draw.between(0, groups - 1)] = draw.pick({-1, 0, 601, INT32_MIN, INT32_MAX});
+  }
+  problem.type = draw.pick(kCodeTypes);
+  problem.cell_a = draw.plain ? draw.pick({kPerTensor, kPerRow, kPerRow}) : draw.pick(kCells);
+  problem.cell_w = draw.plain ? draw.pick({kPerTensor, kPerRow, kPerRow}) : draw.pick(kCells);
+  if (draw.one_in(3)) problem.cell_a = kPerGroup, problem.cell_w = kPerBlock;
+  problem.out = draw.pick(kFloatTypes);
+  problem.bias = draw.bias();
+  problem.options = draw.options();
+  problem.whole = !draw.one_in(3);
+  problem.layout_a = draw.weight_layout();
+  problem.layout_w = draw.weight_layout();
+  problem.layout_out = draw.layout();
+  problem.layout_ends = draw.layout();
+  return problem;
+}
+
+template <class Run>
+void check_some(Run&& run, Draw& draw) {
+  if (is_selected("default")) run.check({});
+  std::vector<std::string> kernels = run.kernels();
+  if (is_selected("default") && !kernels.empty()) kernels.erase(kernels.begin());
+  for (int turn = 0; turn < kKernelsPerProblem && !kernels.empty(); ++turn) {
+    const std::string kernel = draw.pick(kernels);
+    run.check(kernel);
+    std::erase(kernels, kernel);
+  }
+}
+
+GEMM8_ON_EACH_DEVICE(RandomStacks);
+
+TEST_P(RandomStacks, ExpertLayers) {
+  for_random_seeds(1, [&](uint64_t seed) {
+    Draw draw(seed);
+    ExpertCase layer = draw_layer(draw);
+    layer.seed = seed;
+    check_some(ExpertRun(*this, layer), draw);
+  });
+}
+
+TEST_P(RandomStacks, GroupedProducts) {
+  for_random_seeds(0.5, [&](uint64_t seed) {
+    Draw draw(seed);
+    GroupedCase problem = draw_grouped(draw);
+    problem.seed = seed;
+    check_some(GroupedRun(*this, problem), draw);
+  });
+}
+
+}  // namespace
+}  // namespace gemm8::test

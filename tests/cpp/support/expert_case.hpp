@@ -1,0 +1,75 @@
+// One expert layer or gated MLP, with its data and its expected result, for any number of kernels to run.
+#pragma once
+
+#include "support/expert_oracle.hpp"
+
+namespace gemm8::test {
+
+enum class Ids {
+  kUniform,  // over the held experts; a token may name one twice
+  kSkewed,   // the first experts get most
+  kOne,      // every slot names the last expert
+  kShard,    // over three times as many as are held
+  kGarbage,  // half are negative, huge, or held only in their low 32 bits
+  kNone,     // no id is held
+};
+
+enum class Input { kDynamic, kStatic, kCodes };
+
+struct ExpertCase {
+  int64_t tokens = 1;
+  int64_t experts = 1;
+  int64_t top_k = 1;  // zero makes it a gated MLP
+  int64_t hidden = 1;
+  int64_t inner = 1;
+  gemm8_type type = GEMM8_FLOAT8_E4M3;
+  Cell cell_x = kPerRow;
+  Cell cell13 = kPerRow;
+  Cell cell2 = kPerRow;
+  Input input = Input::kDynamic;
+  gemm8_type x = GEMM8_BFLOAT16;
+  gemm8_type out = GEMM8_BFLOAT16;
+  gemm8_type bias13 = GEMM8_ABSENT;
+  gemm8_type bias2 = GEMM8_ABSENT;
+  bool gelu = false;
+  uint64_t options = 0;
+  bool nan_tokens = false;
+
+  Ids ids = Ids::kUniform;  // a slot whose id is not held has a NaN for its weight
+  gemm8_type id_type = GEMM8_INT32;
+  gemm8_type weight_type = GEMM8_FLOAT32;
+  int64_t first_expert = 0;
+  gemm8_type map = GEMM8_ABSENT;
+
+  Layout layout_x = Layout::kDense;
+  Layout layout_scale_x = Layout::kDense;
+  Layout layout_routing = Layout::kDense;
+  Layout layout_out = Layout::kDense;
+  WeightLayout layout13;
+  WeightLayout layout2;
+
+  uint64_t seed = 0;
+  int64_t first_token = 0;  // the tokens and their routing are these rows of endless ones
+};
+
+// The four schemes that checkpoints come in: FP8 by block, channel and tensor, and INT8 by channel.
+std::vector<ExpertCase> in_each_scheme(const ExpertCase& layer);
+
+class ExpertRun : public StackRun<gemm8_expert_args> {
+ public:
+  ExpertRun(DeviceTest& test, const ExpertCase& layer);
+
+ private:
+  void make_input(const ExpertCase& layer);
+  void make_routing(const ExpertCase& layer);
+  std::string mismatches() const override { return expected_.mismatches(out_); }
+
+  LayerOperands operands_;
+  Tensor x_;
+  Tensor ids_;
+  Tensor weights_;
+  Tensor map_;
+  ExpectedLayer expected_;
+};
+
+}  // namespace gemm8::test

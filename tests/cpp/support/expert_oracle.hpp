@@ -1,0 +1,43 @@
+// What an expert layer must give. The oracle leaves the hidden values unquantized, since how finely they are quantized
+// is the library's choice, and works out the variance that rounding them by row would add to each result.
+#pragma once
+
+#include "support/stacks.hpp"
+
+namespace gemm8::test {
+
+struct Slot {
+  int64_t expert;  // an index into the stacks, or -1
+  double weight;
+};
+
+struct LayerOperands {
+  Tensor x;  // codes
+  Grid scale_x;
+  Weights w13;
+  Weights w2;
+  std::vector<std::vector<Slot>> slots;  // for each token
+  bool gelu = false;
+};
+
+class ExpectedLayer {
+ public:
+  ExpectedLayer() = default;
+  // A product's sum may be off by about `accumulation` times the root of its terms' squares.
+  ExpectedLayer(const LayerOperands& layer, double accumulation);
+
+  // Empty if the errors of each element, of each token and of all together fit the variances, and nothing else was
+  // written; else what is wrong.
+  std::string mismatches(const Tensor& got) const;
+
+ private:
+  void add_expert(const LayerOperands& layer, int64_t expert, double accumulation);
+
+  int64_t tokens_ = 0;
+  int64_t hidden_ = 0;
+  std::vector<float> x_;
+  std::vector<double> values_;
+  std::vector<double> variances_;
+};
+
+}  // namespace gemm8::test

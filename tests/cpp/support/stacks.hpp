@@ -1,0 +1,136 @@
+// Stacks of matrices for tests, and the running of a call on them with each of its kernels.
+#pragma once
+
+#include "gemm8/gemm8.hpp"
+#include "support/device_test.hpp"
+#include "support/oracle.hpp"
+#include "support/random.hpp"
+
+namespace gemm8::test {
+
+// Matrices of one shape, one below the other in a tensor of any layout, with `gap` rows of poison after each.
+class Stack {
+ public:
+  Stack() = default;
+  Stack(gemm8_type type, int64_t count, int64_t rows, int64_t cols, Layout layout, int64_t gap)
+      : count_(count),
+        rows_(rows),
+        pitch_(rows + gap),
+        all_(type, count > 0 ? count * pitch_ - gap : 0, cols, layout) {}
+
+  gemm8_type type() const { return all_.type(); }
+  int64_t rows() const { return rows_; }
+  int64_t cols() const { return all_.cols(); }
+  double at(int64_t index, int64_t row, int64_t col) const { return all_.at(index * pitch_ + row, col); }
+
+  // Each element is one of a few thousand that `value` draws, which is much faster than encoding them all.
+  void fill(uint64_t seed, const std::function<double(Random&)>& value);
+
+  // Of rank 3; or, without `stacked`, the first matrix.
+  gemm8_tensor input_on(gemm8_device device, bool stacked = true);
+
+ private:
+  int64_t count_ = 0;
+  int64_t rows_ = 0;
+  int64_t pitch_ = 0;
+  Tensor all_;
+};
+
+// The same matrices, `count` of them with `rows` each, given their tensor.
+gemm8_tensor as_stack(gemm8_tensor matrix, int64_t count, int64_t rows, int64_t pitch);
+
+struct WeightLayout {
+  Layout codes = Layout::kDense;
+  Layout scales = Layout::kDense;
+  Layout bias = Layout::kDense;
+  int64_t gap = 0;
+};
+std::string describe(const char* name, const WeightLayout& layout);
+std::string describe(const char* name, Layout layout);
+std::string describe_options(uint64_t options);
+
+// Random codes, with scales that keep a product's results about as large as its inputs.
+struct Weights {
+  Weights() = default;
+  // With `whole`, FP8 codes are whole numbers whose sums even a short accumulator holds.
+  Weights(gemm8_type type, Cell cell, gemm8_type bias_type, int64_t count, int64_t rows, int64_t cols, bool whole,
+          const WeightLayout& layout, uint64_t seed);
+
+  double scale(int64_t index, int64_t row, int64_t col) const {
+    return scales.at(index, cell.row_of(row), cell.col_of(col));
+  }
+  double bias_at(int64_t index, int64_t row) const { return bias.type() == GEMM8_ABSENT ? 0 : bias.at(index, 0, row); }
+  void upload(gemm8_device device, bool stacked, gemm8_tensor& to_codes, gemm8_scales& to_scales,
+              gemm8_tensor& to_bias);
+
+  Cell cell = kPerTensor;
+  Stack codes;
+  Stack scales;
+  Stack bias;  // one row each, or absent
+};
+
+template <class Args>
+class StackRun {
+ public:
+  StackRun(const StackRun&) = delete;
+  StackRun& operator=(const StackRun&) = delete;
+  virtual ~StackRun() = default;
+
+  // Those that accept the call and that GEMM8_TEST_KERNELS selects, the default first.
+  std::vector<std::string> kernels() const {
+    std::vector<std::string> names;
+    for (const gemm8_candidate& candidate : candidates(args)) {
+      if (candidate.declined == nullptr && is_selected(candidate.name)) names.emplace_back(candidate.name);
+    }
+    return names;
+  }
+
+  // An empty name leaves the choice to the library. With `twice`, a second call must give the same bits.
+  void check(const std::string& kernel, bool twice = true) {
+    test_.check(kernel.empty() ? "default" : kernel, description_, [&]() -> std::string {
+      if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
+      if (std::string wrong = mismatches(); !wrong.empty() || !twice) return wrong;
+      const std::vector<uint8_t> first = out_.image();
+      if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
+      return out_.image() == first ? "" : "  a second call gave other bits\n";
+    });
+  }
+
+  void check_all() {
+    for (const std::string& kernel : kernels()) check(kernel);
+    if (is_selected("default")) check({}, false);
+  }
+
+  // Of the last kernel checked.
+  const Tensor& result() const { return out_; }
+
+  Sized<Args> args;
+
+ protected:
+  StackRun(DeviceTest& test, std::string description, gemm8_status (*operation)(const Args*), Tensor out)
+      : out_(std::move(out)), test_(test), description_(std::move(description)), operation_(operation) {}
+
+  virtual std::string mismatches() const = 0;
+
+  Tensor out_;
+
+ private:
+  std::string run(const std::string& kernel) {
+    Args call = args;
+    call.kernel = kernel.empty() ? nullptr : kernel.c_str();
+    const size_t bytes = workspace_bytes(call);
+    if (bytes > workspace_bound(call)) return "  it asks for more workspace than the bound\n";
+    const Workspace workspace(DeviceTest::device(), bytes);
+    call.queue = workspace.queue();
+    out_.poison();
+    if (const gemm8_status status = operation_(&call); status != GEMM8_OK) return refusal(status);
+    out_.download();
+    return workspace.guards_are_intact() ? "" : "  bytes outside the workspace were written\n";
+  }
+
+  DeviceTest& test_;
+  std::string description_;
+  gemm8_status (*operation_)(const Args*);
+};
+
+}  // namespace gemm8::test
