@@ -133,6 +133,9 @@ typedef struct gemm8_quantize_args {
   gemm8_tensor norm_weight; /* RMS_NORM: [K] of x's type */
   gemm8_tensor residual;    /* RMS_NORM, optional: [R, K] of x's type, overwritten with h */
   double epsilon;           /* RMS_NORM */
+  /* Optional, for asymmetric int8: real value = (code - zero point) x scale. int32. With dynamic row scales it is a
+   * result, [R]; with static tensor or row scales an input, [1] or [R]. */
+  gemm8_tensor zero_points;
 } gemm8_quantize_args;
 
 GEMM8_API gemm8_status gemm8_quantize(const gemm8_quantize_args* args);
@@ -176,6 +179,10 @@ typedef struct gemm8_product_args {
   uint64_t options;          /* GEMM8_FAST_ACCUM | ... */
   const char* kernel;        /* optional: run this candidate, or fail */
   const gemm8_plan* plan;    /* optional; else the file that the environment's GEMM8_PLAN names, if any */
+  /* Optional, for asymmetric int8 activations with tensor or row scales: `a` stands for a - zero_points. gemm8_linear
+   * computes zero points by row if it computes the scales and has weight_sums; else the two come together. */
+  gemm8_tensor zero_points; /* [1] or [M] int32 */
+  gemm8_tensor weight_sums; /* [N] int32: the sum of each row of w */
 } gemm8_product_args;
 
 GEMM8_API gemm8_status gemm8_scaled_mm(const gemm8_product_args* args);

@@ -1,4 +1,6 @@
 // Each operator reads the arguments that gemm8/_native.py lists for it. Python has allocated the results.
+#include <algorithm>
+
 #include "products.hpp"
 
 namespace gemm8::python {
@@ -25,6 +27,21 @@ gemm8_scale_limits read_limits(Call& call, const Array& x) {
   return limits;
 }
 
+// Zero points have the shapes of tensor or row scales.
+gemm8_tensor zero_points_over(Call& call, const Array& zero_point, const Array& matrix) {
+  if (!zero_point) return {};
+  const bool shared = std::ranges::count(zero_point.sizes(), 1) == std::ssize(zero_point.sizes());
+  const int64_t rows = matrix.matrix().sizes[0];
+  const Shape column{matrix.leading(), 1};
+  if (!shared && !column.fits(zero_point.sizes()) && !Shape{{&rows, 1}, 1}.fits(zero_point.sizes()) &&
+      !Shape{{}, rows}.fits(zero_point.sizes())) {
+    call.refuse("ValueError", zero_point.name(), " has shape ", Shape{zero_point.sizes()}, ", but ", matrix.name(),
+                " is ", Shape{matrix.sizes()}, ": expected one element or ", column);
+  }
+  zero_point.expect_device_of(matrix);
+  return zero_point.vector();
+}
+
 // ---- Quantizers ----
 
 void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
@@ -44,6 +61,13 @@ void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
   args.scales = scale ? scale.over(x, granularity == Granularity::kRow ? std::nullopt : granularity)
                       : out_scale.over(x, granularity.value_or(Granularity::kRow));
   args.limits = read_limits(call, x);
+  const Array zero_point(call, "zero_point", kInt32, kOptional);
+  const Array out_zero_point(call, "out_zero_point", kInt32, kOptional);
+  if (zero_point && !scale) call.refuse("ValueError", "zero_point is given without scale: expected both, or neither");
+  if (out_zero_point && scale) {
+    call.refuse("ValueError", "scale is given, so no zero point is computed: expected zero_point beside it");
+  }
+  args.zero_points = zero_points_over(call, scale ? zero_point : out_zero_point, x);
   args.queue = call.queue(x.device());
   size_t bytes = 0;
   call.check(gemm8_quantize_workspace(&args, &bytes));
@@ -104,7 +128,7 @@ void dequantize(Call& call) {
 
 // ---- Products ----
 
-gemm8_product_args read_product(Call& call, const Array& a, const char* scale_name) {
+gemm8_product_args read_product(Call& call, const Array& a, const char* scale_name, bool limited = false) {
   const Array w(call, "w", kCodes);
   const Array scale_a(call, scale_name, kFloat32, is_float(a) ? kOptional : Presence::kRequired);
   const Array scale_w(call, "scale_w", kFloat32);
@@ -132,6 +156,17 @@ gemm8_product_args read_product(Call& call, const Array& a, const char* scale_na
   args.scale_a = scale_a ? scale_a.over(a, granularity_a) : cells(granularity_a.value_or(usual));
 
   read_options(call, args);
+  if (limited) args.limits = read_limits(call, a);
+
+  const Array zero_point(call, "zero_point", kInt32, kOptional);
+  const Array weight_sums(call, "weight_sums", kInt32, zero_point ? Presence::kRequired : kOptional);
+  if (weight_sums && scale_a && !zero_point) {
+    call.refuse("ValueError", "weight_sums and ", scale_name, " are given: expected zero_point too");
+  }
+  args.zero_points = zero_points_over(call, zero_point, a);
+  weight_sums.expect_device_of(a);
+  weight_sums.expect_shape({{}, args.w.sizes[0]});
+  args.weight_sums = weight_sums.vector();
   return args;
 }
 
@@ -141,9 +176,7 @@ void scaled_mm(Call& call) {
 }
 
 void linear(Call& call) {
-  const Array x(call, "x", kFloats);
-  gemm8_product_args args = read_product(call, x, "scale_x");
-  args.limits = read_limits(call, x);
+  gemm8_product_args args = read_product(call, Array(call, "x", kFloats), "scale_x", /*limited=*/true);
   run(call, args, gemm8_linear, gemm8_product_workspace, gemm8_tune);
 }
 

@@ -18,7 +18,7 @@ DType = Any
 
 FLOATS = ("float16", "bfloat16", "float32")
 CODES = ("float8_e4m3fn", "int8")
-TYPE_NAMES: dict[DType, str] = {name: name for name in FLOATS + CODES} | {"fp8": "float8_e4m3fn"}
+TYPE_NAMES: dict[DType, str] = {name: name for name in (*FLOATS, *CODES, "int32")} | {"fp8": "float8_e4m3fn"}
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
@@ -44,7 +44,11 @@ class Framework:
         if name not in allowed:
             raise TypeError(f"{operator}: {argument} is {name}: expected {', '.join(allowed[:-1])} or {allowed[-1]}")
         if name not in self.types:
-            remedy = "pass out_scale=" if argument == "out_scale" else "choose another type, or pass out="
+            remedy = (
+                f"pass {argument}="
+                if argument in ("out_scale", "out_zero_point")
+                else "choose another type, or pass out="
+            )
             raise TypeError(f"{operator}: {self.name} has no {name} for the result: {remedy}")
         return self.types[name]
 
@@ -124,7 +128,7 @@ def _export(operator: str, name: str, array: Array, stream: int, written: bool) 
 
 class _NumPy(Framework):
     name = "NumPy"
-    types: Mapping[str, DType] = {name: name for name in ("float16", "float32", "int8")}
+    types: Mapping[str, DType] = {name: name for name in ("float16", "float32", "int8", "int32")}
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         return sys.modules["numpy"].empty(shape, dtype)

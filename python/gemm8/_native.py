@@ -8,7 +8,12 @@ tvm_ffi.register_error("OSError", OSError)
 library = tvm_ffi.load_module(str(Path(__file__).with_name("libgemm8_python.so")))
 
 _LIMITS = "Tensor? amax_limit_tensor, float? amax_limit, float? min_scale"
-_QUANTIZE = f"bool fp8, Tensor(a!) out, Tensor? scale, Tensor(b!)? out_scale, str? granularity, {_LIMITS}"
+# A parameter that a released operator gains comes last and has a default, so that exported programs still load.
+_QUANTIZE = (
+    f"bool fp8, Tensor(a!) out, Tensor? scale, Tensor(b!)? out_scale, str? granularity, {_LIMITS}, "
+    "Tensor? zero_point=None, Tensor(d!)? out_zero_point=None"
+)
+_ZERO_POINTS = "Tensor? zero_point=None, Tensor? weight_sums=None"
 _OPTIONS = (
     "str? granularity_a, str? granularity_w, bool fast_accum, bool constant_weight, bool batch_invariant, str? kernel"
 )
@@ -28,9 +33,9 @@ SCHEMAS = {
     "rms_norm_quantize": f"Tensor x, Tensor weight, Tensor(c!)? residual, float eps, {_QUANTIZE}",
     "silu_mul_quantize": f"Tensor gate, Tensor up, {_QUANTIZE}",
     "dequantize": "Tensor codes, Tensor scale, Tensor(a!) out, str? granularity",
-    "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}",
-    "linear": f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}",
-    "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}",
+    "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}, {_ZERO_POINTS}",
+    "linear": f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}, {_ZERO_POINTS}",
+    "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}, {_ZERO_POINTS}",
     **dict.fromkeys(["grouped_mm", "batched_mm", "grouped_candidates"], _GROUPED),
     **dict.fromkeys(["moe", "mlp", "expert_candidates"], _LAYER),
     "embedding": (
@@ -41,7 +46,7 @@ FUNCTIONS = {operator: library[operator] for operator in SCHEMAS}
 NEEDS_SIGNS = -1
 """An operator's answer if an array may be lazily negated. Any other int is the position of one that it needs copied."""
 PARAMETERS = {
-    operator: [(parameter.split()[1], "!" in parameter) for parameter in schema.split(", ")]
+    operator: [(parameter.split()[1].removesuffix("=None"), "!" in parameter) for parameter in schema.split(", ")]
     for operator, schema in SCHEMAS.items()
 }
 """Each parameter's name, and whether it is written."""

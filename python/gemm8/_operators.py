@@ -64,14 +64,17 @@ def _quantize(
     min_scale: float | None,
     out: Array,
     out_scale: Array,
+    symmetric: bool,
+    zero_point: Array,
+    out_zero_point: Array,
     residual: Array = None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     x = inputs[0]
     framework, like = dispatch(operator, argument, x, out)
     name = type_name(dtype)
     if name not in CODES:
         raise TypeError(f"{operator}: dtype is {name}: expected {' or '.join(CODES)}")
-    for written in out, out_scale, residual:
+    for written in out, out_scale, out_zero_point, residual:
         if written is not None:
             framework.note_write(written)
     if out is None or (scale is None and out_scale is None):
@@ -82,8 +85,21 @@ def _quantize(
             if scale is None and out_scale is None:
                 scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
                 out_scale = framework.empty(like, _scale_shape(shape, granularity), scale_type)
+    if not symmetric and zero_point is None and out_zero_point is None:
+        with framework.allocating():
+            shape = _scale_shape(shape_of(operator, argument, x), "row")
+            out_zero_point = framework.empty(
+                like, shape, framework.dtype(operator, "out_zero_point", "int32", ["int32"])
+            )
     limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
-    framework.run(operator, like, *inputs, name != "int8", out, scale, out_scale, granularity, *limit, min_scale)
+    framework.run(
+        operator, like, *inputs, name != "int8", out, scale, out_scale, granularity, *limit, min_scale,
+        zero_point, out_zero_point,
+    )  # fmt: skip
+    if zero_point is not None:
+        return out, scale, zero_point
+    if out_zero_point is not None:
+        return out, out_scale, out_zero_point
     return out, out_scale if scale is None else scale
 
 
@@ -97,13 +113,22 @@ def quantize(
     min_scale: float | None = None,
     out: Array | None = None,
     out_scale: Array | None = None,
-) -> tuple[Array, Array]:
+    symmetric: bool = True,
+    zero_point: Array | None = None,
+    out_zero_point: Array | None = None,
+) -> tuple[Array, ...]:
     """Turns ``x`` of ``[..., K]`` into 8-bit codes and float32 scales, so that ``x ≈ codes * scale``.
 
     ``dtype`` is ``"fp8"`` or ``"int8"``. Each cell of ``granularity`` gets the scale
     ``max(min(amax, amax_limit) / qmax, min_scale)``. A given ``scale`` is used and returned instead.
+
+    With ``symmetric=False``, INT8 codes span each row's range, and there is a third result, of int32:
+    ``x ≈ (codes - zero_point) * scale``. Giving ``zero_point`` beside ``scale``, or ``out_zero_point``, implies it.
     """
-    return _quantize("quantize", "x", (x,), dtype, granularity, scale, amax_limit, min_scale, out, out_scale)
+    return _quantize(
+        "quantize", "x", (x,), dtype, granularity, scale, amax_limit, min_scale, out, out_scale,
+        symmetric, zero_point, out_zero_point,
+    )  # fmt: skip
 
 
 def rms_norm_quantize(
@@ -119,15 +144,19 @@ def rms_norm_quantize(
     min_scale: float | None = None,
     out: Array | None = None,
     out_scale: Array | None = None,
-) -> tuple[Array, Array]:
+    symmetric: bool = True,
+    zero_point: Array | None = None,
+    out_zero_point: Array | None = None,
+) -> tuple[Array, ...]:
     """:func:`quantize` of ``h / sqrt(mean(h²) + eps) * weight``, in one pass.
 
     ``h`` is ``x``, or ``x + residual``, which then replaces the contents of ``residual``.
     """
     inputs = x, weight, residual, eps
     return _quantize(
-        "rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale, residual
-    )
+        "rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale,
+        symmetric, zero_point, out_zero_point, residual,
+    )  # fmt: skip
 
 
 def silu_mul_quantize(
@@ -141,11 +170,15 @@ def silu_mul_quantize(
     min_scale: float | None = None,
     out: Array | None = None,
     out_scale: Array | None = None,
-) -> tuple[Array, Array]:
+    symmetric: bool = True,
+    zero_point: Array | None = None,
+    out_zero_point: Array | None = None,
+) -> tuple[Array, ...]:
     """:func:`quantize` of ``silu(gate) * up``, in one pass. The two may be halves of one array."""
     return _quantize(
-        "silu_mul_quantize", "gate", (gate, up), dtype, granularity, scale, amax_limit, min_scale, out, out_scale
-    )
+        "silu_mul_quantize", "gate", (gate, up), dtype, granularity, scale, amax_limit, min_scale, out, out_scale,
+        symmetric, zero_point, out_zero_point,
+    )  # fmt: skip
 
 
 def dequantize(
@@ -183,6 +216,8 @@ def scaled_mm(
     kernel: str | None = None,
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
+    zero_point: Array | None = None,
+    weight_sums: Array | None = None,
 ) -> Array:
     """``(a * scale_a) @ (w * scale_w).T + bias``, for codes ``a`` of ``[..., K]`` and ``w`` of ``[N, K]``.
 
@@ -193,6 +228,8 @@ def scaled_mm(
         batch_invariant: Makes a row's bits depend on that row alone.
         kernel: Runs this one of :func:`candidates`, or raises.
         granularity_a, granularity_w: State what is otherwise read off a scale's shape.
+        zero_point: For asymmetric INT8 activations: ``a`` stands for ``a - zero_point``. int32, one or one a row.
+        weight_sums: Comes with ``zero_point``: ``w.sum(1)`` as int32, computed once for a weight.
     """
     framework, like = dispatch("scaled_mm", "a", a, out)
     if out is None:
@@ -202,7 +239,7 @@ def scaled_mm(
         framework.note_write(out)
     framework.run(
         "scaled_mm", like, a, w, scale_a, scale_w, bias, out,
-        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel, zero_point, weight_sums,
     )  # fmt: skip
     return out
 
@@ -224,11 +261,14 @@ def linear(
     kernel: str | None = None,
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
+    zero_point: Array | None = None,
+    weight_sums: Array | None = None,
 ) -> Array:
     """:func:`quantize` of ``x`` and then :func:`scaled_mm`, in one call. The result has ``x``'s type by default.
 
     ``x`` is quantized with ``scale_x`` if that is given; else by ``granularity_a``; else by group if the weight has
-    group or block scales; else by row.
+    group or block scales; else by row. With ``weight_sums`` it is quantized asymmetrically: by row, or with
+    ``scale_x`` and ``zero_point``.
     """
     framework, like = dispatch("linear", "x", x, out)
     if out is None:
@@ -240,7 +280,7 @@ def linear(
     framework.run(
         "linear", like, x, w, scale_x, scale_w, bias, out,
         granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
-        limit_tensor, limit, min_scale,
+        limit_tensor, limit, min_scale, zero_point, weight_sums,
     )  # fmt: skip
     return out
 
@@ -261,6 +301,8 @@ def candidates(
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
     offsets: Array | None = None,
+    zero_point: Array | None = None,
+    weight_sums: Array | None = None,
 ) -> list[str]:
     """The kernels that can run this :func:`scaled_mm`, or :func:`linear` for a float ``a``; the chosen one first.
 
@@ -271,9 +313,12 @@ def candidates(
         out = product_result(framework, "candidates", a, w, float_type(framework, "candidates", out_dtype, a))
     stacked = offsets is not None or len(getattr(w, "shape", ())) == 3
     operator, rest = ("grouped_candidates", (offsets, bias)) if stacked else ("candidates", (bias,))
+    if stacked and (zero_point is not None or weight_sums is not None):
+        raise ValueError("candidates: grouped and batched products take no zero_point or weight_sums")
+    last = () if stacked else (zero_point, weight_sums)
     names: str = framework.run(
         operator, like, a, w, scale_a, scale_w, *rest, out,
-        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel, *last,
     )  # fmt: skip
     return names.splitlines()
 

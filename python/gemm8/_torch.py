@@ -9,7 +9,7 @@ import tvm_ffi
 from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
-from ._native import FUNCTIONS, NEEDS_SIGNS, SCHEMAS
+from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -19,7 +19,7 @@ _empty_strided_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", No
 
 class _Torch(Framework):
     name = "PyTorch"
-    types: Mapping[str, DType] = {name: getattr(torch, name) for name in FLOATS + CODES}
+    types: Mapping[str, DType] = {name: getattr(torch, name) for name in (*FLOATS, *CODES, "int32")}
     default_type = torch.bfloat16
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
@@ -100,7 +100,8 @@ TYPE_NAMES.update({dtype: name for name, dtype in EAGER.types.items()})
 
 
 def _implementation(operator: str, *arguments: Any) -> None:
-    EAGER.run(operator, arguments[0], *arguments)
+    defaults = (None,) * (len(PARAMETERS[operator]) - len(arguments))  # the dispatcher leaves them out
+    EAGER.run(operator, arguments[0], *arguments, *defaults)
 
 
 def _register() -> torch.library.Library:

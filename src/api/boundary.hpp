@@ -32,6 +32,10 @@ Pointer non_null(const char* name, Pointer pointer) {
 // The sizes that a struct had in earlier releases. One that gains a field adds its size until then.
 template <class Struct>
 inline constexpr std::array<size_t, 0> kEarlierSizes{};
+template <>
+inline constexpr std::array kEarlierSizes<gemm8_quantize_args>{offsetof(gemm8_quantize_args, zero_points)};
+template <>
+inline constexpr std::array kEarlierSizes<gemm8_product_args>{offsetof(gemm8_product_args, zero_points)};
 
 void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size,
                       std::span<const size_t> earlier_sizes);

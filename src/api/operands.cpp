@@ -110,15 +110,15 @@ NamedMatrix Operands::matrix_like(const char* name, const gemm8_tensor& tensor, 
   return result;
 }
 
-Vector Operands::vector(const char* name, const gemm8_tensor& tensor, TypeSet types) {
+Vector Operands::vector(const char* name, const gemm8_tensor& tensor, TypeSet types, Access access) {
   check(name, tensor, types, 1);
-  claim(name, tensor, Access::kRead);
+  claim(name, tensor, access);
   return {tensor.data, static_cast<Type>(tensor.type), tensor.sizes[0] > 1 ? tensor.strides[0] : 1};
 }
 
 Vector Operands::vector_for(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedMatrix& owner,
-                            int64_t length) {
-  const Vector result = vector(name, tensor, types);
+                            int64_t length, Access access) {
+  const Vector result = vector(name, tensor, types, access);
   if (tensor.sizes[0] != length) {
     fail(GEMM8_BAD_VALUE, name, " is ", shape_of(tensor), ", but ", owner, ": expected [", length, "]");
   }

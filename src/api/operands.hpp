@@ -69,9 +69,9 @@ class Operands {
   NamedMatrix matrix(const char* name, const gemm8_tensor& tensor, TypeSet types, Access access = Access::kRead);
   NamedMatrix matrix_like(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedMatrix& like,
                           Access access = Access::kRead);
-  Vector vector(const char* name, const gemm8_tensor& tensor, TypeSet types);
+  Vector vector(const char* name, const gemm8_tensor& tensor, TypeSet types, Access access = Access::kRead);
   Vector vector_for(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedMatrix& owner,
-                    int64_t length);
+                    int64_t length, Access access = Access::kRead);
   Scales scales(const char* name, const gemm8_scales& scales, const NamedMatrix& owner, Access access = Access::kRead);
 
   // These read a tensor of rank 3, or without `stacked` a matrix as a stack of one.

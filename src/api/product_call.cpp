@@ -1,6 +1,7 @@
 #include "api/product_call.hpp"
 
 #include "api/options.hpp"
+#include "api/zero_points.hpp"
 #include "core/names.hpp"
 #include "runtime/plan_file.hpp"
 
@@ -30,6 +31,7 @@ gemm8_device ProductCall::read(TypeSet a_types) {
   product_.w = w;
   product_.scale_w = operands_.scales("scale_w", args_.scale_w, w);
   read_activation(a);
+  if (is_present(args_.zero_points) || is_present(args_.weight_sums)) read_asymmetry(a, w);
   if (is_present(args_.bias)) product_.bias = operands_.vector_for("bias", args_.bias, kFloats, w, w.rows);
   const NamedMatrix out = operands_.matrix("out", args_.out, kFloats, Access::kWrite);
   if (out.rows != a.rows || out.cols != w.rows) {
@@ -68,6 +70,23 @@ void ProductCall::read_activation(const NamedMatrix& a) {
   quantization_ = problem;
 }
 
+void ProductCall::read_asymmetry(const NamedMatrix& a, const NamedMatrix& w) {
+  const bool dynamic = quantization_ && quantization_->dynamic;
+  const char* name = is_present(args_.zero_points) ? "zero_points" : "weight_sums";
+  expect_asymmetric_form(name, w.type, product_.scale_w, false);
+  expect_asymmetric_form(name, w.type, product_.scale_a, dynamic);
+  product_.weight_sums = operands_.vector_for("weight_sums", args_.weight_sums, only(Type::kInt32), w, w.rows);
+  if (dynamic) {
+    expect_absent("zero_points", is_present(args_.zero_points), "the call computes the scales");
+    product_.zero_points = {nullptr, Type::kInt32, 1};
+    zero_points_offset_ = scratch_offset_;
+    scratch_offset_ += aligned(a.rows * sizeof(int32_t));
+  } else {
+    product_.zero_points = read_zero_points(args_.zero_points, a, Access::kRead, operands_);
+  }
+  if (quantization_) quantization_->zero_points = product_.zero_points;
+}
+
 void ProductCall::read_options() {
   set_options(product_, args_.options, product_.w.type, product_.block_scaled(), operands_.device());
   const bool invariant = (args_.options & GEMM8_BATCH_INVARIANT) != 0;
@@ -99,6 +118,9 @@ void ProductCall::run() {
     product_.follows_quantizer = true;
     if (quantization_->dynamic) {
       product_.scale_a.data = quantization_->scales.data = reinterpret_cast<float*>(workspace + scales_offset_);
+      if (product_.has_zero_points()) {
+        product_.zero_points.data = quantization_->zero_points.data = workspace + zero_points_offset_;
+      }
     }
     if (has_results(*quantization_)) {
       device_.backend.quantize(*quantization_, {device_.hardware, args_.queue.stream, workspace + scratch_offset_});

@@ -35,6 +35,7 @@ class ProductCall {
  private:
   gemm8_device read(TypeSet a_types);
   void read_activation(const NamedMatrix& a);
+  void read_asymmetry(const NamedMatrix& a, const NamedMatrix& w);
   void read_options();
   const Plan* plan() const;
 
@@ -42,8 +43,10 @@ class ProductCall {
   Operands operands_;
   Product product_;
   std::optional<Quantization> quantization_;
-  // The workspace holds the codes, then their scales, the quantizer's scratch, and from `offset_` on the kernel's.
+  // The workspace holds the codes, their scales and zero points, the quantizer's scratch, and from `offset_` on the
+  // kernel's.
   size_t scales_offset_ = 0;
+  size_t zero_points_offset_ = 0;
   size_t scratch_offset_ = 0;
   size_t offset_ = 0;
   Device device_;  // after the rest, which `read` fills in on its way to the device

@@ -3,6 +3,7 @@
 
 #include "api/boundary.hpp"
 #include "api/operands.hpp"
+#include "api/zero_points.hpp"
 #include "core/names.hpp"
 
 namespace gemm8::impl {
@@ -52,7 +53,12 @@ Quantization read_problem(const gemm8_quantize_args& args, Operands& operands) {
   problem.x = x;
   problem.codes = operands.matrix_like("codes", args.codes, kCodes, x, Access::kWrite);
   problem.dynamic = args.static_scales == 0;
-  problem.scales = operands.scales("scales", args.scales, x, problem.dynamic ? Access::kWrite : Access::kRead);
+  const Access access = problem.dynamic ? Access::kWrite : Access::kRead;
+  problem.scales = operands.scales("scales", args.scales, x, access);
+  if (is_present(args.zero_points)) {
+    expect_asymmetric_form("zero_points", problem.codes.type, problem.scales, problem.dynamic);
+    problem.zero_points = read_zero_points(args.zero_points, x, access, operands);
+  }
   operands.limits(args.limits, problem);
   read_producer(args, x, operands, problem);
   return problem;

@@ -76,6 +76,7 @@ Trial::Trial(const Product& layout, size_t workspace_bytes, const Backend& backe
       bias_(layout_of(layout.bias, layout.n()), 0, 16, 1, backend, stream),
       out_(layout.out, 0, 1, 1, backend, stream),
       workspace_(backend.allocate(workspace_bytes + 1)) {
+  product_.zero_points = product_.weight_sums = {};  // a plan's entry serves a product with them and without
   product_.a.data = a_.data();
   product_.w.data = w_.data();
   product_.out.data = out_.data();

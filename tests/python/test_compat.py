@@ -9,7 +9,7 @@ from reference import FP8, INT8
 
 import gemm8
 from gemm8.compat import fastdeploy, flashinfer, set_fast_accum, trtllm, vllm
-from gemm8.compat.torch import scaled_mm
+from gemm8.compat.torch import _scaled_mm, scaled_mm
 
 BF16 = torch.bfloat16
 
@@ -22,7 +22,7 @@ def test_square_weights_are_read_each_peers_way(device, dtype):
         vllm.cutlass_scaled_mm(a, w.T, scale_a.T, scale_w.flatten(), BF16, bias),
         vllm.cutlass_scaled_mm(a, w.T.contiguous(), scale_a, scale_w.T, BF16, bias[None]),
         fastdeploy.cutlass_scaled_mm(a, w, scale_a.flatten(), scale_w, BF16, bias),
-        scaled_mm(a, w.T, scale_a, scale_w.T, bias, out_dtype=BF16),
+        _scaled_mm(a, w.T, scale_a, scale_w.T, bias, out_dtype=BF16),
     ):
         ref.assert_product(got, a, w, scale_a, scale_w, bias)
     gemm = trtllm.fp8_rowwise_gemm if dtype == FP8 else trtllm.smooth_quant_gemm
@@ -139,9 +139,23 @@ def test_beside_torch_scaled_mm(gpu, granularities):
     ref.assert_product(scaled_mm(*arguments, out_dtype=BF16), *operands, granularities=granularities)
 
 
+def test_fastdeploy_takes_the_grid_of_blocks_transposed(device):
+    granularities = "group", "block"
+    a, w, scale_a, scale_w = operands = ref.random_product(FP8, 8, 256, 384, granularities, device)
+    ref.assert_product(fastdeploy.cutlass_scaled_mm(a, w, scale_a, scale_w.T, BF16), *operands, None, granularities)
+
+
+def test_flashinfer_takes_its_newest_arguments(device):
+    a, w, scale_a, scale_w = ref.random_product(FP8, 20, 48, 96, ("tensor", "tensor"), device)
+    bias = torch.randn(48, dtype=BF16, device=device)
+    options = {"bias": bias, "batch_invariant": True}
+    with flashinfer.autotune(False, cuda_graph_profile_replays=3, tie_tolerance=0.01):
+        got = flashinfer.bmm_fp8(a.expand(2, -1, -1), w.T.expand(2, -1, -1), scale_a, scale_w, BF16, **options)
+    ref.assert_product(got[1], a, w, scale_a, scale_w, bias, ("tensor", "tensor"))
+
+
 X, Q, ONE = torch.ones(4, 256), torch.ones(4, 4).to(FP8), torch.ones(1)
 REFUSED = [
-    (NotImplementedError, "zero points", lambda: vllm.scaled_int8_quant(X, symmetric=False)),
     (NotImplementedError, "UE8M0", lambda: vllm.per_token_group_quant_fp8(X, 128, use_ue8m0=True)),
     (NotImplementedError, "UE8M0", lambda: vllm.cutlass_scaled_mm(Q, Q, ONE.to(torch.float8_e8m0fnu), ONE, BF16)),
     (NotImplementedError, "groups of 64", lambda: vllm.per_token_group_quant_fp8(X, 64)),

@@ -28,7 +28,7 @@ def expect_rank(function: str, argument: str, array: Array, *dimensions: str) ->
 
 def empty(function: str, like: Array, shape: Sequence[int], name: str) -> Array:
     framework, _ = dispatch(function, "the input", like, None)
-    return framework.empty(like, shape, framework.dtype(function, "the result", name, FLOATS + CODES))
+    return framework.empty(like, shape, framework.dtype(function, "the result", name, (*FLOATS, *CODES, "int32")))
 
 
 def cast(array: Array, name: str) -> Array:

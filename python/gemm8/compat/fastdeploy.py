@@ -1,7 +1,7 @@
 """In place of FastDeploy's quantization operators, for Paddle's tensors or any others. Weights are ``[N, K]``."""
 
 from .._frameworks import Array, DType
-from . import _common
+from . import _common, vllm
 
 __all__ = ["cutlass_scaled_mm", "scaled_fp8_quant"]
 
@@ -9,12 +9,12 @@ __all__ = ["cutlass_scaled_mm", "scaled_fp8_quant"]
 def cutlass_scaled_mm(
     a: Array, b: Array, scale_a: Array, scale_b: Array, out_dtype: DType, bias: Array | None = None
 ) -> Array:
-    """``(a * scale_a) @ (b * scale_b).T + bias``, with tensor, token or channel scales."""
-    function = "cutlass_scaled_mm"
-    _common.expect_rank(function, "b", b, "N", "K")
-    scale_a = _common.by_row(function, "scale_a", scale_a, 1, _common.rows_of(function, "a", a))
-    scale_b = _common.by_row(function, "scale_b", scale_b, 1, b.shape[0])
-    return _common.product(function, a, b, scale_a, scale_b, bias, out_dtype)
+    """``(a * scale_a) @ (b * scale_b).T + bias``, with tensor, token, channel or block scales.
+
+    As in FastDeploy, block scales are ``[K / 128, N / 128]`` although ``b`` is ``[N, K]``: that is vLLM's product.
+    """
+    _common.expect_rank("cutlass_scaled_mm", "b", b, "N", "K")
+    return vllm.cutlass_scaled_mm(a, b.T, scale_a, scale_b, out_dtype, bias)
 
 
 def scaled_fp8_quant(

@@ -13,9 +13,18 @@ _BACKENDS = ("cublas", "cudnn", "cutlass", "cute-dsl", "auto")
 
 
 def bmm_fp8(
-    A: Array, B: Array, A_scale: Array, B_scale: Array, dtype: DType, out: Array | None = None, backend: str = "cublas"
+    A: Array,
+    B: Array,
+    A_scale: Array,
+    B_scale: Array,
+    dtype: DType,
+    out: Array | None = None,
+    backend: str = "cublas",
+    *,
+    batch_invariant: bool = False,
+    bias: Array | None = None,
 ) -> Array:
-    """``(A * A_scale) @ (B * B_scale)``, one launch a batch entry. Every ``backend`` means gemm8's own choice."""
+    """``(A * A_scale) @ (B * B_scale) + bias``, a launch for each entry. Every ``backend`` means gemm8's choice."""
     function = "bmm_fp8"
     if backend not in _BACKENDS:
         raise ValueError(f"{function}: backend is {backend!r}: expected one of {', '.join(_BACKENDS)}")
@@ -33,7 +42,17 @@ def bmm_fp8(
     elif list(out.shape) != shape:
         raise ValueError(f"{function}: out has shape {list(out.shape)}: expected {shape}")
     for entry in range(batch):
-        _common.product(function, A[entry], B[entry].T, scale_a, scale_b, None, name, out=out[entry])
+        _common.product(
+            function,
+            A[entry],
+            B[entry].T,
+            scale_a,
+            scale_b,
+            bias,
+            name,
+            out=out[entry],
+            batch_invariant=batch_invariant,
+        )
     return out
 
 
@@ -43,8 +62,16 @@ def autotune(
     tuning_buckets: Collection[int] | None = None,
     round_up: bool | None = None,
     skip_ops: Collection[str] | None = None,
+    cuda_graph_profile_replays: int | None = None,
+    tie_tolerance: float | None = None,
 ) -> AbstractContextManager[_plans.Plan]:
-    """``gemm8.autotune(tune_mode, cache)``. The file holds a gemm8 plan, not FlashInfer's."""
+    """``gemm8.autotune(tune_mode, cache)``. The file holds a gemm8 plan, not FlashInfer's.
+
+    The last two arguments have no effect: gemm8's tuner sets its own repeats, and keeps its default kernel unless
+    another is 2% faster.
+    """
+    if tie_tolerance is not None and not 0 <= tie_tolerance < 1:
+        raise ValueError(f"autotune: tie_tolerance is {tie_tolerance}: expected at least 0, and less than 1")
     if tuning_buckets is not None or round_up is not None or skip_ops:
         raise _common.unsupported("autotune", "tuning_buckets, round_up or skip_ops: its buckets of M are fixed")
     return _plans.autotune(tune_mode, cache)

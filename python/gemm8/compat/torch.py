@@ -4,7 +4,7 @@ from .._frameworks import Array, DType
 from .._operators import cells_along
 from . import _common
 
-__all__ = ["scaled_mm"]
+__all__ = ["_scaled_mm", "scaled_mm"]
 
 
 def scaled_mm(
@@ -32,3 +32,6 @@ def scaled_mm(
     scale_w = scale_b.T if len(scale_b.shape) == 2 else scale_b
     options = {"granularity_w": "block" if blocks else None, "fast_accum": use_fast_accum, "out": out}
     return _common.product(function, input, mat2.T, scale_a, scale_w, bias, out_dtype, **options)
+
+
+_scaled_mm = scaled_mm

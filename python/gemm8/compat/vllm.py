@@ -6,6 +6,7 @@ from . import _common
 
 __all__ = [
     "cutlass_scaled_mm",
+    "cutlass_scaled_mm_azp",
     "flashinfer_scaled_fp8_mm",
     "per_token_group_quant_fp8",
     "scaled_fp8_quant",
@@ -34,12 +35,38 @@ def cutlass_scaled_mm(
         return _common.product(function, a, b.T, scale_a, scale_b.T, bias, out_dtype, granularity_w="block")
     if not by_channel:
         raise ValueError(
-            f"{function}: scale_b has shape {list(scale_b.shape)}, but b is {[k, n]}: "
+            f"{function}: scale_b has shape {list(scale_b.shape)}, but b has K = {k} and N = {n}: "
             f"expected one element, {n} elements or {blocks}"
         )
     return _common.product(
         function, a, b.T, scale_a, _common.by_row(function, "scale_b", scale_b, 1, n), bias, out_dtype
     )
+
+
+def cutlass_scaled_mm_azp(
+    a: Array,
+    b: Array,
+    scale_a: Array,
+    scale_b: Array,
+    out_dtype: DType,
+    azp_adj: Array,
+    azp: Array | None = None,
+    bias: Array | None = None,
+) -> Array:
+    """:func:`cutlass_scaled_mm` of INT8 codes, less ``azp * azp_adj``. Without ``azp``, ``azp_adj`` has it in it."""
+    function = "cutlass_scaled_mm_azp"
+    _common.expect_rank(function, "b", b, "K", "N")
+    m, n = _common.rows_of(function, "a", a), b.shape[1]
+    scale_a, scale_b = (
+        _common.by_row(function, "scale_a", scale_a, 1, m),
+        _common.by_row(function, "scale_b", scale_b, 1, n),
+    )
+    sums = _common.by_row(function, "azp_adj", azp_adj, n).reshape([n])
+    if azp is None:
+        azp = _common.empty(function, a, [1], "int32")
+        azp[...] = 1
+    azp = _common.by_row(function, "azp", azp, 1, m)
+    return _common.product(function, a, b.T, scale_a, scale_b, bias, out_dtype, zero_point=azp, weight_sums=sums)
 
 
 def flashinfer_scaled_fp8_mm(
@@ -107,15 +134,18 @@ def scaled_fp8_quant(
 
 def scaled_int8_quant(
     input: Array, scale: Array | None = None, azp: Array | None = None, symmetric: bool = True
-) -> tuple[Array, Array, None]:
-    """INT8 codes, their scale (the given one, else one for each token), and no zero point."""
+) -> tuple[Array, Array, Array | None]:
+    """INT8 codes, their scale, and unless ``symmetric`` their zero point: the given ones, else one for each token."""
     function = "scaled_int8_quant"
-    if azp is not None or not symmetric:
-        raise _common.unsupported(function, "zero points: azp must be None and symmetric True")
     if scale is not None:
-        return quantize(input, "int8", scale=_common.by_row(function, "scale", scale, 1))[0], scale, None
-    codes, scale = quantize(input, "int8")
-    return codes, scale.reshape([_common.rows_of(function, "input", input), 1]), None
+        if symmetric != (azp is None):
+            raise ValueError(f"{function}: symmetric is {symmetric}: expected {'no' if symmetric else 'an'} azp")
+        zero_point = None if azp is None else _common.by_row(function, "azp", azp, 1)
+        static = _common.by_row(function, "scale", scale, 1)
+        return quantize(input, "int8", scale=static, zero_point=zero_point)[0], scale, azp
+    codes, scale, *found = quantize(input, "int8", symmetric=symmetric)
+    column = [_common.rows_of(function, "input", input), 1]
+    return codes, scale.reshape(column), found[0].reshape(column) if found else None
 
 
 def per_token_group_quant_fp8(

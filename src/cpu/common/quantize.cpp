@@ -162,6 +162,7 @@ class Quantizer {
   // Encodes the runs of a row that start in begin .. end - 1.
   void encode(int64_t row, int64_t begin, int64_t end) const {
     Row values(problem_, spans_, row);
+    if (problem_.has_zero_points()) return encode_asymmetric(values, row, begin, end);
     if (finds(Granularity::kRow)) {
       uint32_t amax = 0;
       for (int64_t col = begin; col < end; col += kRun) {
@@ -178,6 +179,30 @@ class Quantizer {
         prefetch_run(problem_.x, row + 1, col + first, count);
         if (finds(Granularity::kGroup)) set_scale(row, group, spans_.largest(run + first, count));
         spans_.encode(run + first, problem_.scales.at(row, group), problem_.codes, row, col + first, count);
+      }
+    }
+  }
+
+  void encode_asymmetric(Row& values, int64_t row, int64_t begin, int64_t end) const {
+    float& scale = problem_.scales.at(row);
+    int32_t& zero_point = problem_.zero_points.int32_at(row);
+    if (problem_.dynamic) {
+      ValueRange range;
+      for (int64_t col = begin; col < end; col += kRun) {
+        range = spans_.widen_range(range, values.run(col), values.run_length(col));
+      }
+      const AffineMap map = dynamic_map(range, problem_.x.cols, problem_.limit(), problem_.min_scale);
+      scale = map.scale;
+      zero_point = map.zero_point;
+    }
+    alignas(64) Piece codes;
+    for (int64_t col = begin; col < end; col += kRun) {
+      const float* run = values.run(col);
+      for (int64_t first = 0, length = values.run_length(col); first < length; first += kPiece) {
+        const int64_t count = std::min(kPiece, length - first);
+        prefetch_run(problem_.x, row + 1, col + first, count);
+        spans_.apply_map(run + first, {scale, zero_point}, count, codes.data());
+        spans_.encode(codes.data(), 1, problem_.codes, row, col + first, count);
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problems.hpp"
+#include "numeric/zero_point.hpp"
 
 namespace gemm8::impl::cpu {
 
@@ -14,6 +15,9 @@ struct Spans {
   void (*scale)(float* values, float factor, int64_t count);
   // The largest magnitude_bits.
   uint32_t (*largest)(const float* values, int64_t count);
+  ValueRange (*widen_range)(ValueRange range, const float* values, int64_t count);
+  // The INT8 codes under a map, as floats that are yet to be saturated.
+  void (*apply_map)(const float* values, AffineMap map, int64_t count, float* codes);
 };
 
 extern const Spans kPortableSpans;

@@ -32,8 +32,17 @@ uint32_t largest(const float* values, int64_t count) {
   return bits;
 }
 
+ValueRange widen_range(ValueRange range, const float* values, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) range.add(values[i]);
+  return range;
+}
+
+void apply_map(const float* values, AffineMap map, int64_t count, float* codes) {
+  for (int64_t i = 0; i < count; ++i) codes[i] = with_zero_point(values[i] / map.scale, map.zero_point);
+}
+
 }  // namespace
 
-constinit const Spans kPortableSpans{load, store, encode, scale, largest};
+constinit const Spans kPortableSpans{load, store, encode, scale, largest, widen_range, apply_map};
 
 }  // namespace gemm8::impl::cpu

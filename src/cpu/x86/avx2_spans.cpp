@@ -118,7 +118,7 @@ void encode(const float* values, float scale, const Matrix& to, int64_t row, int
   if (done < count) kPortableSpans.encode(values + done, scale, to, row, col + done, count - done);
 }
 
-// Compilers vectorize these two by themselves.
+// Compilers vectorize these four by themselves.
 
 void scale(float* values, float factor, int64_t count) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
@@ -129,6 +129,15 @@ uint32_t largest(const float* values, int64_t count) {
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) bits = magnitude_bits(values[i]) > bits ? magnitude_bits(values[i]) : bits;
   return bits;
+}
+
+ValueRange widen_range(ValueRange range, const float* values, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) range.add(values[i]);
+  return range;
+}
+
+void apply_map(const float* values, AffineMap map, int64_t count, float* codes) {
+  for (int64_t i = 0; i < count; ++i) codes[i] = with_zero_point(values[i] / map.scale, map.zero_point);
 }
 
 // Four columns of eight rows become four rows.
@@ -146,7 +155,7 @@ void transpose_strip(const Word* from, int64_t from_stride, Word* to, int64_t to
 
 }  // namespace
 
-constinit const Spans kAvx2Spans{load, store, encode, scale, largest};
+constinit const Spans kAvx2Spans{load, store, encode, scale, largest, widen_range, apply_map};
 
 void transpose(const Word* from, int64_t from_stride, int64_t rows, int64_t cols, Word* to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; row += kLanes) {

@@ -52,6 +52,9 @@ Product channels_of(Product product, int64_t first, int64_t count) {
   if (product.bias.data != nullptr) {
     product.bias.data = advanced(product.bias.data, first * product.bias.stride * bytes_of(product.bias.type));
   }
+  if (product.has_zero_points()) {
+    product.weight_sums.data = advanced(product.weight_sums.data, first * product.weight_sums.stride * 4);
+  }
   return product;
 }
 
