@@ -350,6 +350,10 @@ GEMM8_API const char* gemm8_version(void);
 /* JSON that describes the build, the devices and their kernels; valid until the calling thread asks again. */
 GEMM8_API gemm8_status gemm8_info(const char** json);
 
+/* Which kernels are a GPU's default: "tuned", gemm8's own for that architecture; "library", cuBLASLt where it takes the
+ * product; or "portable", gemm8's mma.sync kernels. Unlike gemm8_info, it touches no other GPU. */
+GEMM8_API gemm8_status gemm8_gpu_tier(int32_t index, const char** tier);
+
 /* The threads of the CPU back end; 0 returns to OpenMP's setting. No result depends on their number. */
 GEMM8_API gemm8_status gemm8_set_threads(int32_t threads);
 GEMM8_API int32_t gemm8_threads(void);

@@ -215,6 +215,12 @@ inline std::string info() {
   return json;
 }
 
+inline std::string_view gpu_tier(int32_t index = 0) {
+  const char* tier = nullptr;
+  check(gemm8_gpu_tier(index, &tier));
+  return tier;
+}
+
 inline void set_threads(int32_t threads) { check(gemm8_set_threads(threads)); }
 inline int32_t threads() { return gemm8_threads(); }
 

@@ -9,6 +9,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
+const char* name_of(Tier tier) { return std::array{"tuned", "portable", "library"}.at(static_cast<size_t>(tier)); }
+
 // A missing driver is something to show, not a failure.
 Json describe(const Backend& (*find_backend)()) {
   Json result{{"devices", Json::array()},
@@ -26,6 +28,7 @@ Json describe(const Backend& (*find_backend)()) {
       result["devices"].push_back({{"index", index},
                                    {"name", hardware.name},
                                    {"capability", hardware.capability},
+                                   {"tier", name_of(hardware.tier)},
                                    {"multiprocessors", hardware.multiprocessors},
                                    {"cache_bytes", hardware.cache_bytes},
                                    {"memory_gb_per_s", hardware.memory_bytes_per_us / 1000}});
@@ -54,6 +57,13 @@ gemm8_status gemm8_info(const char** json) {
     thread_local std::string text;
     text = info.dump(2, ' ', false, Json::error_handler_t::replace);
     *json = text.c_str();
+  });
+}
+
+gemm8_status gemm8_gpu_tier(int32_t index, const char** tier) {
+  return guarded("gpu_tier", [&] {
+    non_null("tier", tier);
+    *tier = name_of(cuda_backend().hardware(index).tier);
   });
 }
 

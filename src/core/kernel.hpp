@@ -15,7 +15,7 @@ namespace gemm8::impl {
 // Which kernels are a device's default.
 enum class Tier : int32_t {
   kTuned,     // ours, which were written for this architecture and measured on it
-  kPortable,  // ours, which use its fastest instructions but were not measured on it
+  kPortable,  // ours, which were not, because the user would not have the library
   kLibrary,   // the vendor's library where it takes the problem, and ours elsewhere
 };
 
