@@ -21,7 +21,7 @@ GEMM8_HOST_DEVICE bool needs_whole_rows(const Quantization& problem) {
   return problem.producer == Producer::kRmsNorm || (problem.dynamic && problem.scales.granularity == Granularity::kRow);
 }
 
-// The row stays in registers, so its length is limited.
+// The row stays in registers, so its length is limited. Zero points need a dense problem with no producer.
 int64_t longest_held_row(const Quantization& problem);
 void quantize_rows(const Quantization& problem, const Context& context);
 

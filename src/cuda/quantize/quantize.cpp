@@ -52,7 +52,11 @@ size_t quantize_workspace_bytes(const Quantization& problem) {
 
 void quantize(const Quantization& problem, const Context& context) {
   if (finds(problem, Granularity::kTensor)) return quantize_by_tensor(problem, context);
-  if (finds(problem, Granularity::kBlock)) {
+  if (problem.has_zero_points()) {
+    if (problem.producer == Producer::kNone && is_dense(problem) && problem.x.cols <= longest_held_row(problem)) {
+      return quantize_rows(problem, context);
+    }
+  } else if (finds(problem, Granularity::kBlock)) {
     if (is_dense(problem)) return quantize_blocks(problem, context);
   } else if (suits_strips(problem)) {
     if (!needs_whole_rows(problem)) return quantize_cells(problem, {}, context);

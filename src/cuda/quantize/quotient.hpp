@@ -1,7 +1,7 @@
 // x / scale for many x, in a few multiply-adds each, giving the same code as a correctly rounded division.
 #pragma once
 
-#include "numeric/formats.hpp"
+#include "numeric/zero_point.hpp"
 
 namespace gemm8::impl::gpu {
 
@@ -25,7 +25,7 @@ class Quotient {
     reciprocal_ = 1 / divisor_;
   }
 
-  // A quotient beyond 1024 comes out as some other that is, which saturates alike.
+  // A quotient beyond 2^32 comes out as some other that is, which saturates alike under any zero point.
   GEMM8_HOST_DEVICE float of(float x) const {
     const float dividend = bounded(x * factor_);
     const float estimate = dividend * reciprocal_;
@@ -36,7 +36,7 @@ class Quotient {
  private:
   // Keeps a NaN.
   static GEMM8_HOST_DEVICE float bounded(float value) {
-    constexpr float kBound = 4096;
+    constexpr float kBound = 0x1p34F;
 #if __CUDA_ARCH__ >= 860
     asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(kBound));
     return value;
@@ -48,6 +48,18 @@ class Quotient {
   float factor_;
   float divisor_;  // in [2^-22, 4)
   float reciprocal_;
+};
+
+// The same for a code with a zero point.
+class ShiftedQuotient {
+ public:
+  GEMM8_HOST_DEVICE explicit ShiftedQuotient(AffineMap map) : quotient_(map.scale), zero_point_(map.zero_point) {}
+
+  GEMM8_HOST_DEVICE float of(float x) const { return with_zero_point(quotient_.of(x), zero_point_); }
+
+ private:
+  Quotient quotient_;
+  int32_t zero_point_;
 };
 
 }  // namespace gemm8::impl::gpu

@@ -30,7 +30,7 @@ struct Rows {
 };
 
 // Left to choose, the compiler saves registers by loading `up` only after it has used x.
-template <Type kType, Producer kProducer, bool kDense = true>
+template <Type kType, Producer kProducer, bool kDense = true, bool kZeroPoints = false>
 __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul ? 1 : 0)
     rows_kernel(const __grid_constant__ Rows rows) {
   constexpr int kStrips = strips_per_thread(kType, kProducer, kDense);
@@ -97,15 +97,25 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
     }
   }
 
+  const auto encode_share = [&](const auto& quotient) {
+    for_each_strip([&](int i) {
+      if ((i & (gridDim.y - 1)) == blockIdx.y) strips[i].encode(quotient, problem.codes, spot(i));
+    });
+  };
+  const bool records = member == 0 && blockIdx.y == 0 && first.end > 0;
+  if constexpr (kZeroPoints) {
+    if (!problem.dynamic) return encode_share(ShiftedQuotient(static_map(problem, first.end > 0 ? row : 0)));
+    ValueRange range;
+    for_each_strip([&](int i) { strips[i].widen_range(range, spot(i)); });
+    return encode_share(ShiftedQuotient(team_map(problem, range, rows.team, row, records)));
+  }
+
   uint32_t largest = 0;
   for_each_strip([&](int i) { largest = max(largest, strips[i].largest()); });
   const float amax = __uint_as_float(team_max(largest, rows.team));
   const float scale = dynamic_scale(amax, problem.codes.type, limit, problem.min_scale);
-  if (member == 0 && blockIdx.y == 0 && first.end > 0) problem.scales.at(row) = scale;
-  const Quotient quotient(scale);
-  for_each_strip([&](int i) {
-    if ((i & (gridDim.y - 1)) == blockIdx.y) strips[i].encode(quotient, problem.codes, spot(i));
-  });
+  if (records) problem.scales.at(row) = scale;
+  encode_share(Quotient(scale));
 }
 
 }  // namespace
@@ -132,6 +142,7 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   }
 
   const auto kernel = with_float_type(x.type, [&](auto type) {
+    if (problem.has_zero_points()) return rows_kernel<type(), Producer::kNone, true, true>;
     if (norm) return rows_kernel<type(), Producer::kRmsNorm>;
     if (problem.producer == Producer::kSiluMul) return rows_kernel<type(), Producer::kSiluMul>;
     return dense ? rows_kernel<type(), Producer::kNone> : rows_kernel<type(), Producer::kNone, false>;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/quantize/kernels.hpp"
+#include "numeric/zero_point.hpp"
 
 namespace gemm8::impl::gpu {
 
@@ -22,8 +23,8 @@ __device__ __forceinline__ float lanes_sum(float value, int lanes) {
   return value;
 }
 
-// Lane i gets the value of warp i, or zero. A kernel may call this once for each type.
-template <class T>
+// Lane i gets the value of warp i, or zero. A kernel may call this once for each type and `kUse`.
+template <int kUse = 0, class T>
 __device__ __forceinline__ T across_warps(T value) {
   __shared__ T values[32];
   const unsigned lane = threadIdx.x % 32;
@@ -33,14 +34,31 @@ __device__ __forceinline__ T across_warps(T value) {
 }
 
 // A team is a run of lanes, or else the whole block.
+template <int kUse = 0>
 __device__ __forceinline__ uint32_t team_max(uint32_t value, int team) {
   value = lanes_max(value, team);
-  return team > 32 ? lanes_max(across_warps(value), 32) : value;
+  return team > 32 ? lanes_max(across_warps<kUse>(value), 32) : value;
 }
 
 __device__ __forceinline__ float team_sum(float value, int team) {
   value = lanes_sum(value, team);
   return team > 32 ? lanes_sum(across_warps(value), 32) : value;
+}
+
+// The map of a row that a team has found parts of the range of. If `records`, this thread writes it.
+__device__ __forceinline__ AffineMap team_map(const Quantization& problem, ValueRange part, int team, int64_t row,
+                                              bool records) {
+  const ValueRange range{team_max<0>(part.high_key, team), team_max<1>(part.low_key, team)};
+  const AffineMap map = dynamic_map(range, problem.x.cols, problem.limit(), problem.min_scale);
+  if (records) {
+    problem.scales.at(row) = map.scale;
+    problem.zero_points.int32_at(row) = map.zero_point;
+  }
+  return map;
+}
+
+__device__ __forceinline__ AffineMap static_map(const Quantization& problem, int64_t row) {
+  return {problem.scales.at(row), problem.zero_points.int32_at(row)};
 }
 
 // Every warp works the tensor's scale out for itself, and the grid's first thread records it.

@@ -40,6 +40,10 @@ class Cell {
     return bits;
   }
 
+  __device__ __forceinline__ void widen_range(ValueRange& range, const Matrix& matrix) const {
+    for_each(matrix, [&](int i, int64_t /*col*/) { range.add(values_[i]); });
+  }
+
   __device__ __forceinline__ float sum_of_squares() const {
     float sum = 0;
 #pragma unroll
@@ -100,6 +104,20 @@ __device__ __forceinline__ Cell produce(const Quantization& problem, int64_t row
   return cell;
 }
 
+__device__ __forceinline__ void encode_asymmetric(const Quantization& problem, int64_t row, float norm_factor) {
+  const int warps = blockDim.x / 32;
+  const int64_t first = blockIdx.y * warps + threadIdx.x / 32;
+  ValueRange range;
+  for (int64_t group = first; problem.dynamic && group * kCell < problem.x.cols; group += warps) {
+    produce(problem, row, group, norm_factor).widen_range(range, problem.x);
+  }
+  const ShiftedQuotient quotient(problem.dynamic ? team_map(problem, range, blockDim.x, row, threadIdx.x == 0)
+                                                 : static_map(problem, row));
+  for (int64_t group = first; group * kCell < problem.x.cols; group += gridDim.y * warps) {
+    produce(problem, row, group, norm_factor).store(problem.codes, [&](float value) { return quotient.of(value); });
+  }
+}
+
 struct Strided {
   Maxima maxima;
   Quantization problem;
@@ -118,6 +136,7 @@ __global__ void __launch_bounds__(kMostThreads) strided_kernel(const __grid_cons
   float scale = finds(Granularity::kTensor) ? tensor_scale(problem, strided.maxima) : 0;
   if (row >= problem.x.rows) return;
   const float norm_factor = problem.producer == Producer::kRmsNorm ? prepare_norm(problem, row) : 0;
+  if (problem.has_zero_points()) return encode_asymmetric(problem, row, norm_factor);
   if (finds(Granularity::kRow)) {
     uint32_t largest = 0;
     for (int64_t group = first; group * kCell < problem.x.cols; group += warps) {

@@ -66,6 +66,16 @@ class Strip {
     return max(magnitude_bits(widen(most).x), magnitude_bits(widen(most).y));
   }
 
+  // Only dense strips: a pair lies within one vector.
+  __device__ __forceinline__ void widen_range(ValueRange& range, const Spot& spot) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (!holds(spot, 2 * i / kWidth)) continue;
+      range.add(widen(get(i)).x);
+      range.add(widen(get(i)).y);
+    }
+  }
+
   __device__ __forceinline__ float sum_of_squares() const {
     float2 sums{};
 #pragma unroll
@@ -95,7 +105,8 @@ class Strip {
     produce([](float x) { return kType == Type::kFloat32 ? silu(x) : quick_silu(x); }, up);
   }
 
-  __device__ __forceinline__ void encode(const Quotient& quotient, const Matrix& codes, const Spot& spot) const {
+  template <class Scaling>
+  __device__ __forceinline__ void encode(const Scaling& quotient, const Matrix& codes, const Spot& spot) const {
     float2 values[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) values[i] = {quotient.of(widen(get(i)).x), quotient.of(widen(get(i)).y)};

@@ -13,6 +13,7 @@ class Finisher {
   // It reads no memory, so it may come before the wait for earlier kernels. The compiler is kept from putting it off.
   __device__ __forceinline__ void aim_at(const Product& product, int64_t channel) {
     offset_ = channel * product.out.col_stride;
+    channel_ = static_cast<int>(channel);
     count_ = static_cast<int>(product.n() - channel);
     vector_ = count_ >= kQuad &&
               (product.out.type == Type::kFloat32 ? product.out.has_aligned_rows(16) : product.out.has_aligned_rows(8));
@@ -32,23 +33,26 @@ class Finisher {
       scales_[i] = product.block_scaled() ? 1 : product.scale_w.data[scale_offsets_[i]];
       bias_bits_[i] = bias.data != nullptr ? gpu::load_float_bits(bias.data, bias.type, bias_offsets_[i]) : 0;
     }
+    if (!product.has_zero_points()) return;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) weight_sums_[i] = product.weight_sums.int32_at(channel_ + min(i, count_ - 1));
   }
 
   __device__ __forceinline__ bool writes_halves(const Product& product) const {
     return vector_ && product.out.type != Type::kFloat32;
   }
 
-  // `sums` are int32 if `exact`, else fp32. With group or block scales they are scaled already, and `scale_a` is one.
+  // `sums` are int32 if `exact`, else fp32. With group or block scales they are scaled already.
   template <bool kWritesHalves = false>
   __device__ __forceinline__ void store(const Product& product, int64_t token, uint4 sums, bool exact,
-                                        float scale_a) const {
+                                        const TokenTerms& terms) const {
     const uint32_t bits[kQuad] = {sums.x, sums.y, sums.z, sums.w};
     float values[kQuad];
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
-      const ChannelTerms channel{scales_[i], gpu::from_float_bits(bias_bits_[i], product.bias.type)};
-      values[i] = exact ? epilogue(static_cast<int32_t>(bits[i]), {scale_a}, channel)
-                        : epilogue(__uint_as_float(bits[i]), {scale_a}, channel);
+      const ChannelTerms channel{scales_[i], gpu::from_float_bits(bias_bits_[i], product.bias.type), weight_sums_[i]};
+      values[i] = exact ? epilogue(static_cast<int32_t>(bits[i]), terms, channel)
+                        : epilogue(__uint_as_float(bits[i]), terms, channel);
     }
     const Matrix& out = product.out;
     const int64_t offset = token * out.row_stride + offset_;
@@ -83,12 +87,14 @@ class Finisher {
   }
 
   int64_t offset_;
+  int channel_;
   int count_;
   bool vector_;
   int64_t scale_offsets_[kQuad];
   int64_t bias_offsets_[kQuad];
   float scales_[kQuad];
   uint32_t bias_bits_[kQuad];
+  int32_t weight_sums_[kQuad] = {};
 };
 
 }  // namespace gemm8::impl::sm80

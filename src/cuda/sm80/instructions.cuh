@@ -11,7 +11,7 @@ using gpu::commit_copies;
 using gpu::copy_async_if;
 using gpu::wait_for_copies;
 
-__device__ __forceinline__ void copy_async(float* to, const float* from) {
+__device__ __forceinline__ void copy_async(float* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
                "l"(from)
                : "memory");

@@ -1,4 +1,5 @@
 // Adds the splits' partial sums, always in the same order, and finishes the product.
+#include "core/epilogue_terms.hpp"
 #include "cuda/common/dependency.cuh"
 #include "cuda/common/launch.hpp"
 #include "cuda/sm80/finish.cuh"
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
   const Place place = reduction.quads_per_token.split(blockIdx.x * kThreads + threadIdx.x);
   if (place.row >= product.m()) return;
   // The product lets this kernel start only after its own wait, so all inputs but its sums are ready.
-  const float scale_a = product.block_scaled() ? 1 : product.scale_a.at(place.row);
+  const TokenTerms terms = token_terms(product, place.row);
   Finisher finisher;
   finisher.aim_at(product, place.piece * kQuad);
   finisher.load(product);
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const __grid_constant_
 #pragma unroll
   for (const uint4& part : parts)
     sums = {add(sums.x, part.x), add(sums.y, part.y), add(sums.z, part.z), add(sums.w, part.w)};
-  finisher.store(product, place.row, sums, exact, scale_a);
+  finisher.store(product, place.row, sums, exact, terms);
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ struct Shape {
       uint8_t codes[kStages][kStageBytes];
       Total sums[kTeams][kTokens][kChannels + kQuad];  // the padding spreads a fragment over the banks
     };
-    float scales[kStages][kCells][kRows];  // without groups, the first holds the tokens' scales
+    float scales[kStages][kCells][kRows];  // or the tokens' scales in stage 0, and their zero points in stage 1
   };
   static_assert(sizeof(Shared) == Tiles::kAll[kIndex].shared_bytes());
 };

@@ -77,9 +77,12 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
   }
 
   float* token_scales = shared.scales[0][0];
+  float* zero_points = shared.scales[1][0];  // as bits
+  const bool asymmetric = S::kExact && product.has_zero_points();
   if (job.splits == 1) {
     if (!block_scaled && threadIdx.x < S::kTokens && first_token + threadIdx.x < product.m()) {
       copy_async(&token_scales[threadIdx.x], &product.scale_a.at(first_token + threadIdx.x));
+      if (asymmetric) copy_async(&zero_points[threadIdx.x], &product.zero_points.int32_at(first_token + threadIdx.x));
     }
     if (S::kDecodes) finisher.load(product);
   }
@@ -159,12 +162,15 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
     const uint4 second = S::kTeams > 1 ? of(S::kTeams - 1) : uint4{};
     return uint4{first.x + second.x, first.y + second.y, first.z + second.z, first.w + second.w};
   };
+  const auto terms_at = [&](int row) {
+    return TokenTerms{block_scaled ? 1 : token_scales[row], asymmetric ? __float_as_int(zero_points[row]) : 0};
+  };
   const int rows = min(S::kTokens, static_cast<int>(product.m()) - first_token);
   if (!S::kDecodes && rows == S::kTokens && finisher.writes_halves(product)) {  // with no branch, rows overlap
 #pragma unroll 8
     for (int first = 0; first < S::kTokens; first += S::kThreads / kQuads) {
       const int row = first + threadIdx.x / kQuads;
-      finisher.store<true>(product, first_token + row, sums_at(row), S::kExact, block_scaled ? 1 : token_scales[row]);
+      finisher.store<true>(product, first_token + row, sums_at(row), S::kExact, terms_at(row));
     }
     return;
   }
@@ -175,7 +181,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) tile_kernel(const __grid_const
       *reinterpret_cast<uint4*>(job.partials +
                                 job.partial_offset(blockIdx.y, first_token + row, first_channel + quad)) = sums;
     } else {
-      finisher.store(product, first_token + row, sums, S::kExact, block_scaled ? 1 : token_scales[row]);
+      finisher.store(product, first_token + row, sums, S::kExact, terms_at(row));
     }
   }
 }
