@@ -1,0 +1,153 @@
+// What surrounds the kernels of expert layers and grouped products: refusals, plans and tuning.
+#include "support/expert_case.hpp"
+#include "support/grouped_case.hpp"
+#include "support/small_product.hpp"
+
+namespace gemm8::test {
+namespace {
+
+GEMM8_ON_EACH_DEVICE(StackCalls);
+
+const ExpertCase kLayer{
+    .tokens = 5, .experts = 3, .top_k = 2, .hidden = 32, .inner = 16, .bias13 = GEMM8_FLOAT32, .bias2 = GEMM8_FLOAT32};
+
+GroupedCase small_groups() { return {.m = 8, .n = 16, .k = 32, .ends = {2, 2, 8}, .bias = GEMM8_FLOAT32}; }
+
+// Each mistake is made in a copy of the run's arguments. None may write the result.
+template <class Args>
+void expect_refusals_of(StackRun<Args>& run, const std::string& name, gemm8_status (*call)(const Args*),
+                        const std::vector<Mistake<Args>>& mistakes) {
+  expect_refusals<Args>(name, call, run.args, mistakes);
+  Tensor out = run.result();
+  out.download();
+  EXPECT_EQ(out.image(), Tensor(out.type(), out.rows(), out.cols()).image());
+}
+
+TEST_P(StackCalls, MoeRefuses) {
+  ExpertRun run(*this, kLayer);
+  expect_refusals_of<gemm8_expert_args>(
+      run, "moe", gemm8_moe,
+      {{[](auto& p) { p.size = 8; }, GEMM8_BAD_VALUE, "args->size is 8"},
+       {[](auto&) {}, GEMM8_SMALL_WORKSPACE, "workspace has 0 bytes"},
+       {[](auto& p) { p.x.type = GEMM8_INT8; }, GEMM8_BAD_TYPE, "x has type int8, but w13 has float8_e4m3fn"},
+       {[](auto& p) { p.x.type = GEMM8_FLOAT8_E4M3; }, GEMM8_BAD_TYPE, "scale_x is absent"},
+       {[](auto& p) { p.w2.type = GEMM8_INT8; }, GEMM8_BAD_TYPE, "w2 has type int8, but w13 has float8_e4m3fn"},
+       {[](auto& p) { p.w13.rank = 2; }, GEMM8_BAD_VALUE, "w13 has rank 2: expected 3"},
+       {[](auto& p) { p.w13.sizes[2] = 31; }, GEMM8_BAD_VALUE,
+        "w13 is [3, 32, 31], but x is [5, 32]: expected [E, 2 I, 32]"},
+       {[](auto& p) { p.w13.sizes[1] = p.scale13.values.sizes[1] = p.bias13.sizes[1] = 31; }, GEMM8_BAD_VALUE,
+        "w13 is [3, 31, 32], but x"},
+       {[](auto& p) { p.w2.sizes[2] = 8; }, GEMM8_BAD_VALUE,
+        "w2 is [3, 32, 8], but w13 is [3, 32, 32]: expected [3, 32, 16]"},
+       {[](auto& p) { p.scale2.values.sizes[0] = 2; }, GEMM8_BAD_VALUE,
+        "scale2 is [2, 32, 1], but w2 is [3, 32, 16]: expected [3, 32, 1] for row scales"},
+       {[](auto& p) { p.bias2.sizes[0] = 1; }, GEMM8_BAD_VALUE,
+        "bias2 is [1, 32], but w2 is [3, 32, 16]: expected [3, 32]"},
+       {[](auto& p) { p.w13.sizes[0] = p.w13.sizes[1] = p.w13.sizes[2] = 1 << 30; }, GEMM8_BAD_VALUE,
+        "w13 is [1073741824, 1073741824, 1073741824]: expected at most 2^48"},
+       {[](auto& p) { p.scale_x.cell_rows = GEMM8_WHOLE; }, GEMM8_BAD_VALUE, "scale_x is dynamic and by tensor"},
+       {[](auto& p) { p.topk_ids.type = GEMM8_FLOAT32; }, GEMM8_BAD_TYPE,
+        "topk_ids has type float32: expected int32 or int64"},
+       {[](auto& p) { p.topk_ids.sizes[0] = 4; }, GEMM8_BAD_VALUE, "topk_ids is [4, 2], but x is [5, 32]"},
+       {[](auto& p) { p.topk_ids.sizes[1] = 0; }, GEMM8_BAD_VALUE, "topk_ids is [5, 0], but x"},
+       {[](auto& p) { p.topk_ids.sizes[1] = 1 << 30; }, GEMM8_BAD_VALUE,
+        "topk_ids is [5, 1073741824]: expected at most"},
+       {[](auto& p) { p.topk_weights.sizes[1] = 1; }, GEMM8_BAD_VALUE,
+        "topk_weights is [5, 1], but topk_ids is [5, 2]"},
+       {[](auto& p) { p.first_expert = -1; }, GEMM8_BAD_VALUE, "first_expert is -1"},
+       {[](auto& p) { p.first_expert = 1, p.expert_map = as_vector(p.topk_ids); }, GEMM8_BAD_VALUE,
+        "first_expert is set, but so is expert_map"},
+       {[](auto& p) { p.activation = 2; }, GEMM8_UNSUPPORTED, "activation is 2"},
+       {[](auto& p) { p.options = 8; }, GEMM8_UNSUPPORTED, "options is 8"},
+       {[](auto& p) { p.kernel = "none"; }, GEMM8_BAD_VALUE, "kernel is 'none'"},
+       {[](auto& p) { p.out.sizes[1] = 16; }, GEMM8_BAD_VALUE, "out is [5, 16], but x is [5, 32]"},
+       {[](auto& p) { p.out.data = p.x.data; }, GEMM8_BAD_VALUE, "out overlaps x"},
+       {[](auto& p) { p.out.data = static_cast<char*>(p.w13.data) + 2500; }, GEMM8_BAD_VALUE, "out overlaps w13"}});
+}
+
+TEST_P(StackCalls, MlpRefuses) {
+  ExpertCase layer = kLayer;
+  layer.top_k = 0;
+  ExpertRun run(*this, layer);
+  expect_refusals_of<gemm8_expert_args>(
+      run, "mlp", gemm8_mlp,
+      {{[](auto& p) { p.w2.sizes[1] = 8; }, GEMM8_BAD_VALUE, "w2 is [32, 8], but w13 is [32, 32]: expected [32, 16]"},
+       {[](auto& p) { p.bias13.sizes[0] = 16; }, GEMM8_BAD_VALUE, "bias13 is [16], but w13 is [32, 32]"},
+       {[](auto& p) { p.topk_weights = p.x; }, GEMM8_BAD_VALUE,
+        "topk_weights is set, but a gated MLP has no routing"}});
+}
+
+TEST_P(StackCalls, GroupedAndBatchedRefuse) {
+  GroupedCase problem = small_groups();
+  GroupedRun grouped(*this, problem);
+  expect_refusals_of<gemm8_grouped_args>(
+      grouped, "grouped_mm", gemm8_grouped_mm,
+      {{[](auto& p) { p.a.type = GEMM8_INT8; }, GEMM8_BAD_TYPE, "a has type int8, but w has float8_e4m3fn"},
+       {[](auto& p) { p.a.sizes[1] = 16; }, GEMM8_BAD_VALUE, "a is [8, 16], but w is [3, 16, 32]"},
+       {[](auto& p) { p.offsets = {}; }, GEMM8_BAD_TYPE, "offsets is absent"},
+       {[](auto& p) { p.offsets.type = GEMM8_INT64; }, GEMM8_BAD_TYPE, "offsets has type int64: expected int32"},
+       {[](auto& p) { p.offsets.sizes[0] = 2; }, GEMM8_BAD_VALUE, "offsets is [2], but w is [3, 16, 32]: expected [3]"},
+       {[](auto& p) { p.w.type = GEMM8_INT8, p.w.sizes[2] = 131072; }, GEMM8_BAD_VALUE,
+        "w is [3, 16, 131072]: with int8, expected K of at most 131071"},
+       {[](auto& p) { p.out.sizes[0] = 7; }, GEMM8_BAD_VALUE, "out is [7, 16], but a is [8, 32] and w is"},
+       {[](auto& p) { p.offsets.data = p.out.data; }, GEMM8_BAD_VALUE, "out overlaps offsets"}});
+
+  problem.batch = 3;
+  GroupedRun batched(*this, problem);
+  expect_refusals_of<gemm8_grouped_args>(
+      batched, "batched_mm", gemm8_batched_mm,
+      {{[](auto& p) { p.a.sizes[0] = 2; }, GEMM8_BAD_VALUE, "a is [2, 8, 32], but w is [3, 16, 32]"},
+       {[](auto& p) { p.offsets = as_vector(p.bias); }, GEMM8_BAD_VALUE, "offsets is set, but the product is batched"},
+       {[](auto& p) { p.out.sizes[0] = 2; }, GEMM8_BAD_VALUE,
+        "out is [2, 8, 16], but a is [3, 8, 32] and w is [3, 16, 32]: expected [3, 8, 16]"},
+       {[](auto& p) { p.out.strides[0] = 127; }, GEMM8_BAD_VALUE,
+        "out has shape [3, 8, 16] and strides [127, 16, 1], so elements overlap"}});
+}
+
+template <class Run>
+void expect_tuning(Run&& run, Plan& plan) {
+  run.args.plan = plan.get();
+  EXPECT_EQ(candidates(run.args)[0].chosen, GEMM8_CHOSEN_BY_ESTIMATE);
+  const gemm8_tuning tuning = plan.tune(run.args, 0.05);
+  ASSERT_NE(tuning.kernel, nullptr);
+  EXPECT_EQ(tuning.rejected, 0);
+  EXPECT_EQ(plan.tune(run.args).kernel, nullptr);
+
+  const Plan loaded = Plan::deserialize(plan.serialize());
+  run.args.plan = loaded.get();
+  EXPECT_STREQ(candidates(run.args)[0].name, tuning.kernel);
+  EXPECT_EQ(candidates(run.args)[0].chosen, GEMM8_CHOSEN_BY_PLAN);
+  run.check({});
+}
+
+// One plan takes them all, so each problem must have an entry of its own.
+TEST_P(StackCalls, TuningEntersEachProblem) {
+  Plan plan;
+  const WeightLayout reversed{Layout::kReversed, Layout::kTransposed, Layout::kEveryOther, 1};
+  std::vector<ExpertCase> layers(7, {.tokens = 20, .experts = 4, .top_k = 2, .hidden = 256, .inner = 128});
+  layers[1].experts = 5, layers[1].map = GEMM8_INT64;
+  layers[2].top_k = 3, layers[2].first_expert = 9;
+  layers[3].top_k = 0;
+  layers[4].cell2 = kPerBlock;
+  layers[5].input = Input::kCodes;
+  layers[6].layout13 = layers[6].layout2 = reversed, layers[6].bias13 = layers[6].bias2 = GEMM8_FLOAT16;
+  for (const ExpertCase& layer : layers) expect_tuning(ExpertRun(*this, layer), plan);
+
+  std::vector<GroupedCase> products(4, small_groups());
+  products[1].ends.push_back(8);
+  products[2].batch = 3;
+  products[3].batch = 3, products[3].layout_a = products[3].layout_w = reversed;
+  for (const GroupedCase& problem : products) expect_tuning(GroupedRun(*this, problem), plan);
+
+  // Release 0.1.0 knows neither "groups" nor the operators, but it matches no entry with an unknown option.
+  EXPECT_NE(
+      plan.serialize().find(R"("options": ["moe"], "aligned": true, "groups": 4, "top_k": 3, "n": 256, "k": 256)"),
+      std::string::npos);
+  SmallProduct dense(device(), 8, 16, 32, GEMM8_FLOAT8_E4M3);
+  dense.args.out.type = GEMM8_BFLOAT16;
+  dense.args.plan = plan.get();
+  EXPECT_EQ(candidates(dense.args)[0].chosen, GEMM8_CHOSEN_BY_ESTIMATE);
+}
+
+}  // namespace
+}  // namespace gemm8::test
