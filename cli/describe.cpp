@@ -74,7 +74,11 @@ int show_info(bool json) {
     }
     if (backend["unavailable"].is_string())
       std::printf("%-8s %s\n", kind.c_str(), text(backend["unavailable"]).c_str());
-    if (!backend["kernels"].empty()) std::printf("kernels  %s\n", families(backend["kernels"]).c_str());
+    std::vector<std::string> names;
+    for (const char* table : {"kernels", "grouped_kernels", "expert_kernels"}) {
+      names.insert(names.end(), backend[table].begin(), backend[table].end());
+    }
+    if (!names.empty()) std::printf("kernels  %s\n", families(names).c_str());
   }
   return 0;
 }
@@ -90,10 +94,11 @@ int show_prefix() {
 }
 
 int explain(const Problem& problem, const Device& device, bool json) {
-  ProductArgs args = problem.args(device.id());
   const std::optional<Plan> plan = problem.load_plan();
-  if (plan) args.plan = plan->get();
-  const std::vector<gemm8_candidate> rows = candidates(args);
+  const std::vector<gemm8_candidate> rows = problem.with_args(device.id(), [&](auto args) {
+    if (plan) args.plan = plan->get();
+    return candidates(args);
+  });
   if (json) {
     std::puts(as_json(rows, device).dump(2).c_str());
     return 0;

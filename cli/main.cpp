@@ -93,6 +93,13 @@ class CommandLine {
     command.add(noted(choice("--input", keys(kInputs), problem_.input, "The operands' type")));
     command.add(noted(choice("--output", keys(kOutputs), problem_.output, "The result's type")));
     command.add(noted(choice("--scales", keys(kScales), problem_.scales, "The scales' granularity")));
+    command.add(whole_number("--groups", problem_.groups, "A grouped product: the M rows are so many equal groups"));
+    command.add(whole_number("--batch", problem_.batch, "A batched product, of so many entries"));
+    command.add(
+        whole_number("--experts", problem_.experts, "An expert layer, with K channels in and out, and N between"));
+    command.add(
+        whole_number("--top-k", problem_.top_k, "The experts that a token takes; by default 1").only_with("--experts"));
+    command.add(flag("--mlp", problem_.mlp, "A gated MLP, with K channels in and out, and N between"));
     command.add(flag("--bias", problem_.bias, "Add a bias of the result's type"));
     command.add(flag("--fast-accum", problem_.fast_accum, "Allow the short FP8 accumulator over all of K"));
     command.add(flag("--constant-weight", problem_.constant_weight, "Let the weight be read early"));
@@ -115,8 +122,8 @@ class CommandLine {
   }
 
   void add_bench() {
-    Command& command =
-        add("bench", "Check and time one product", [this] { return bench(problem_, Device(device_), bench_); });
+    Command& command = add("bench", "Check and time one product or layer",
+                           [this] { return bench(problem_, Device(device_), bench_); });
     add_one_product(command);
     command.add(whole_number("--iters", bench_.iterations, "Calls to time; by default 200 on a GPU, 10 on the CPU"));
     command.add(text("--dump", "FOLDER", bench_.dump, "Write the operands and the result there, as .npy"));
@@ -138,7 +145,7 @@ class CommandLine {
   }
 
   void add_explain() {
-    add_one_product(add("explain", "Show which kernel runs a product, and why",
+    add_one_product(add("explain", "Show which kernel runs a product or layer, and why",
                         [this] { return explain(problem_, Device(device_), bench_.json); }));
   }
 

@@ -134,6 +134,12 @@ std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, boo
   };
   add_mlp("intermediate_size");
   if (config.has("moe_intermediate_size")) add_mlp("moe_intermediate_size");
+  for (const char* field : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    if (!config.has(field) || !config.has("num_experts_per_tok")) continue;
+    const int64_t inner = config.size("moe_intermediate_size", config.size("intermediate_size"));
+    shapes.insert(
+        {config.share(inner, "inner channels", ranks), width, config.size(field), config.size("num_experts_per_tok")});
+  }
   return shapes;
 }
 

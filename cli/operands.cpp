@@ -5,7 +5,9 @@
 #include <bit>
 #include <cmath>
 #include <cstddef>
+#include <cstring>
 #include <fstream>
+#include <numeric>
 #include <random>
 
 namespace gemm8::cli {
@@ -13,7 +15,7 @@ namespace {
 
 int element_bytes(gemm8_type type) {
   if (type == GEMM8_ABSENT) return 0;
-  return type == GEMM8_FLOAT32 ? 4 : type == GEMM8_FLOAT16 || type == GEMM8_BFLOAT16 ? 2 : 1;
+  return type == GEMM8_FLOAT32 || type == GEMM8_INT32 ? 4 : type == GEMM8_FLOAT16 || type == GEMM8_BFLOAT16 ? 2 : 1;
 }
 
 struct Format {
@@ -54,6 +56,7 @@ const std::vector<float>& values_of(gemm8_type type) {
 // Draws each element from a pool of codes, because there may be a billion of them.
 template <class Distribution>
 void fill(Array& array, Distribution distribution, std::mt19937_64& random) {
+  if (array.bytes().empty()) return;
   const gemm8_type type = array.type();
   const size_t width = element_bytes(type);
   std::vector<uint32_t> pool(size_t{1} << 16);
@@ -80,13 +83,29 @@ void fill(Array& array, Distribution distribution, std::mt19937_64& random) {
   }
 }
 
+void set_integer(Array& array, int64_t index, int64_t value) {
+  const auto narrow = static_cast<int32_t>(value);
+  std::memcpy(&array.bytes()[index * sizeof narrow], &narrow, sizeof narrow);
+}
+
+gemm8_product_args without_offsets(const gemm8_grouped_args& layout) {
+  ProductArgs args;
+  args.a = layout.a;
+  args.w = layout.w;
+  args.scale_a = layout.scale_a;
+  args.scale_w = layout.scale_w;
+  args.bias = layout.bias;
+  args.out = layout.out;
+  return args;
+}
+
 }  // namespace
 
 Array::Array(const gemm8_tensor& like)
     : type_(like.type),
-      rank_(like.rank),
-      rows_(rank_ == 2 ? like.sizes[0] : 1),
-      cols_(like.sizes[rank_ == 2 ? 1 : 0]),
+      shape_(like.sizes, like.sizes + like.rank),
+      rows_(like.rank > 1 ? like.sizes[0] * (like.rank > 2 ? like.sizes[1] : 1) : 1),
+      cols_(like.rank > 0 ? shape_.back() : 0),
       bytes_(static_cast<size_t>(bytes_of(like)), std::byte{0xFF}) {}
 
 double Array::bytes_of(const gemm8_tensor& tensor) {
@@ -100,14 +119,28 @@ float Array::at(int64_t row, int64_t col) const {
   const std::byte* element = &bytes_[(row * cols_ + col) * width];
   uint32_t bits = 0;
   for (int byte = 0; byte < width; ++byte) bits |= std::to_integer<uint32_t>(element[byte]) << 8 * byte;
+  if (type_ == GEMM8_INT32) return static_cast<float>(bits);
   return type_ == GEMM8_FLOAT32 ? std::bit_cast<float>(bits) : values_of(type_)[bits];
 }
 
+Array Array::rows_from(int64_t first, int64_t count) const {
+  Array copy(tensor(nullptr, type_, cpu(), {count, cols_}));
+  std::copy_n(bytes_.begin() + first * cols_ * element_bytes(type_), copy.bytes_.size(), copy.bytes_.begin());
+  return copy;
+}
+
 void Array::save(const std::filesystem::path& path) const {
+  if (type_ == GEMM8_ABSENT) {
+    std::filesystem::remove(path);
+    return;
+  }
   const bool widened = type_ == GEMM8_FLOAT8_E4M3 || type_ == GEMM8_BFLOAT16;
-  const std::string type = type_ == GEMM8_INT8 ? "|i1" : type_ == GEMM8_FLOAT16 ? "<f2" : "<f4";
-  const std::string shape =
-      rank_ == 2 ? std::to_string(rows_) + ", " + std::to_string(cols_) : std::to_string(cols_) + ",";
+  const std::string type = type_ == GEMM8_INT8      ? "|i1"
+                           : type_ == GEMM8_FLOAT16 ? "<f2"
+                           : type_ == GEMM8_INT32   ? "<i4"
+                                                    : "<f4";
+  std::string shape;
+  for (const int64_t size : shape_) shape += std::to_string(size) + ",";
   // The magic, version 1.0, and the length of a description that is padded to end at byte 128.
   std::string header("\x93NUMPY\x01\x00\x76\x00", 10);
   header += "{'descr': '" + type + "', 'fortran_order': False, 'shape': (" + shape + ")}";
@@ -150,7 +183,13 @@ Operands::Operands(const gemm8_product_args& layout)
   std::mt19937_64 random(a.bytes().size());
   for (Array* codes : {&a, &w}) fill(*codes, std::normal_distribution<float>(0, 74), random);
   for (Array* scale : {&scale_a, &scale_w}) fill(*scale, std::uniform_real_distribution<float>(0.005F, 0.02F), random);
-  if (!bias.bytes().empty()) fill(bias, std::normal_distribution<float>(0, 16), random);
+  fill(bias, std::normal_distribution<float>(0, 16), random);
+}
+
+Operands::Operands(const gemm8_grouped_args& layout) : Operands(without_offsets(layout)) {
+  offsets = Array(layout.offsets);
+  for (int64_t group = 0; group < offsets.cols(); ++group)
+    set_integer(offsets, group, (group + 1) * a.rows() / offsets.cols());
 }
 
 void Operands::save(const std::filesystem::path& folder) const {
@@ -158,11 +197,59 @@ void Operands::save(const std::filesystem::path& folder) const {
   w.save(folder / "w.npy");
   scale_a.save(folder / "scale_a.npy");
   scale_w.save(folder / "scale_w.npy");
-  if (!bias.bytes().empty()) {
-    bias.save(folder / "bias.npy");
-  } else {
-    std::filesystem::remove(folder / "bias.npy");  // an earlier dump's would pass for this one's
+  bias.save(folder / "bias.npy");
+  offsets.save(folder / "offsets.npy");
+  out.save(folder / "out.npy");
+}
+
+LayerOperands::LayerOperands(const gemm8_expert_args& layout)
+    : experts(layout.w13.rank == 3 ? layout.w13.sizes[0] : 1),
+      x(layout.x),
+      scale_x(layout.scale_x.values),
+      w13(layout.w13),
+      scale13(layout.scale13.values),
+      bias13(layout.bias13),
+      w2(layout.w2),
+      scale2(layout.scale2.values),
+      bias2(layout.bias2),
+      topk_ids(layout.topk_ids),
+      topk_weights(layout.topk_weights),
+      out(layout.out) {
+  constexpr float kCodeDeviation = 74;
+  std::mt19937_64 random(x.bytes().size());
+  for (Array* values : {&x, &bias13, &bias2}) fill(*values, std::normal_distribution<float>(), random);
+  fill(scale_x, std::uniform_real_distribution<float>(0.03F, 0.04F), random);
+  fill(topk_weights, std::uniform_real_distribution<float>(0.1F, 1), random);
+  for (const auto& [codes, scales] : {std::pair{&w13, &scale13}, {&w2, &scale2}}) {
+    const float mean = 1 / (kCodeDeviation * std::sqrt(static_cast<float>(codes->cols())));
+    fill(*codes, std::normal_distribution<float>(0, kCodeDeviation), random);
+    fill(*scales, std::uniform_real_distribution<float>(mean / 2, mean * 1.5F), random);
   }
+}
+
+void LayerOperands::route(uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<int64_t> order(experts);
+  std::iota(order.begin(), order.end(), 0);
+  for (int64_t token = 0; token < topk_ids.rows(); ++token) {
+    for (int64_t slot = 0; slot < topk_ids.cols(); ++slot) {
+      std::swap(order[slot], order[std::uniform_int_distribution(slot, experts - 1)(random)]);
+      set_integer(topk_ids, token * topk_ids.cols() + slot, order[slot]);
+    }
+  }
+}
+
+void LayerOperands::save(const std::filesystem::path& folder) const {
+  x.save(folder / "x.npy");
+  scale_x.save(folder / "scale_x.npy");
+  w13.save(folder / "w13.npy");
+  scale13.save(folder / "scale13.npy");
+  bias13.save(folder / "bias13.npy");
+  w2.save(folder / "w2.npy");
+  scale2.save(folder / "scale2.npy");
+  bias2.save(folder / "bias2.npy");
+  topk_ids.save(folder / "topk_ids.npy");
+  topk_weights.save(folder / "topk_weights.npy");
   out.save(folder / "out.npy");
 }
 

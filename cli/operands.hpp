@@ -1,4 +1,4 @@
-// A product's tensors on the host. They are read by the formats' definitions, with none of the library's conversions.
+// A call's tensors on the host. They are read by the formats' definitions, with none of the library's conversions.
 #pragma once
 
 #include <filesystem>
@@ -6,7 +6,7 @@
 
 namespace gemm8::cli {
 
-// A row-major matrix, or a vector as its one row.
+// A row-major matrix, a vector as its one row, or a stack of matrices one below the other.
 class Array {
  public:
   // With all bits set, which is NaN in every float type.
@@ -22,12 +22,17 @@ class Array {
 
   float at(int64_t row, int64_t col) const;
 
-  // As NumPy's .npy. It has neither FP8 nor bf16, so those become float32.
+  // Copies: of some rows, and of one of `count` equal runs of rows.
+  Array rows_from(int64_t first, int64_t count) const;
+  Array part(int64_t index, int64_t count) const { return rows_from(index * (rows_ / count), rows_ / count); }
+
+  // As NumPy's .npy. It has neither FP8 nor bf16, so those become float32. An absent array removes the
+  // file, since an earlier dump's would pass for this one's.
   void save(const std::filesystem::path& path) const;
 
  private:
   gemm8_type type_;
-  int32_t rank_;
+  std::vector<int64_t> shape_;
   int64_t rows_;
   int64_t cols_;
   std::vector<std::byte> bytes_;
@@ -39,10 +44,25 @@ float rounded_to(gemm8_type type, float value);
 struct Operands {
   // Seeded random inputs: normal FP8, INT8 over its whole range, and scales that bring both near one.
   explicit Operands(const gemm8_product_args& layout);
+  explicit Operands(const gemm8_grouped_args& layout);  // with groups of equal size
 
   void save(const std::filesystem::path& folder) const;
 
-  Array a, w, scale_a, scale_w, bias, out;  // without a bias, `bias` has no bytes
+  Array a, w, scale_a, scale_w, bias, out;  // one that the call lacks has no bytes
+  Array offsets{gemm8_tensor{}};
+};
+
+struct LayerOperands {
+  // Seeded random inputs, with scales that keep each product's results near one.
+  explicit LayerOperands(const gemm8_expert_args& layout);
+
+  // Gives each token different experts, uniformly at random.
+  void route(uint64_t seed);
+
+  void save(const std::filesystem::path& folder) const;
+
+  int64_t experts;
+  Array x, scale_x, w13, scale13, bias13, w2, scale2, bias2, topk_ids, topk_weights, out;
 };
 
 }  // namespace gemm8::cli

@@ -1,4 +1,4 @@
-// A product as the command line describes it.
+// A product or a layer as the command line describes it.
 #pragma once
 
 #include <gemm8/gemm8.hpp>
@@ -28,6 +28,12 @@ struct Problem {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
+  // At most one of these four is set. For a layer, N is the width between its two products, and K that of a token.
+  int64_t groups = 0;
+  int64_t batch = 0;
+  int64_t experts = 0;
+  bool mlp = false;
+  int64_t top_k = 1;
   std::string input = "fp8";
   std::string output = "bf16";
   std::string scales = "token-channel";
@@ -40,6 +46,23 @@ struct Problem {
 
   // Row-major tensors with null pointers, which is enough for a query or the tuner. It points into `kernel`.
   ProductArgs args(gemm8_device device) const;
+  GroupedArgs grouped_args(gemm8_device device) const;
+  ExpertArgs layer_args(gemm8_device device) const;
+
+  // Calls `work` with the one of those three that describes the problem.
+  template <class Work>
+  auto with_args(gemm8_device device, const Work& work) const {
+    check_operator();
+    if (is_layer()) return work(layer_args(device));
+    return is_dense() ? work(args(device)) : work(grouped_args(device));
+  }
+
+  void check_operator() const;
+  bool is_layer() const { return experts > 0 || mlp; }
+  bool is_dense() const { return !is_layer() && groups == 0 && batch == 0; }
+  const char* operator_name() const;
+  int64_t outputs() const;
+  double multiply_adds() const;
 
   std::optional<Plan> load_plan() const;
 

@@ -1,4 +1,4 @@
-// Checks a product's result against sums in double precision.
+// Checks a call's result against sums in double precision.
 #pragma once
 
 #include "operands.hpp"
@@ -14,5 +14,12 @@ struct Verdict {
 
 // `args` gives the scales' cells and the options.
 Verdict verify(const Operands& operands, const gemm8_product_args& args);
+Verdict verify(const Operands& operands, const gemm8_grouped_args& args);
+Verdict verify(const LayerOperands& layer, const gemm8_expert_args& args);
+
+// `count` of the indices below `size`: both ends, and one at random from each stretch between.
+std::vector<int64_t> spread(int64_t size, double count);
+
+float scale_at(const Array& values, const gemm8_scales& grid, int64_t row, int64_t col);
 
 }  // namespace gemm8::cli

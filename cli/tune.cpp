@@ -96,6 +96,10 @@ Problem sized(Problem problem, const Job& job, int64_t tokens) {
   problem.m = tokens;
   problem.n = job.weight.n;
   problem.k = job.weight.k;
+  if (job.weight.experts > 0) {
+    problem.experts = job.weight.experts;
+    problem.top_k = job.weight.top_k;
+  }
   return problem;
 }
 
@@ -103,8 +107,13 @@ Problem sized(Problem problem, const Job& job, int64_t tokens) {
 
 int tune(const Problem& kind, const Device& device, const TuneOptions& options) {
   // Whatever can be refused is refused before the first timing.
+  if (!options.config.empty() && !kind.is_dense()) {
+    throw Error(GEMM8_BAD_VALUE, "--config names its own operators: expected no --groups, --batch, --experts or --mlp");
+  }
   const std::vector<Job> jobs = jobs_of(options);
-  for (const Job& job : jobs) workspace_bytes(sized(kind, job, job.most_tokens).args(device.id()));
+  for (const Job& job : jobs) {
+    sized(kind, job, job.most_tokens).with_args(device.id(), [](const auto& args) { return workspace_bytes(args); });
+  }
   Plan plan = std::filesystem::exists(kind.plan_path) ? Plan::load(kind.plan_path) : Plan();
   plan.save(kind.plan_path);
 
@@ -119,7 +128,9 @@ int tune(const Problem& kind, const Device& device, const TuneOptions& options) 
     progress.show(job, job.most_tokens);
     // Downwards, so that each bucket is timed at its top. The plan then has the rest of that bucket.
     for (int64_t tokens = job.most_tokens; tokens >= job.fewest_tokens; --tokens) {
-      const gemm8_tuning result = plan.tune(sized(kind, job, tokens).args(device.id()), options.budget_seconds);
+      const gemm8_tuning result = sized(kind, job, tokens).with_args(device.id(), [&](const auto& args) {
+        return plan.tune(args, options.budget_seconds);
+      });
       if (result.kernel == nullptr) continue;
       plan.save(kind.plan_path);  // an interrupted run loses nothing
       const double gain = result.default_us / result.kernel_us;

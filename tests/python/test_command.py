@@ -69,6 +69,34 @@ def test_bench_dumps_what_numpy_can_check(device, tmp_path, codes, output, scale
         assert {-128, 127} <= set(np.load(tmp_path / "dump/w.npy").flat)
 
 
+@pytest.mark.parametrize(
+    "operator, arguments, outputs",
+    [
+        ("grouped_mm", "--groups 7 --scales block", 5 * 130),
+        ("batched_mm", "--batch 3 --input int8", 3 * 5 * 130),
+        ("moe", "--experts 4 --top-k 2 --scales block", 5 * 300),
+        ("moe", "--experts 4 --input int8 --scales channel", 5 * 300),
+        ("mlp", "--mlp --output fp32", 5 * 300),
+    ],
+)
+def test_operators_on_stacks(device, tmp_path, operator, arguments, outputs):
+    kind = *arguments.split(), "--bias", "--device", device
+    result = report("bench", 5, 130, 300, *kind, "--iters", 3, "--dump", tmp_path)
+    assert (result["operator"], result["correct"], result["compared"]) == (operator, True, outputs)
+    assert np.load(tmp_path / "out.npy").size == outputs
+    [entry] = tune(tmp_path / "plan.json", "5x130x300", *kind)
+    choice = report("explain", 5, 130, 300, *kind, "--plan", tmp_path / "plan.json")
+    assert (entry["options"], choice["kernel"], choice["chosen_by"]) == ([operator], entry["kernel"], "plan")
+
+
+def test_tune_finds_a_models_expert_layer(tmp_path):
+    config = LLAMA | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = tune(tmp_path / "plan.json", "--config", tmp_path, "--ranks", 2, "--tokens", 4, "--device", "cpu")
+    [layer] = [entry for entry in entries if entry["options"] == ["moe"]]
+    assert [layer[field] for field in ("groups", "top_k", "n", "k")] == [6, 2, 48, 64]
+
+
 @pytest.mark.parametrize("dtype, mode", [(0, 0), (1, 1), (0, 2), (1, 3)])
 def test_int8_gemm_test_is_exact(device, dtype, mode):
     printed = run("int8-gemm-test", 17, 100, 999, dtype, mode, 2, "--device", device).stdout
@@ -96,6 +124,9 @@ def test_int8_gemm_test_is_exact(device, dtype, mode):
         ("bench 1 2 3 --iters 0", "--iters"),
         ("bench 1 2 3 --device gpu", "expected cpu, cuda or cuda:N"),
         ("bench 1 2 3 --device cpu --kernel none", "kernel is 'none'"),
+        ("bench 1 2 3 --device cpu --mlp --batch 2", "expected one at most"),
+        ("bench 1 2 3 --device cpu --experts 2 --top-k 3", "--top-k is 3"),
+        ("bench 1 2 3 --top-k 3", "--top-k requires --experts"),
         ("int8-gemm-test 1 2 3 2 0 1", "dtype: got '2'"),
         ("int8-gemm-test 1 2 131072 0 0 1 --device cpu", "131071"),
         ("tune 1x2x3", "--plan is required"),
