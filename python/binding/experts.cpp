@@ -20,7 +20,8 @@ gemm8_grouped_args read_grouped(Call& call, Presence offsets_presence) {
   a.expect_rank(offsets ? 2 : 3, offsets ? "[M, K]" : "[B, M, K]");
   w.expect_rank(3, offsets ? "[E, N, K]" : "[B, N, K]");
   offsets.expect_shape({w.sizes().first(1)});
-  bias.expect_shape({w.leading()});
+  const bool shares_bias = bias && bias.sizes().size() == 1;
+  bias.expect_shape({w.leading().last(shares_bias ? 1 : 2)});
   out.expect_shape({a.leading(), w.sizes()[1]});
 
   gemm8_grouped_args args{};
@@ -29,6 +30,10 @@ gemm8_grouped_args read_grouped(Call& call, Presence offsets_presence) {
   args.w = w.tensor();
   args.offsets = offsets.tensor();
   args.bias = bias.tensor();
+  if (shares_bias) {
+    args.bias = {args.bias.data,           bias.type(), bias.device(), 2, {w.sizes()[0], w.sizes()[1]},
+                 {0, args.bias.strides[0]}};
+  }
   args.out = out.tensor();
   const auto granularity_a = read_granularity(call, "granularity_a");
   args.scale_a = offsets ? scale_a.over(a, granularity_a) : scale_a.over_stack(a, granularity_a);

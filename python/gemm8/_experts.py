@@ -181,7 +181,8 @@ def batched_mm(
 ) -> Array:
     """:func:`scaled_mm` of each entry of ``a`` ``[B, M, K]`` and ``w`` ``[B, N, K]``, in one launch.
 
-    Scales and ``bias`` are one matrix's, with B in front. A scale of one element serves every entry.
+    Scales and ``bias`` are one matrix's, with B in front. A scale of one element, or a bias of ``[N]``, serves
+    every entry.
     """
     return _product(
         "batched_mm", a, w, (scale_a, scale_w, None, bias), out_dtype, out,

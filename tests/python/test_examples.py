@@ -28,7 +28,7 @@ def test_trtllm_flow(tmp_path):
     assert output_of("trtllm_flow.py", "run", tmp_path / "engine.json").count("from the dense network") == 4
 
 
-@pytest.mark.parametrize("page", ["python.md", "drop-in.md"])
+@pytest.mark.parametrize("page", ["python.md", "drop-in.md", "experts.md"])
 def test_manual(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert blocks

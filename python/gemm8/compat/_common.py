@@ -17,6 +17,10 @@ def set_fast_accum(enabled: bool) -> None:
     _fast_accum = bool(enabled)
 
 
+def fast_accum() -> bool:
+    return _fast_accum
+
+
 def unsupported(function: str, what: str) -> NotImplementedError:
     return NotImplementedError(f"{function}: gemm8 has no {what}")
 
@@ -80,13 +84,16 @@ def refuse_e5m2(function: str, *dtypes: DType) -> None:
             raise unsupported(function, "e5m2 format: use float8_e4m3fn")
 
 
+def flat_bias(bias: Array, channels: int) -> Array:
+    return bias.reshape([-1]) if len(getattr(bias, "shape", ())) == 2 and is_vector(bias, channels) else bias
+
+
 def product(
     function: str, a: Array, w: Array, scale_a: Array, scale_w: Array, bias: Array, dtype: DType, **options: Any
 ) -> Array:
     """``scaled_mm``, once the weight is ``[N, K]`` and the scales lie over it."""
     refuse_e5m2(function, a.dtype, w.dtype)
-    if len(getattr(bias, "shape", ())) == 2 and is_vector(bias, w.shape[0]):
-        bias = bias.reshape([-1])
+    bias = flat_bias(bias, w.shape[0])
     options.setdefault("fast_accum", _fast_accum)
     return scaled_mm(a, w, scale_a, scale_w, bias, out_dtype=result_type(function, dtype), **options)
 

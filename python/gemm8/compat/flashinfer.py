@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 
 from .. import _plans
+from .._experts import batched_mm
 from .._frameworks import Array, DType
 from . import _common
 
@@ -41,17 +42,15 @@ def bmm_fp8(
         out = _common.empty(function, A, shape, name)
     elif list(out.shape) != shape:
         raise ValueError(f"{function}: out has shape {list(out.shape)}: expected {shape}")
-    for entry in range(batch):
+    if batch == 1:  # the dense kernels can split K, which few tokens need
         _common.product(
-            function,
-            A[entry],
-            B[entry].T,
-            scale_a,
-            scale_b,
-            bias,
-            name,
-            out=out[entry],
-            batch_invariant=batch_invariant,
+            function, A[0], B[0].T, scale_a, scale_b, bias, name, out=out[0], batch_invariant=batch_invariant
+        )
+    else:
+        _common.refuse_e5m2(function, A.dtype, B.dtype)
+        bias = _common.flat_bias(bias, shape[2])
+        batched_mm(
+            A, B.mT, scale_a, scale_b, bias, out=out, fast_accum=_common.fast_accum(), batch_invariant=batch_invariant
         )
     return out
 

@@ -1,10 +1,11 @@
-"""In place of ``torch._scaled_mm``. Weights are ``[K, N]``."""
+"""In place of ``torch._scaled_mm`` and ``torch._scaled_grouped_mm``. Weights are ``[K, N]``."""
 
 from .._frameworks import Array, DType
 from .._operators import cells_along
 from . import _common
+from ._experts import scaled_grouped_mm as _scaled_grouped_mm
 
-__all__ = ["_scaled_mm", "scaled_mm"]
+__all__ = ["_scaled_grouped_mm", "_scaled_mm", "scaled_mm"]
 
 
 def scaled_mm(

@@ -3,11 +3,13 @@
 from .._frameworks import Array, DType, type_name
 from .._operators import Granularity, cells_along, quantize, shape_of
 from . import _common
+from ._experts import fused_experts
 
 __all__ = [
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
     "flashinfer_scaled_fp8_mm",
+    "fused_experts",
     "per_token_group_quant_fp8",
     "scaled_fp8_quant",
     "scaled_int8_quant",
