@@ -57,7 +57,7 @@ def real(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 class Layer:
     """Random operands, with enough copies of the weight that a row of calls never finds one in the cache."""
 
-    def __init__(self, suite: Suite, shape: Shape) -> None:
+    def __init__(self, suite: Suite, shape: Shape, most_copies: int = 48) -> None:
         self.suite, self.shape = suite, shape
         m, n, k = shape
         blocks = suite.scales == "block"
@@ -68,7 +68,7 @@ class Layer:
         if blocks:  # the order that cuBLASLt needs
             self.scale_a = self.scale_a.t().contiguous().t()
         fewest = 16 if m <= 512 else 2  # launches overlap only inside one graph, so short ones need many
-        self.calls = min(48, max(fewest, -(-COLD_BYTES // (n * k))))
+        self.calls = min(most_copies, max(fewest, -(-COLD_BYTES // (n * k))))
         self.w = [w.clone() for _ in range(self.calls)]
         self.bias = None if blocks else torch.randn(n, dtype=BF16)
         self.out = torch.empty(m, n, dtype=BF16)

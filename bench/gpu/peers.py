@@ -1,17 +1,21 @@
-"""The peers of a product: cuBLASLt, CUTLASS and PyTorch, each in every variant that might be its fastest."""
+"""The peers of a product: cuBLASLt, CUTLASS, DeepGEMM and PyTorch, each in every likely fastest variant."""
 
 import ctypes
 import hashlib
 import os
 import subprocess
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
-from layer import BF16, INT8, Layer
+import vllm_wheel
+from layer import BF16, INT8, SUITES, Layer, Shape
+from precompile import precompile
 from timing import Call
 
+PEERS = ("cublaslt", "cutlass", "deepgemm", "torch")
 SOURCES = Path(__file__).resolve().parent / "peers"
 CUTLASS_PACKAGE = "cutlass=4.3.5"
 NVCC = "nvcc -std=c++17 -O3 -DNDEBUG -w -shared -Xcompiler=-fPIC,-fvisibility=hidden -Xlinker=-s"
@@ -80,12 +84,14 @@ def compile_library(target: Path, flags: list[str]) -> None:
     unfinished.rename(target)
 
 
-def build(folder: Path) -> None:
-    """Compiles what ``folder`` lacks. It needs nvcc, but no GPU."""
+def build(folder: Path, suites: Sequence[str]) -> tuple[list[str], Path | None]:
+    """Gets what ``folder`` lacks, with nvcc and pip but no GPU. Gives the suites' CUTLASS kernels and vLLM's parts."""
+    scales = {SUITES[suite].scales for suite in suites}
+    kernels = CUTLASS_KERNELS if scales - {"block"} else []
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "cublaslt.so").exists():
         compile_library(folder / "cublaslt.so", [str(SOURCES / "cublaslt.cu"), "-lcublasLt"])
-    if missing := [name for name in CUTLASS_KERNELS if not (folder / f"cutlass_{name}.so").exists()]:
+    if missing := [name for name in kernels if not (folder / f"cutlass_{name}.so").exists()]:
         headers = cutlass_headers(folder)
         with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             list(
@@ -93,6 +99,7 @@ def build(folder: Path) -> None:
                     lambda name: compile_library(folder / f"cutlass_{name}.so", cutlass_flags(name, headers)), missing
                 )
             )
+    return kernels, vllm_wheel.fetch(folder) if "block" in scales else None
 
 
 def address(tensor: torch.Tensor | None) -> ctypes.c_void_p:
@@ -105,17 +112,35 @@ def launch(library: ctypes.CDLL, function: str, *arguments: object) -> None:
         raise RuntimeError(f"{function} returned {status}")
 
 
+def deep_gemm_call(wheel: Path, layer: Layer) -> Call:
+    library = vllm_wheel.deep_gemm(wheel)
+    activation = layer.a, library.get_mn_major_tma_aligned_tensor(layer.scale_a)
+
+    def run(copy: int) -> torch.Tensor:
+        library.fp8_gemm_nt(activation, (layer.w[copy], layer.scale_w), layer.out)
+        return layer.out
+
+    return run
+
+
+def first_deep_gemm_call(wheel: Path, shape: Shape) -> None:
+    deep_gemm_call(wheel, Layer(SUITES["fp8-block"], shape, most_copies=1))(0)
+
+
 class Peers:
-    def __init__(self, folder: Path) -> None:
-        build(folder)
+    def __init__(self, folder: Path, suites: Sequence[str]) -> None:
+        kernels, self.wheel = build(folder, suites)
         ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # CUTLASS calls the driver directly
         self.lt = ctypes.CDLL(str(folder / "cublaslt.so"))
         self.lt.lt_create.restype = ctypes.c_void_p
-        self.kernels = {name: ctypes.CDLL(str(folder / f"cutlass_{name}.so")) for name in CUTLASS_KERNELS}
+        self.kernels = {name: ctypes.CDLL(str(folder / f"cutlass_{name}.so")) for name in kernels}
 
-    def variants(self, layer: Layer) -> dict[str, dict[str, Call]]:
+    def precompile(self, block_shapes: Sequence[Shape]) -> None:
+        precompile(first_deep_gemm_call, [(self.wheel, shape) for shape in block_shapes])
+
+    def variants(self, layer: Layer, peers: Sequence[str] = PEERS) -> dict[str, dict[str, Call]]:
         """By peer, the variants that take the layer and get it right."""
-        found = {"cublaslt": self._cublaslt(layer), "cutlass": self._cutlass(layer), "torch": self._torch(layer)}
+        found = {peer: getattr(self, f"_{peer}")(layer) for peer in peers}
         return {
             peer: {
                 name: partial(self._after_quantizing, layer, call) if layer.suite.quantizes else call
@@ -169,6 +194,11 @@ class Peers:
             if name.startswith(family) and (m <= 256 or "plain" not in name)
             for swizzle in ([1, 8] if m >= 1024 else [1])
         }
+
+    def _deepgemm(self, layer: Layer) -> dict[str, Call]:
+        if self.wheel is None or layer.suite.scales != "block":
+            return {}
+        return {"fp8_gemm_nt": deep_gemm_call(self.wheel, layer)}
 
     @staticmethod
     def _torch(layer: Layer) -> dict[str, Call]:

@@ -13,7 +13,7 @@ def draw(results: Path, picture: Path) -> None:
     measured = json.loads(results.read_text())
     suites: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in measured["rows"]:
-        if row.get("best_peer_us") and row["group"] != "small":
+        if row["section"] == "products" and row["best_peer_us"] and row["group"] != "small":
             suites[row["suite"]][row["shape"][0]].append(row["best_peer_us"] / row["us"]["gemm8"])
     if not suites:
         raise SystemExit(f"{results} holds no products of model layers to draw")
@@ -28,7 +28,7 @@ def draw(results: Path, picture: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, [str(m) for m in ticks])
     axes.set(xlabel="tokens (M)", ylabel="speed-up, geometric mean over layers")
-    axes.set_title(f"gemm8 over the fastest of cuBLASLt, CUTLASS and PyTorch\n{measured['gpu']}", fontsize=11)
+    axes.set_title(f"gemm8 over the fastest of cuBLASLt, CUTLASS, DeepGEMM and PyTorch\n{measured['gpu']}", fontsize=11)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)

@@ -1,4 +1,4 @@
-"""Products against the fastest of cuBLASLt, CUTLASS and PyTorch, shape by shape, on a Hopper GPU."""
+"""Products against the fastest of cuBLASLt, CUTLASS, DeepGEMM and PyTorch, shape by shape, on a Hopper GPU."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -6,15 +6,14 @@ from statistics import geometric_mean
 
 import torch
 from layer import SUITES, Layer, Shape
-from peers import Peers
+from peers import PEERS, Peers
 from timing import Call, Replay, Row, fastest, race
 from torch.nn import functional
 
-PEERS = ("cublaslt", "cutlass", "torch")
 
-
-def best_peers(peers: Peers, layer: Layer) -> dict[str, Call]:
-    return {peer: calls[fastest(calls, layer.calls)[0]] for peer, calls in peers.variants(layer).items() if calls}
+def best_peers(peers: Peers, layer: Layer, names: Sequence[str] = PEERS) -> dict[str, Call]:
+    found = peers.variants(layer, names)
+    return {peer: calls[fastest(calls, layer.calls)[0]] for peer, calls in found.items() if calls}
 
 
 def measure(peers: Peers, suite: str, shape: Shape, turn_ms: float) -> Row:
@@ -32,7 +31,7 @@ def measure(peers: Peers, suite: str, shape: Shape, turn_ms: float) -> Row:
     if m <= 64:
         contenders["unpromised"] = partial(layer.run, constant_weight=False)
     if layer.suite.scales == "block" and m % 4:  # cuBLASLt's callers pad M
-        contenders |= best_peers(peers, Layer(layer.suite, (m + -m % 4, n, k)))
+        contenders |= best_peers(peers, Layer(layer.suite, (m + -m % 4, n, k)), ("cublaslt", "torch"))
     us = race(contenders, layer.calls, turn_ms)
     print(
         f"{suite:12} {shape!s:21}",
@@ -54,14 +53,15 @@ def summary(suite: str, group: str, rows: Sequence[Row]) -> str:
 
 
 def run(peers: Peers, suites: Sequence[str], groups: Mapping[str, Sequence[Shape]], turn_ms: float) -> Iterator[Row]:
+    # On other shapes cuBLASLt needs its block scales padded.
+    block_shapes = [(m, n, k) for shapes in groups.values() for m, n, k in shapes if not (n % 128 or k % 512)]
     lines = []
     for suite in suites:
+        if blocks := SUITES[suite].scales == "block":
+            peers.precompile(block_shapes)
         for group, shapes in groups.items():
-            rows = [
-                measure(peers, suite, (m, n, k), turn_ms) | {"group": group}
-                for m, n, k in shapes
-                if SUITES[suite].scales != "block" or not (n % 128 or k % 512)  # else cuBLASLt needs padded scales
-            ]
+            taken = [shape for shape in shapes if shape in block_shapes or not blocks]
+            rows = [measure(peers, suite, shape, turn_ms) | {"group": group} for shape in taken]
             yield from rows
             torch.cuda.empty_cache()  # the pools of dead graphs would fill the card
             if rivalled := [row for row in rows if row["best_peer_us"]]:

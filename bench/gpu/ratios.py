@@ -1,6 +1,6 @@
 """What awkward shapes, layouts and options cost, as a share of the plain call's speed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import geometric_mean
 
@@ -24,6 +24,12 @@ def compare(case: str, plain: Layer, layer: Layer, call: Call, note: str = "") -
     times = f"{us['this']:9.2f} us against {us['plain']:9.2f} us {ratio:5.0%}"
     print(f"{case:26} {layer.shape!s:21} {times} {note} {'' if right else 'WRONG RESULT'}")
     return {"case": case, "shape": layer.shape, "us": us, "ratio": ratio, "right": right}
+
+
+def summarize(rows: Sequence[Row]) -> None:
+    for case in dict.fromkeys(row["case"] for row in rows):
+        ratios = [row["ratio"] for row in rows if row["case"] == case]
+        print(f"{case:26} geometric mean {geometric_mean(ratios):.0%}, worst {min(ratios):.0%}")
 
 
 def odd_sizes(suite: str) -> Iterator[Row]:
@@ -65,7 +71,5 @@ def run() -> Iterator[Row]:
     rows += misalignments()
     rows += [portable_kernel((m, n, k)) for n, k in LLAMA for m in (1, 16, 64, 4096)]
     rows += [batch_invariance((m, n, k)) for n, k in LLAMA for m in (1, 32, 256, 4096)]
-    for case in dict.fromkeys(row["case"] for row in rows):
-        ratios = [row["ratio"] for row in rows if row["case"] == case]
-        print(f"{case:26} geometric mean {geometric_mean(ratios):.0%}, worst {min(ratios):.0%}")
+    summarize(rows)
     yield from rows
