@@ -93,7 +93,7 @@ class Columns(torch.nn.Module):
 class ScaledMmLinear(gemm8.nn.Linear):
     """Only the product is PyTorch's. It keeps gemm8's one-kernel quantizers, where eager PyTorch would take six."""
 
-    def _multiply(self, a: Any, scale_a: Any, out_dtype: torch.dtype, options: Any = None) -> torch.Tensor:
+    def _multiply(self, a: Any, scale_a: Any, out_dtype: torch.dtype, options: Any = None, *_: Any) -> torch.Tensor:
         if scale_a is None:
             a, scale_a = gemm8.quantize(a, self.weight.dtype)
         y = torch._scaled_mm(

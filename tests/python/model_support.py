@@ -1,6 +1,7 @@
 """A tiny random Llama, and a reference for 8-bit layers that shares no code with them."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -30,6 +31,11 @@ def tiny_llama(dtype=torch.float32, kind="llama", seed=0, **changes):
         if parameter.ndim == 1:  # norms of ones and biases of zeros would hide mistakes
             parameter.add_(torch.randn_like(parameter) / 8)
     return model.eval()
+
+
+def tiny_moe(**changes):
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return tiny_llama(**{"kind": "qwen3_moe", **experts, "initializer_range": 0.05} | changes)
 
 
 def logits(model, ids=IDS):
@@ -78,6 +84,16 @@ def same_state(first, second):
 def held_bytes(model):
     storages = [tensor.untyped_storage() for tensor in model.state_dict().values()]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def claims(folder, layer):
+    """Whether a server that reads the config expects codes for the linear layer of that name."""
+
+    def matches(patterns):
+        return any(re.match(each[3:], layer) if each[:3] == "re:" else each in (layer, "Linear") for each in patterns)
+
+    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
+    return not matches(scheme["ignore"]) and any(matches(each["targets"]) for each in scheme["config_groups"].values())
 
 
 def edit_json(path, edit):

@@ -3,6 +3,8 @@
 import importlib
 import json
 import re
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,9 +13,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from model_support import SCHEMES, edit_tensors, same_state, tiny_llama
+from model_support import SCHEMES, claims, edit_json, edit_tensors, same_state, tiny_llama
+from safetensors.torch import load_file
 
-from gemm8.models import load, quantize_
+from gemm8.models import _checkpoint, load, quantize_
 from gemm8.models.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -42,6 +45,47 @@ def test_streaming_writes_what_quantize_makes(scheme, skip, source, tmp_path):
     quantize_(model, scheme, skip)
     same_state(load(tmp_path / "out"), model)
     assert (tmp_path / "out" / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize("options", [[], ["--static", "--calibration", TEXT, "--tokens", 32]], ids=["stream", "whole"])
+def test_what_is_not_quantized_arrives_as_it_was(options, source, tmp_path, capsys):
+    edit_json(source / "config.json", lambda values: values.update(dtype="bfloat16"))
+    edit_tensors(source, {"mtp.fc.weight": torch.randn(8, 8)})
+    files = {"modules.json": "[]", "1_Pooling/config.json": "{}", "2_Dense/model.safetensors": "x"}
+    for name, text in (files | {"pytorch_model.bin": "", ".git/HEAD": ""}).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+    (out := tmp_path / "out").mkdir(0o700)
+    before = out.stat()
+    assert run("quantize", source, out, "--skip", "lm_head", "layers.0.mlp", "MLP", *options) == 0
+    assert re.search(
+        r"'MLP', which names no layer.*left in float.*layers\.0\.mlp\.up_proj", capsys.readouterr().err, re.S
+    )
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert {name: (out / name).read_text() for name in files} == files
+    assert not [*out.glob(".*"), *out.glob("*.bin")]
+    written = load_file(out / "model.safetensors")
+    for key, tensor in load_file(source / "model.safetensors").items():
+        coded = written[key].element_size() == 1
+        assert coded or (written[key].dtype == tensor.dtype and torch.equal(written[key], tensor)), key
+        assert "embed" in key or tensor.ndim == 1 or claims(out, key.removesuffix(".weight")) == coded, key
+
+
+def test_a_pipe_is_read_no_further_than_the_tokens_need(source, tmp_path, capsys):
+    assert run("quantize", source, done := tmp_path / "done") == 0
+    with subprocess.Popen(["yes", "the quick brown fox"], stdout=subprocess.PIPE) as endless:
+        assert run("eval", source, done, "--tokens", 20, "--text", f"/dev/fd/{endless.stdout.fileno()}") == 0
+    assert "19 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_sigterm_leaves_nothing(exists, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(_checkpoint, "write_json", lambda *_: signal.raise_signal(signal.SIGTERM))
+    (disk := tmp_path / "disk").mkdir()
+    with pytest.raises(SystemExit, match="143"):
+        run("quantize", source, disk if exists else disk / "out")
+    assert not list(disk.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_eval_agrees_with_transformers_and_with_the_imitation(source, tmp_path, capsys):
@@ -120,3 +164,14 @@ def test_the_benchmarks_contenders_compute_one_model(device, tmp_path, monkeypat
     for case in json.loads((tmp_path / "json").read_text())["results"].values():
         assert len(case) == (6 if device == "cuda" else 4)
         assert min(contender["logits_cosine"] for contender in case.values()) > 0.99
+
+
+def test_the_generation_benchmark_runs_every_form(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    arguments = "tiny", "--prompt", "8", "--steps", "4", "--batches", "2", "--json", str(tmp_path / "json")
+    monkeypatch.setattr(sys, "argv", ["model_generate.py", *arguments])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # on a GPU it would compile for a minute
+    assert importlib.import_module("model_generate").main() == 0
+    results = json.loads((tmp_path / "json").read_text())["results"]
+    assert len(results) == 6
+    assert min(min(speeds) for speeds in results.values()) > 0

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from model_support import IDS, SCHEMES, error, held_bytes, logits, same_state, tiny_llama, typical_error
+from model_support import IDS, SCHEMES, error, held_bytes, logits, same_state, tiny_llama, tiny_moe, typical_error
 
 import gemm8
-from gemm8.models import fuse_, load, quantize_, save
+from gemm8.models import _capture, _fuse, capture_, fuse_, load, quantize_, save
 from gemm8.nn import Embedding, Linear
 
 # A GPU's norms and exponentials differ in their last bits, and Hopper truncates FP8 sums, each kernel in its own way.
@@ -40,7 +40,8 @@ def test_a_converted_model_is_close_and_generates(make, layers, scheme):
 
 
 def test_skip_takes_whole_parts_of_names():
-    names = quantize_(tiny_llama(), skip=["lm_head", "layers.0", "mlp", "[qk]_proj", "proj"])
+    with pytest.warns(UserWarning, match="'proj', which names no layer"):
+        names = quantize_(tiny_llama(), skip=["lm_head", "layers.0", "mlp", "[qk]_proj", "proj"])
     assert names == ["model.layers.1.self_attn.v_proj", "model.layers.1.self_attn.o_proj"]
 
 
@@ -51,6 +52,7 @@ def test_tied_weights_are_converted_together_or_not_at_all(device):
     assert quantize_(model, skip=()) == ["model.embed_tokens", "lm_head"]
     model.to(device)
     assert isinstance(model.model.embed_tokens, Embedding)
+    assert model.dtype == torch.float32
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert error(logits(model), dense) < 0.12
 
@@ -114,6 +116,28 @@ def test_smoothing_rescues_int8_from_outliers(static):
     assert error(logits(plain), dense) > 0.3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_smoothing_goes_through_norms_that_add_one_to_their_weight(dtype):
+    model = tiny_llama(dtype, "gemma", num_hidden_layers=1, initializer_range=0.06)
+    layer = model.model.layers[0]
+    layer.post_attention_layernorm.weight[:3] = 127
+    for reader in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        reader.weight[:, :3] /= 128
+    dense, plain = logits(model), copy.deepcopy(model)
+    quantize_(plain, "int8")
+    quantize_(model, "int8", calibration=[IDS], smoothing=0.5)
+    assert error(logits(model), dense) < error(logits(plain), dense) / 3
+
+
+@pytest.mark.parametrize("tensors", ["pt", None])
+def test_calibration_takes_a_tokenizers_batch_without_its_padding(tensors):
+    model, alone, mask = tiny_gpt2(), tiny_gpt2(), (torch.arange(12) >= torch.tensor([[0], [7]])).long()
+    batch = {"input_ids": (IDS * mask).tolist(), "attention_mask": mask.tolist()}
+    quantize_(model, calibration=transformers.BatchEncoding(batch, tensor_type=tensors), static=True)
+    quantize_(alone, calibration=[IDS[:1], IDS[1:, 7:]], static=True)
+    same_state(model, alone)
+
+
 def test_smoothing_leaves_a_norm_that_others_read():
     class Residual(torch.nn.Sequential):
         def forward(self, x):
@@ -174,6 +198,49 @@ def test_a_fused_model_loads_copies_casts_and_saves(assign, tmp_path):
     assert error(logits(model.bfloat16()), logits(other.bfloat16())) < 0.03
     save(model, tmp_path / "saved")
     same_state(load(tmp_path / "saved"), other)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fused_mlp_may_be_one_call(scheme, device, monkeypatch):
+    """Its hidden values may then have finer scales, so the results differ by the scheme's noise."""
+    model, calls, real = quantized(scheme).to(device), [], gemm8.mlp
+    plain = logits(model)
+    fuse_(model)
+    monkeypatch.setattr(_fuse, "_MLP_DEVICES", (device,))
+    monkeypatch.setattr(gemm8, "mlp", lambda *a, **k: calls.append(k["activation"]) or real(*a, **k))
+    assert typical_error(logits(model), plain) < (0.02 if scheme == "int8" else 0.06)
+    assert calls == ["silu"] * 2
+
+
+@pytest.mark.parametrize("compile_layers", [False, True])
+@pytest.mark.parametrize("make", [tiny_llama, tiny_moe])
+def test_captured_steps_give_the_logits_of_plain_ones(make, compile_layers, device, monkeypatch):
+    if device == "cpu":  # where there is no graph, but all else is the same
+        monkeypatch.setattr(transformers.GenerationMixin, "_valid_auto_compile_criteria", lambda *_: True)
+        monkeypatch.setattr(
+            _capture, "_compiled_call", lambda: torch.compile(_capture._call, backend="eager", fullgraph=True)
+        )
+    quantize_(model := make(num_hidden_layers=3).to(device), "int8")
+    ids = IDS.to(device)
+    mask = (torch.arange(12) >= torch.tensor([[0], [5]])).to(ids)
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    fuse_(model)
+    capture_(model, compile_layers=compile_layers)
+    torch.compiler.reset()
+    for _ in range(2):
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            output = model.generate(ids, attention_mask=mask, cache_implementation="static", **options)
+        whole = torch.cat([mask, torch.ones_like(mask[:, :6])], 1)
+        plain = model(output.sequences, whole, (whole.cumsum(1) - 1).clamp(min=0)).logits[:, 11:-1]
+        assert typical_error(torch.stack(output.logits, 1), plain) < (1e-4 if device == "cpu" else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(tiny_gpt2, "GPT2LMHeadModel"), (lambda: tiny_llama(kind="mistral"), "sliding window")]
+)
+def test_capturing_refuses_what_a_graph_would_get_wrong(make, message):
+    with pytest.raises(ValueError, match=message):
+        capture_(make())
 
 
 def test_a_projection_replaced_after_fusing_is_not_ignored():

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from model_support import (
     FP8,
     SCHEMES,
@@ -19,7 +20,7 @@ from model_support import (
     tiny_llama,
     typical_error,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from gemm8.models import _checkpoint, fuse_, load, quantize_, save
 
@@ -33,7 +34,8 @@ UP = "model.layers.0.mlp.up_proj"
 def compressed(weights, inputs, kind="float"):
     arguments = {"num_bits": 8, "type": kind, "symmetric": True}
     group = {"targets": ["re:.*_proj$"], "weights": arguments | weights, "input_activations": arguments | inputs}
-    return {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "config_groups": {"g": group}}
+    groups = {"g": group, "attention": {"targets": ["LlamaAttention"], "input_activations": arguments}}
+    return {"quant_method": "compressed-tensors", "format": f"{kind}-quantized", "config_groups": groups}
 
 
 CT_STATIC = compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False})
@@ -50,6 +52,18 @@ FORMATS = {
         TENSOR,
         torch.float32,
     ),
+    "compressed-zero-points": (
+        compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True, "symmetric": False}, "int"),
+        ROW,
+        ROW,
+        torch.float32,
+    ),
+    "compressed-static-zero-points": (
+        compressed({"strategy": "tensor"}, {"strategy": "tensor", "symmetric": False}, "int"),
+        TENSOR,
+        STATIC,
+        torch.float32,
+    ),
     "autofp8-static": ({"quant_method": "fp8", "activation_scheme": "static"}, TENSOR, STATIC, torch.float32),
     "autofp8-dynamic": ({"quant_method": "fp8", "weight_block_size": None}, TENSOR, ROW, torch.float32),
     "deepseek": (DEEPSEEK, BLOCK, GROUP, torch.float32),
@@ -58,6 +72,8 @@ FORMATS = {
     "deepseek-bytes": (DEEPSEEK, BLOCK, GROUP, E8M0),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, TENSOR, STATIC, torch.float32),
     "modelopt-file": ({"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}, ROW, ROW, torch.float32),
+    "modelopt-blocks": ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, BLOCK, GROUP, torch.float32),
+    "ministral": ({"quant_method": "fp8", "activation_scheme": "static"}, TENSOR, STATIC, torch.bfloat16),
     "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1.5}, ROW, ROW, torch.float32),
 }
 
@@ -65,12 +81,16 @@ FORMATS = {
 def publish(folder, name):
     """Writes a checkpoint, and returns a float model that computes what the checkpoint means."""
     config, cell, inputs, scale_type = FORMATS[name]
-    dtype = torch.int8 if config is CT_INT8 else FP8
+    dtype = torch.int8 if config.get("format") == "int-quantized" else FP8
     model = tiny_llama(num_hidden_layers=1, intermediate_size=200, attention_bias=True)
     tensors = copy.deepcopy(model.state_dict()) | {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(0.1)}
 
     def round_input(_, arguments):
         x = arguments[0]
+        if name.endswith("zero-points"):
+            scale = STATIC if inputs == STATIC else (x.amax(-1, True) - x.amin(-1, True)) / 255
+            zero = -40 if inputs == STATIC else (-128 - x.amin(-1, True) / scale).round()
+            return (((x / scale).round() + zero).clamp(-128, 127) - zero) * scale
         if inputs == STATIC:
             return (x / STATIC).clamp(-448, 448).to(FP8).float() * STATIC
         return by_cell(x.flatten(0, 1), *inputs, dtype, limit=config.get("activation_scale_ub"))[2].view(x.shape)
@@ -81,8 +101,13 @@ def publish(folder, name):
             scale = scale.view(torch.uint8) if name.endswith("bytes") else scale
             suffix = "_inv" if config is DEEPSEEK else ""
             tensors[f"{layer}.weight_scale{suffix}"] = scale if "compressed" in name else scale.squeeze()
+            if name == "compressed-static-zero-points":
+                tensors[f"{layer}.input_zero_point"] = torch.tensor([-40], dtype=torch.int8)
+            if name == "modelopt-blocks":
+                tensors[f"{layer}.weight_scale"] = scale[:, None, :, None]
             if inputs == STATIC:
-                tensors[f"{layer}.input_scale"] = torch.tensor(STATIC, dtype=scale_type)
+                leaf = "activation_scale" if name == "ministral" else "input_scale"
+                tensors[f"{layer}.{leaf}"] = torch.tensor(STATIC, dtype=scale_type)
             module.register_forward_pre_hook(round_input)
     for key in [key for key in tensors if key.endswith("_inv")]:
         tensors[key] = tensors[key].reshape(-(-len(tensors[key.removesuffix("_scale_inv")]) // 128), -1)
@@ -147,7 +172,8 @@ def test_a_bad_tensor_is_named(changes, message, tmp_path):
     ("name", "field", "value", "message"),
     [
         ("compressed-int8", "quantization_config.config_groups.g.weights.num_bits", 4, None),
-        ("compressed-int8", "quantization_config.config_groups.g.input_activations.symmetric", False, None),
+        ("compressed-int8", "quantization_config.config_groups.g.weights.symmetric", False, None),
+        ("compressed-static", "quantization_config.config_groups.g.input_activations.symmetric", False, None),
         ("compressed-int8", "quantization_config.config_groups.g.input_activations.type", "float", None),
         ("compressed-int8", "quantization_config.config_groups.g.input_activations", None, None),
         ("compressed-int8", "quantization_config.config_groups.g.targets", "Linear", None),
@@ -161,6 +187,9 @@ def test_a_bad_tensor_is_named(changes, message, tmp_path):
         ("fbgemm", "model_type", "homemade", None),
         ("fbgemm", "architectures", ["pipeline"], None),
         ("fbgemm", "hidden_size", "wide", None),
+        ("fbgemm", "num_hidden_layers", 10**9, "num_hidden_layers is 1000000000: expected at most 1024"),
+        ("fbgemm", "num_hidden_layers", 0, "layers.0.* has no place"),
+        ("fbgemm", "vocab_size", 10**12, "config.json implies"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_named(name, field, value, message, tmp_path):
@@ -245,6 +274,29 @@ def test_a_shard_outside_the_folder_is_refused(where, model, tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(ValueError, match="inside the folder"):
         load(folder)
+
+
+@pytest.mark.parametrize("right", ["a", "b"])
+def test_the_index_decides_between_two_copies(right, model, tmp_path):
+    save(model, tmp_path)
+    keys = load_file((tmp_path / "model.safetensors").rename(tmp_path / f"{right}.safetensors")).keys()
+    wrong = "ab".replace(right, "") + ".safetensors"
+    save_file({"model.norm.weight": torch.zeros(256), "model.rotary_emb.inv_freq": torch.ones(1)}, tmp_path / wrong)
+    places = dict.fromkeys(keys, f"{right}.safetensors") | {"model.rotary_emb.inv_freq": wrong}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    same_state(load(tmp_path), model)
+
+
+@pytest.mark.filterwarnings("ignore:transformers cannot load")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_projection_that_the_checkpoint_packs_keeps_its_name_and_scales(scheme, tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "nomic_bert", hidden_size=96, intermediate_size=128, num_hidden_layers=1, vocab_size=9
+    )
+    quantize_(model := transformers.AutoModel.from_config(config), scheme)
+    save(model, tmp_path)
+    assert any(key.endswith("Wqkv.weight_scale") for key in load_file(tmp_path / "model.safetensors"))
+    same_state(load(tmp_path), model)
 
 
 def test_save_never_overwrites(model, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from model_support import IDS, logits, tiny_llama, typical_error
+from model_support import IDS, logits, tiny_llama, tiny_moe, typical_error
 
 from gemm8.models import load, quantize_, save
 from gemm8.nn import Linear
@@ -41,6 +41,24 @@ def test_they_load_ours(arguments, tmp_path):
     quantize_(model, **arguments)
     save(model, tmp_path)
     assert_both_agree(tmp_path)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8"])
+def test_experts_that_they_cannot_load_come_with_a_warning(scheme, tmp_path):
+    quantize_(model := tiny_moe(num_hidden_layers=1), scheme)
+    with pytest.warns(UserWarning, match="only experts of the scheme 'fp8'"):
+        save(model, tmp_path)
+    with pytest.raises(RuntimeError, match="conversion"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_they_load_our_experts(kind, tmp_path):
+    quantize_(model := tiny_moe(kind=kind, num_hidden_layers=1))
+    save(model, tmp_path)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert typical_error(logits(theirs), logits(model)) < 0.08  # they leave the experts' inputs float
 
 
 def test_they_load_a_mixture_of_schemes(tmp_path):

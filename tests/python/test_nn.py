@@ -46,6 +46,16 @@ def test_state_dict_fills_an_empty_layer(assign):
     same_state(source, target)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_weight_sums_of_asymmetric_inputs_follow_the_weight(assign, device):
+    layer, other = (
+        Linear(each.weight, each.weight_scale, symmetric=False) for each in (linear("int8"), linear("int8", 1))
+    )
+    layer.to(device).type(torch.float32).load_state_dict(other.to(device).state_dict(), assign=assign)
+    x = torch.rand(4, 200, device=device) + 3
+    assert error(layer(x), x @ other.dequantize().T) < 1e-3
+
+
 def test_float_weights_are_not_loaded_as_codes():
     layer = linear()
     with pytest.raises(RuntimeError, match=r"weight is torch\.float32, but the layer holds"):
@@ -65,6 +75,8 @@ def test_float_weights_are_not_loaded_as_codes():
         ({"input_scale": torch.ones(1), "granularity_a": "row"}, "static"),
         ({"granularity_a": "block"}, "granularity_a is 'block'"),
         ({"amax_limit": 0}, "amax_limit is 0"),
+        ({"symmetric": False, "granularity_a": "group"}, "static, or by row"),
+        ({"symmetric": False, "input_scale": torch.ones(1)}, "both input_scale and input_zero_point"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):
@@ -115,9 +127,12 @@ def test_a_graph_sees_new_inputs_and_weights():
 
 
 @pytest.mark.usefixtures("gpu")
-def test_constant_weight_is_promised_only_once_writes_are_over(monkeypatch):
-    layer, x = linear(device="cuda"), torch.ones(4, 200, device="cuda")
+@pytest.mark.parametrize("inference", [False, True])
+def test_constant_weight_is_promised_once_writes_are_over_and_nothing_waits_for_that(inference, monkeypatch):
+    with torch.inference_mode(inference):
+        layer, x = linear(device="cuda"), torch.ones(4, 200, device="cuda")
     layer(x)
+    layer.weight_scale.mul_(1)  # each kernel's first launch loads it, which waits
     written, calls, real = torch.cuda.Event(), [], gemm8.linear
 
     def spy(*arguments, **options):
@@ -125,12 +140,15 @@ def test_constant_weight_is_promised_only_once_writes_are_over(monkeypatch):
         return real(*arguments, **options)
 
     monkeypatch.setattr(gemm8, "linear", spy)
-    torch.cuda._sleep(100_000_000)
+    torch.cuda._sleep(500_000_000)
     layer.weight_scale.mul_(2)
     written.record()
+    layer(x)
+    layer(x)
+    torch.cuda.synchronize()
     layer(x)
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer(x)
         layer.weight_scale.mul_(2)
         layer(x)
-    assert calls == [(True, True), (True, True), (False, True)]
+    assert calls == [(False, False), (False, False), (True, True), (True, True), (False, True)]

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from model_support import tiny_llama, tiny_moe
 
 import gemm8
+import gemm8.models
 from gemm8 import nn
-from gemm8.parallel import ColumnLinear, Embedding, RowLinear
+from gemm8.parallel import ColumnLinear, Embedding, Experts, RowLinear
 
 
 def assert_close(got, expected, tolerance, what):
@@ -27,6 +29,7 @@ def linear_layers(n, k, device):
         yield nn.Linear.from_float(dense, scheme)
     static = torch.tensor(0.05, device=device)
     yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "tensor"), input_scale=static)
+    yield nn.Linear(*gemm8.quantize(dense.weight, "int8"), input_scale=static, input_zero_point=static.int() - 9)
     yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "group"), granularity_a="tensor")
     yield nn.Linear(*gemm8.quantize(dense.weight, "int8", "row"), granularity_a="group", amax_limit=2.0)
 
@@ -116,13 +119,68 @@ def test_the_example_matches_one_rank():
     assert b"2 ranks match one" in result.stdout
 
 
+@pytest.fixture
+def pretend(monkeypatch):
+    """Plays all ranks in this process. A rank's group is its number, and the caller does the summing."""
+
+    def start(ranks):
+        monkeypatch.setattr(dist, "is_initialized", lambda: True)
+        monkeypatch.setattr(dist, "get_world_size", lambda group: ranks)
+        monkeypatch.setattr(dist, "get_rank", lambda group: group)
+        monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: None)
+        return range(ranks)
+
+    return start
+
+
+def first_layer(model, scheme="int8"):
+    gemm8.models.quantize_(model, scheme)
+    return model.model.layers[0]
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
+def test_the_parts_of_a_packed_layer_are_split_each_by_itself(scheme, pretend):
+    layer, x = first_layer(tiny_llama(kind="phi3", pad_token_id=0), scheme), torch.randn(3, 256)
+    qkv, gate_up, parts = layer.self_attn.qkv_proj, layer.mlp.gate_up_proj, [256, 128, 128]
+    for rank in pretend(2):
+        for packed, sizes, options in [(gate_up, 384, {}), (qkv, parts, {"parts": parts, "multiple_of": 64})]:
+            expected = torch.cat([part.chunk(2, -1)[rank] for part in packed(x).split(sizes, -1)], -1)
+            assert_close(ColumnLinear.shard(packed, rank, **options)(x), expected, 1e-6, packed)
+    with pytest.raises(ValueError, match="qkv_proj is packed"):
+        ColumnLinear.shard(qkv, 0, multiple_of=64)
+
+
+def test_queries_stay_with_their_key_value_head(pretend):
+    attention, x = first_layer(tiny_llama(num_attention_heads=12, hidden_size=192)).self_attn, torch.randn(3, 192)
+    for rank in pretend(4):
+        assert ColumnLinear.shard(attention.q_proj, rank, multiple_of=64).span == range(192 * rank, 192 * rank + 192)
+        keys = ColumnLinear.shard(attention.k_proj, rank, multiple_of=64)(x)
+        assert torch.equal(keys, attention.k_proj(x).chunk(2, -1)[rank // 2])
+    pretend(3)
+    with pytest.raises(ValueError, match=r"12 query heads on 2 key-value heads.*another number of ranks"):
+        ColumnLinear.shard(attention.q_proj, 0, multiple_of=64)
+    attention = first_layer(tiny_llama(num_attention_heads=9, num_key_value_heads=3, hidden_size=144)).self_attn
+    pretend(2)
+    with pytest.raises(ValueError, match="multiple_of=192"):
+        ColumnLinear.shard(attention.q_proj, 0, multiple_of=64)
+
+
+@pytest.mark.parametrize("by", ["expert", "width"])
+@pytest.mark.parametrize("scheme", ["int8", "fp8-block"])
+def test_the_shards_of_experts_sum_to_the_layer(scheme, by, pretend, device):
+    experts = first_layer(tiny_moe(moe_intermediate_size=384), scheme).mlp.experts.to(device)
+    inputs = [each.to(device) for each in (torch.randn(9, 256), torch.randint(4, (9, 2)), torch.rand(9, 2))]
+    total = sum(Experts.shard(experts, rank, by=by)(*inputs) for rank in pretend(2))
+    assert_close(total, experts(*inputs), 0.02 if by == "width" else 1e-3, by)
+    pretend(100)
+    with pytest.raises(ValueError, match="fewer ranks"):
+        Experts.shard(experts, 0, by=by)
+
+
 @pytest.mark.parametrize(("vocabulary", "shares"), [(250682, [31336] * 7 + [31330]), (5, [2, 2, 1, 0])])
-def test_the_shards_of_many_ranks_sum_to_the_table(vocabulary, shares, monkeypatch):
+def test_the_shards_of_many_ranks_sum_to_the_table(vocabulary, shares, pretend):
     table, ids = nn.Embedding.from_float(torch.nn.Embedding(vocabulary, 4), "fp8-block"), torch.arange(vocabulary)
-    monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(dist, "get_world_size", lambda group: len(shares))
-    monkeypatch.setattr(dist, "get_rank", lambda group: group)
-    monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: None)
+    pretend(len(shares))
     shards = [Embedding.shard(table, rank) for rank in range(len(shares))]
     assert [len(shard.span) for shard in shards] == shares
     assert torch.equal(sum(shard(ids) for shard in shards), table(ids))

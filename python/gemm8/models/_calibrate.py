@@ -6,14 +6,17 @@ architectures, each likely pair is tried with powers of two, which must leave th
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from gemm8.models import _choose
 from gemm8.nn import _schemes
+
+Batch = torch.Tensor | Mapping[str, Any]
 
 _TRIAL_TOKENS = 4
 _LIKELY_MAKERS = 2  # how far back to look from a layer for the maker of its input
@@ -24,14 +27,56 @@ def _evaluating(model: Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.inference_mode(next(model.parameters()).is_inference()), torch.no_grad():
             yield
     finally:
         for module, training in modes.items():
             module.training = training
 
 
-def _observe(model: Module, layers: list[Module], batches: Iterable[torch.Tensor]) -> dict[Module, torch.Tensor]:
+def _unpadded(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each text of a tokenizer's batch by itself, since padding would enter the scales, and shift positions."""
+    masks = {side: batch.get(f"{side}attention_mask") for side in ("", "decoder_")}
+    if all(isinstance(value, torch.Tensor) for value in batch.values()) and all(
+        mask is None or mask.ndim != 2 or mask.all() for mask in masks.values()
+    ):
+        yield dict(batch)
+        return
+    rows = {len(value) for value in batch.values()}
+    if len(rows) > 1:
+        raise ValueError(f"quantize_: calibration cannot split this batch of {', '.join(batch)}: give it unpadded")
+    for row in range(rows.pop()):
+        text = {}
+        for key, values in batch.items():
+            value = torch.as_tensor(values[row])
+            mask = masks[
+                "decoder_" if key.startswith("decoder_") or (key == "labels" and masks["decoder_"] is not None) else ""
+            ]
+            by_token = mask is not None and value.shape[:1] == (len(mask[row]),) and "pixel" not in key
+            text[key] = (value[torch.as_tensor(mask[row]).bool()] if by_token else value)[None]
+        if all(value.numel() for value in text.values()):
+            yield text
+
+
+def _inputs(batches: Iterable[Batch] | Batch, device: torch.device) -> Iterator[Batch]:
+    for batch in [batches] if isinstance(batches, torch.Tensor | Mapping) else batches:
+        if isinstance(batch, torch.Tensor):
+            yield batch.to(device)
+        elif isinstance(batch, Mapping):
+            if isinstance(ids := batch.get("input_ids"), list) and ids and isinstance(ids[0], int):  # a lone text
+                batch = {key: [value] for key, value in batch.items()}
+            yield from ({key: value.to(device) for key, value in text.items()} for text in _unpadded(batch))
+        else:
+            raise TypeError(
+                f"quantize_: calibration gave a {type(batch).__name__}: expected a tensor, or a dict of them"
+            )
+
+
+def _run(model: Module, batch: Batch) -> Any:
+    return model(batch) if isinstance(batch, torch.Tensor) else model(**batch)
+
+
+def _observe(model: Module, layers: list[Module], batches: Iterable[Batch]) -> dict[Module, torch.Tensor]:
     amax: dict[Module, torch.Tensor] = {}
 
     def note(layer: Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -43,7 +88,7 @@ def _observe(model: Module, layers: list[Module], batches: Iterable[torch.Tensor
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(note))
         for batch in batches:
-            model(batch)
+            _run(model, batch)
     return amax
 
 
@@ -55,7 +100,7 @@ def _channels(module: Module) -> int | None:
     return len(weight) if isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 else None
 
 
-def _likely_pairs(model: Module, layers: list[Module], sample: torch.Tensor) -> list[tuple[list[Module], list[Module]]]:
+def _likely_pairs(model: Module, layers: list[Module], sample: Batch) -> list[tuple[list[Module], list[Module]]]:
     """For each tensor that layers read: the last modules before it that have its width, and those layers."""
     ran: list[Module] = []
     pairs: dict[int, tuple[list[Module], list[Module]]] = {}
@@ -75,80 +120,125 @@ def _likely_pairs(model: Module, layers: list[Module], sample: torch.Tensor) -> 
         for module in model.modules():
             if _channels(module):
                 hooks.enter_context(module.register_forward_hook(note))
-        model(sample)
+        _run(model, sample)
     return list(pairs.values())
 
 
-def _shift(maker: Module, readers: list[Module], factors: torch.Tensor) -> None:
+def _divide(maker: Module, factors: torch.Tensor, offset: int) -> torch.Tensor:
+    """Divides the channels of a module that multiplies by `offset` + weight. Gives the factors after rounding."""
     weight = _schemes.float_matrix(maker)
-    weight.div_(factors[:, None] if weight.ndim == 2 else factors)
+    if offset:  # near -1 a 16-bit weight is coarse, so the readers get the factor that it came to
+        before = weight.float() + offset
+        shifted = (before / factors - offset).to(weight.dtype)
+        usable = (shifted.float() + offset) * before > 0
+        factors = torch.where(usable, before / (shifted.float() + offset), 1)
+        weight.copy_(torch.where(usable, shifted, weight))
+    else:
+        weight.div_(factors[:, None] if weight.ndim == 2 else factors)
     if (bias := getattr(maker, "bias", None)) is not None:
         bias.div_(factors)
-    for reader in readers:
-        _schemes.float_matrix(reader).mul_(factors)
+    return factors
 
 
-def _output(model: Module, sample: torch.Tensor) -> torch.Tensor:
-    output: Any = model(sample)
-    while not isinstance(output, torch.Tensor):
-        output = next(iter(output.values())) if isinstance(output, dict) else output[0]
-    return output.float()
-
-
-def _commutes(model: Module, maker: Module, readers: list[Module], sample: torch.Tensor, before: torch.Tensor) -> bool:
-    saved = {parameter: parameter.clone() for module in (maker, *readers) for parameter in module.parameters(False)}
-    weight = _schemes.float_matrix(maker)
-    # Powers of two change no bit of the result, except through fp16's subnormals.
-    tolerance = 5e-3 if weight.dtype == torch.float16 else 1e-6
+@contextmanager
+def _restoring(modules: Iterable[Module]) -> Iterator[None]:
+    saved = {parameter: parameter.clone() for module in modules for parameter in module.parameters(False)}
     try:
-        _shift(maker, readers, 2.0 ** (torch.arange(len(weight), device=weight.device) % 3))
-        return bool((_output(model, sample) - before).norm() <= tolerance * before.norm())
+        yield
     finally:
         for parameter, value in saved.items():
             parameter.copy_(value)
 
 
+def _output(model: Module, sample: Batch) -> torch.Tensor:
+    output: Any = _run(model, sample)
+    while not isinstance(output, torch.Tensor):
+        output = next(iter(output.values())) if isinstance(output, dict) else output[0]
+    return output.float()
+
+
+def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, before: torch.Tensor) -> int | None:
+    """What `_divide` needs for this maker, 1 for a norm like Gemma's; or None if the pair cannot be smoothed."""
+    weight = _schemes.float_matrix(maker)
+    factors = 2.0 ** (torch.arange(len(weight), device=weight.device) % 3)
+    calls = []
+
+    def divide(_: Module, arguments: Any, keywords: Any, y: Any) -> Any:
+        if not isinstance(y, torch.Tensor) or y.shape[-1:] != factors.shape:
+            return y
+        calls.append((arguments, keywords, y.float()))
+        return y / factors.to(y.dtype)
+
+    with _restoring(readers), maker.register_forward_hook(divide, with_kwargs=True):
+        for reader in readers:
+            _schemes.float_matrix(reader).mul_(factors)
+        change = (_output(model, sample) - before).norm()
+    # Powers of two change no bit of the result, except through fp16's subnormals.
+    if not calls or not change <= (5e-3 if weight.dtype == torch.float16 else 1e-6) * before.norm():
+        return None
+    arguments, keywords, y = calls[0]
+    for offset in (0, 1) if weight.ndim == 1 else (0,):
+        with _restoring([maker]):
+            applied = _divide(maker, factors, offset)
+            if (maker(*arguments, **keywords) * applied - y).norm() <= 4 * torch.finfo(weight.dtype).eps * y.norm():
+                return offset
+    return None
+
+
 def _smooth(
-    model: Module, layers: list[Module], sample: torch.Tensor, amax: dict[Module, torch.Tensor], alpha: float
-) -> None:
-    if sample.ndim == 2 and not sample.is_floating_point():
+    model: Module, layers: list[Module], sample: Batch, amax: dict[Module, torch.Tensor], alpha: float
+) -> set[Module]:
+    """Gives the layers whose inputs it has smoothed."""
+    if isinstance(sample, Mapping) and set(sample) <= {"input_ids", "attention_mask", "token_type_ids"}:
+        sample = {key: value[:1, :_TRIAL_TOKENS] for key, value in sample.items()}
+    elif isinstance(sample, torch.Tensor) and sample.ndim == 2 and not sample.is_floating_point():
         sample = sample[:1, :_TRIAL_TOKENS]
     before = _output(model, sample)
     pairs = []
     for makers, readers in _likely_pairs(model, layers, sample):
-        if maker := next((maker for maker in makers if _commutes(model, maker, readers, sample, before)), None):
-            pairs.append((maker, readers))
+        for maker in makers:
+            if (offset := _offset(model, maker, readers, sample, before)) is not None:
+                pairs.append((maker, offset, readers))
+                break
     if not pairs:
         raise ValueError(f"quantize_: smoothing found no norm or layer in this {type(model).__name__} that can take it")
-    for maker, readers in pairs:
+    for maker, offset, readers in pairs:
         inputs = torch.stack([amax[reader] for reader in readers]).amax(0)
         weights = torch.stack([_schemes.float_matrix(reader).abs().amax(0) for reader in readers]).amax(0).float()
         # A channel that is nearly silent here may not be so on other text, so the boost it gets is bounded.
         inputs, weights = (each.clamp(min=each.median().item() / 16 + 1e-12) for each in (inputs, weights))
         factors = inputs**alpha / weights ** (1 - alpha)
-        factors /= factors.median()  # keeps 16-bit weights in their range
-        _shift(maker, readers, factors)
+        factors = _divide(maker, factors / factors.median(), offset)  # the median keeps 16-bit weights in their range
         for reader in readers:
+            _schemes.float_matrix(reader).mul_(factors)
             amax[reader] = amax[reader] / factors
+    return {reader for *_, readers in pairs for reader in readers}
 
 
 def calibrate(
-    model: Module, names: list[str], batches: Iterable[torch.Tensor], static: bool, smoothing: float | None
-) -> dict[Module, torch.Tensor]:
-    """Smooths the named layers if asked, and gives the largest magnitude of each of their input channels."""
-    layers = {name: layer for name in names if _schemes.is_plain_linear(layer := model.get_submodule(name))}
+    model: Module, names: list[str], batches: Iterable[Batch] | Batch, static: bool, smoothing: float | None
+) -> dict[str, torch.Tensor]:
+    """Smooths the named linear layers if asked, and gives the largest magnitude of each of their input channels."""
+    modules = {name: model.get_submodule(name) for name in names}
+    layers = {name: layer for name, layer in modules.items() if _schemes.is_plain_linear(layer)}
     distinct = list(dict.fromkeys(layers.values()))
-    device = _schemes.float_matrix(distinct[0]).device
-    moved = (batch.to(device) for batch in ([batches] if isinstance(batches, torch.Tensor) else batches))
-    if (first := next(moved, None)) is None:
+    inputs = _inputs(batches, next(modules[names[0]].parameters()).device)
+    if (first := next(inputs, None)) is None:
         raise ValueError("quantize_: calibration is empty")
     with _evaluating(model):
-        amax = _observe(model, distinct, itertools.chain([first], moved))
+        amax = _observe(model, distinct, itertools.chain([first], inputs))
         for name, layer in layers.items():
             if static and not (layer in amax and amax[layer].any()):
                 raise ValueError(f"quantize_: calibration gave {name} no input, so it has no static scale: skip it")
             if layer in amax and not amax[layer].isfinite().all():
                 raise ValueError(f"quantize_: calibration gave {name} a NaN or an infinity")
         if smoothing is not None:
-            _smooth(model, distinct, first, amax, smoothing)
-    return amax
+            smoothed = _smooth(model, distinct, first, amax, smoothing)
+            rest = [
+                name for name, each in modules.items() if not (each in smoothed or isinstance(each, torch.nn.Embedding))
+            ]
+            if rest:
+                _choose.LOG.info(
+                    f"left unsmoothed, since no norm or layer makes their input alone: {_choose.summary(rest)}"
+                )
+    return {name: amax[layer] for name, layer in layers.items() if layer in amax}

@@ -45,8 +45,17 @@ class Imitation(torch.nn.Module):
         layer, wide = self.layer, x.float()
         integer = layer.weight.dtype == torch.int8
         scale = self._input_scale(wide, 127 if integer else 448)
+        zero: Any = 0 if layer.input_zero_point is None else layer.input_zero_point
+        if not layer.symmetric and layer.input_scale is None:
+            low, high = wide.aminmax(dim=-1, keepdim=True)
+            scale = ((high - low) / 255).clamp(min=2.0**-126)
+            zero = (-128 - low / scale).round()
         ratio = wide / scale
-        codes = ratio.round().clamp(-128, 127) if integer else ratio.clamp(-448, 448).to(layer.weight.dtype).float()
+        codes = (
+            (ratio.round() + zero).clamp(-128, 127) - zero
+            if integer
+            else ratio.clamp(-448, 448).to(layer.weight.dtype).float()
+        )
         weight = layer.weight.float() * _spread(layer.weight_scale, layer.granularity_w, layer.weight)
         bias = None if layer.bias is None else layer.bias.float()
         return torch.nn.functional.linear(codes * scale, weight, bias).to(x.dtype)

@@ -1,35 +1,56 @@
 """The `gemm8-model` command."""
 
 import argparse
-import codecs
+import io
 import json
+import logging
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 from tqdm import tqdm
 
-from gemm8.models import _checkpoint, _evaluate, _formats, _save, load, quantize_
+from gemm8.models import _checkpoint, _choose, _evaluate, _formats, _load, _matrices, _save, load, quantize_
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.nn import _schemes
 
+_MOST_TOKENS = 1 << 30
+_UNSETTLED_TOKENS = 64  # at the end of a piece of text, which what follows may still change
 
-def _read_text(path: Path) -> str:
-    encoding = "utf-16" if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+def _first_tokens(path: Path, tokenizer: Any, count: int) -> list[int]:
+    """Reads the file once and no further than it must, so that it may be a pipe, or a whole corpus."""
+    with path.open("rb") as file:
+        reader, text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))), ""
+        while True:
+            try:
+                text += (more := reader.read(max(len(text), 1 << 14)))
+            except UnicodeDecodeError as error:
+                raise ValueError(f"{path} is not UTF-8 text: {error.reason}") from None
+            ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            if not more or len(ids) >= count + _UNSETTLED_TOKENS:
+                return ids[:count]
+
+
+def _tokenizer(source: Checkpoint, name: str) -> Any:
+    if not any(file.match(pattern) for file in source.companions() for pattern in _checkpoint.TOKENIZERS):
+        raise FileNotFoundError(f"{name} has no tokenizer")
+    config = _load.load_config(source.folder)
     try:
-        return path.read_text(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from None
+        return transformers.AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the tokenizers package raises the base class
+        raise ValueError(f"the tokenizer of {name} cannot be read: {error}") from error
 
 
 def _windows(source: Checkpoint, path: Path, arguments: argparse.Namespace) -> list[torch.Tensor]:
     """The text's first tokens, in [1, context] pieces that do not overlap."""
-    if not any((source.folder / name).exists() for name in _checkpoint.TOKENIZER):
-        raise FileNotFoundError(f"{arguments.model} has no tokenizer")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-    ids = tokenizer(_read_text(path), add_special_tokens=False, verbose=False)["input_ids"][: arguments.tokens]
+    tokenizer = _tokenizer(source, arguments.model)
+    ids = _first_tokens(path, tokenizer, arguments.tokens)
     if len(ids) < 2:
         raise ValueError(f"{path} holds {len(ids)} tokens: expected at least 2")
     positions = source.config.get("max_position_embeddings") or source.config.get("n_positions") or arguments.context
@@ -43,7 +64,7 @@ def _windows(source: Checkpoint, path: Path, arguments: argparse.Namespace) -> l
 
 def _float_checkpoint(name: str) -> Checkpoint:
     source = Checkpoint(name)
-    if _formats.recipes(source.config, source.json(_checkpoint.MODELOPT)):
+    if _formats.recipes(source):
         raise ValueError(f"{name} is quantized already: expected a float model")
     return source
 
@@ -54,10 +75,10 @@ def _quantize(arguments: argparse.Namespace) -> None:
     with _checkpoint.new_folder(arguments.output) as draft:
         source = _float_checkpoint(arguments.model)
         if arguments.calibration is None:
-            names = _save.stream(source, draft, arguments.scheme, arguments.skip)
+            names = _save.stream(source, _load.survey(source)[0], draft, arguments.scheme, arguments.skip)
         else:
             windows = _windows(source, arguments.calibration, arguments)
-            model = load(source.folder, arguments.device)
+            model = load(arguments.model, arguments.device)
             names = quantize_(
                 model,
                 arguments.scheme,
@@ -67,8 +88,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
                 smoothing=arguments.smooth,
             )
             _save.write(model, draft)
-        _save.copy_companions(source, draft)
-        megabytes = sum(file.stat().st_size for file in draft.iterdir()) / 1e6
+        megabytes = sum(file.stat().st_size for file in draft.rglob("*")) / 1e6
     print(f"{arguments.output}: {len(names)} layers in {arguments.scheme}, {megabytes:.0f} MB")
 
 
@@ -83,7 +103,7 @@ def _eval(arguments: argparse.Namespace) -> None:
     models: dict[str, torch.nn.Module] = {}
     for name in arguments.quantized:
         models[name] = load(name, arguments.device, reference.dtype)
-        if _formats.describe(models[name]) is None:
+        if not _matrices.held_by(models[name]):
             raise ValueError(f"{name} has no 8-bit layer")
         if arguments.imitate:
             models[f"{name} (imitated)"] = _evaluate.imitate(models[name])
@@ -94,8 +114,8 @@ def _eval(arguments: argparse.Namespace) -> None:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number from 2 up")
+    if not text.isdecimal() or not 2 <= int(text) <= _MOST_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number from 2 to {_MOST_TOKENS}")
     return int(text)
 
 
@@ -123,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("output", type=Path, help="a new or empty folder")
     quantize.add_argument("--scheme", choices=list(_schemes.SCHEMES), default="fp8", help="default %(default)s")
     quantize.add_argument(
-        "--skip", nargs="*", default=["lm_head"], metavar="NAME", help="float layers (default lm_head)"
+        "--skip", nargs="*", default=_choose.DEFAULT_SKIP, metavar="NAME", help="float layers (default lm_head)"
     )
     quantize.add_argument("--calibration", type=Path, metavar="TEXT", help="a text file, for --static and --smooth")
     quantize.add_argument("--static", action="store_true", help="fix one activation scale for each layer")
@@ -142,10 +162,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _reporting() -> Iterator[None]:
+    """Prints the library's notes and warnings, a line each."""
+    handler, level = logging.StreamHandler(), _choose.LOG.level
+    handler.setFormatter(logging.Formatter("gemm8-model: %(message)s"))
+    _choose.LOG.addHandler(handler)
+    _choose.LOG.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", category=UserWarning, module="gemm8")
+            warnings.showwarning = lambda message, *_, **__: _choose.LOG.warning(f"warning: {message}")
+            yield
+    finally:
+        _choose.LOG.removeHandler(handler)
+        _choose.LOG.setLevel(level)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        with _reporting():
+            arguments.run(arguments)
     except (OSError, TypeError, ValueError) as error:
         print(f"gemm8-model: {error}", file=sys.stderr)
         return 1

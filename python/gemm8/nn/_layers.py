@@ -3,34 +3,45 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 import gemm8
 from gemm8._operators import Granularity
 from gemm8.nn import _schemes
-from gemm8.nn._product import product, unsettle
-
-# Module.to(dtype) casts every floating-point tensor, FP8 included, and leaves integers alone.
-_EXACT = ("weight", "weight_scale", "input_scale")
-
-
-def _scale(name: str, scale: torch.Tensor) -> torch.Tensor:
-    if scale.dtype not in _schemes.FLOATS:
-        raise TypeError(f"{name} is {scale.dtype}: expected float32, float16 or bfloat16")
-    return scale.detach().float().contiguous()
+from gemm8.nn._coded import Coded, checked_scale
+from gemm8.nn._gradient import without_gradient
+from gemm8.nn._product import product, result_type
 
 
-class Quantized(torch.nn.Module):
-    """A matrix of codes with its scales, whose types no cast of the module changes."""
+class Heads(NamedTuple):
+    """The attention that a projection of queries, keys or values serves."""
+
+    size: int
+    queries: int
+    keys: int
+
+
+class Projected(NamedTuple):
+    """Stands for a fused attention's input, of which attention itself reads only the shape."""
+
+    shape: torch.Size
+    outputs: Sequence[torch.Tensor]  # of q, k and v
+
+
+class Quantized(Coded):
+    """A matrix of codes with its scales."""
+
+    _CODES = ("weight",)
+    _SCALES = ("weight_scale", "input_scale")
 
     weight: torch.Tensor
     weight_scale: torch.Tensor
 
     def __init__(self, weight: torch.Tensor, weight_scale: torch.Tensor, granularity_w: Granularity | None) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         name = type(self).__name__
         if weight.dtype not in _schemes.CODES:
             raise TypeError(
@@ -42,59 +53,35 @@ class Quantized(torch.nn.Module):
             raise ValueError(f"{name}: granularity_w is {granularity_w!r}: expected one of {_schemes.GRANULARITIES}")
         allowed = (granularity_w,) if granularity_w else _schemes.GRANULARITIES
         name += ": weight_scale"
-        scale, self.granularity_w = _schemes.fit_scale(name, _scale(name, weight_scale), weight, allowed)
-        self.register_buffer("weight", weight.detach())
-        self.register_buffer("weight_scale", scale)
-
-    def _exact(self) -> dict[str, torch.Tensor]:
-        return {name: tensor for name in _EXACT if (tensor := self._buffers.get(name)) is not None}
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        exact = self._exact()
-        self._buffers.update(dict.fromkeys(exact))
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            self._buffers.update(exact)
-        for name, tensor in exact.items():
-            bits = tensor.view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8)
-            moved = fn(bits)
-            if moved is bits:
-                continue
-            if moved.dtype != bits.dtype:  # Module.type casts integers too
-                moved = bits.to(moved.device)
-            if moved.is_meta or tensor.is_meta or moved.is_inference() != tensor.is_inference():
-                self._buffers[name] = moved.view(tensor.dtype)
-            else:  # in place, as for a parameter, so that tied layers stay tied
-                tensor.data = moved.view(tensor.dtype)
-                unsettle(tensor)
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        errors: list[str] = rest[-1]
-        weight = state_dict.get(prefix + "weight")
-        if weight is not None and weight.dtype != self.weight.dtype:  # a copy would cast it, with no scale
-            errors.append(f"{prefix}weight is {weight.dtype}, but the layer holds {self.weight.dtype} codes")
-            return
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-        for name, tensor in self._exact().items():
-            if name != "weight":  # assign=True keeps the caller's type
-                self._buffers[name] = tensor.float()
+        scale, self.granularity_w = _schemes.fit_scale(name, checked_scale(name, weight_scale), weight, allowed)
+        self.weight = weight.detach()
+        self.weight_scale = scale
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, {_schemes.CODES[self.weight.dtype]}, granularity_w={self.granularity_w}"
 
 
-class Linear(Quantized):
-    """`gemm8.linear` as a layer, for inference. The result has the input's type.
+class Linear(Quantized, torch.nn.Linear):
+    """`gemm8.linear` as a layer, for inference. The result has the input's type, or autocast's.
 
     `weight` is [N, K] codes. Inputs are quantized statically with the one element of `input_scale`; else by
-    `granularity_a`; else by group under group or block weight scales; else by row. The attributes `fast_accum` and
-    `batch_invariant` switch those options on.
+    `granularity_a`; else by group under group or block weight scales; else by row. INT8 inputs get a zero point for
+    each row with `symmetric=False`, or the static `input_zero_point`. The attributes `fast_accum` and `batch_invariant`
+    switch those options on.
     """
 
-    bias: torch.Tensor | None
+    weight: torch.Tensor
+    bias: torch.Tensor | None  # type: ignore[assignment]
     input_scale: torch.Tensor | None
+    input_zero_point: torch.Tensor | None
+    weight_sums: torch.Tensor | None
+
+    _INTEGERS = ("input_zero_point", "weight_sums")
+
+    # What gemm8.models has seen of the layer's place in its model, so that gemm8.parallel does not cut it wrongly.
+    _packed: str | None = None  # the layer's name, if its result is several results end to end
+    _heads: Heads | None = None
+    _position: int  # in a Projected
 
     def __init__(
         self,
@@ -106,6 +93,8 @@ class Linear(Quantized):
         granularity_a: Granularity | None = None,
         granularity_w: Granularity | None = None,
         amax_limit: float | None = None,
+        symmetric: bool = True,
+        input_zero_point: torch.Tensor | None = None,
     ) -> None:
         super().__init__(weight, weight_scale, granularity_w)
         self.out_features, self.in_features = weight.shape
@@ -119,7 +108,7 @@ class Linear(Quantized):
             if granularity_a not in (None, "tensor") or amax_limit is not None:
                 raise ValueError("Linear: input_scale is static, so it takes no amax_limit and no finer granularity_a")
             name = "Linear: input_scale"
-            input_scale, granularity_a = _schemes.fit_scale(name, _scale(name, input_scale), weight, ("tensor",))
+            input_scale, granularity_a = _schemes.fit_scale(name, checked_scale(name, input_scale), weight, ("tensor",))
         self.granularity_a: Granularity = granularity_a or (
             "group" if self.granularity_w in ("group", "block") else "row"
         )
@@ -127,7 +116,23 @@ class Linear(Quantized):
         self.fast_accum = False
         self.batch_invariant = False
         self.register_buffer("bias", None if bias is None else bias.detach())
-        self.register_buffer("input_scale", input_scale)
+        self.input_scale = input_scale
+        self.symmetric = symmetric and input_zero_point is None
+        if not self.symmetric:
+            self._check_zero_points(input_zero_point)
+        self.input_zero_point = None if input_zero_point is None else input_zero_point.reshape(1)
+        self.register_buffer("weight_sums", None, persistent=False)
+        self._sum_weight()
+
+    def _check_zero_points(self, static: torch.Tensor | None) -> None:
+        if self.weight.dtype != torch.int8 or self.granularity_w in ("group", "block"):
+            raise ValueError("Linear: asymmetric inputs need INT8 codes with tensor or row scales")
+        if self.input_scale is None and (self.granularity_a != "row" or self.amax_limit is not None):
+            raise ValueError("Linear: asymmetric inputs are static, or by row with no amax_limit")
+        if (self.input_scale is None) != (static is None):
+            raise ValueError("Linear: static asymmetric inputs need both input_scale and input_zero_point")
+        if static is not None and (static.numel() != 1 or static.is_floating_point()):
+            raise ValueError(f"Linear: input_zero_point is {list(static.shape)} {static.dtype}: expected one integer")
 
     @classmethod
     def from_float(cls, module: torch.nn.Module, scheme: str = "fp8") -> Linear:
@@ -138,19 +143,46 @@ class Linear(Quantized):
         weight, scale = gemm8.quantize(_schemes.float_matrix(module).contiguous(), codes, granularity)
         return cls(weight, scale, getattr(module, "bias", None), granularity_w=granularity)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self._multiply(x, self._buffers["input_scale"], x.dtype)
+    def dequantize(self) -> torch.Tensor:
+        """The weight's values, in float32."""
+        values: torch.Tensor = gemm8.dequantize(
+            self.weight, self.weight_scale, torch.float32, granularity=self.granularity_w
+        )
+        return values
+
+    # By these two names peft knows to call `dequantize` for DoRA, and not to give an adapter the codes' type.
+    compute_dtype = torch.float32
+
+    @property
+    def W_q(self) -> torch.Tensor:
+        return self.weight
+
+    def forward(self, x: torch.Tensor | Projected) -> torch.Tensor:
+        if isinstance(x, Projected):
+            return x.outputs[self._position]
+        buffers = self._buffers  # a microsecond sooner than through Module.__getattr__
+        if x.requires_grad:
+            return without_gradient(self.forward(x.detach()), x)
+        return self._multiply(x, buffers["input_scale"], result_type(x), None, buffers["input_zero_point"])
 
     def _multiply(
-        self, a: torch.Tensor, scale_a: torch.Tensor | None, out_dtype: torch.dtype, options: Linear | None = None
+        self,
+        a: torch.Tensor,
+        scale_a: torch.Tensor | None,
+        out_dtype: torch.dtype,
+        options: Linear | None = None,
+        zero_point: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The product for floats, quantized by `scale_a` if it is given, or for codes with their scales."""
         options = self if options is None else options
-        buffers = self._buffers  # a microsecond sooner than through Module.__getattr__
-        return product(
+        buffers = self._buffers
+        sums = buffers["weight_sums"]
+        if not self.symmetric and (sums is None or sums.is_meta):  # the weight was offloaded when the layer got it
+            sums = self.weight.sum(1, dtype=torch.int32)
+        return product()(
             a,
             scale_a,
-            buffers["weight"],
+            self._parameters["weight"],
             buffers["weight_scale"],
             buffers["bias"],
             self.granularity_a,
@@ -159,7 +191,26 @@ class Linear(Quantized):
             out_dtype,
             options.fast_accum,
             options.batch_invariant,
+            zero_point,
+            sums,
         )
+
+    def _sum_weight(self) -> None:
+        """Brings the row sums up to date, in their old place if they can stay there: graphs have the address."""
+        held, sums = self.weight_sums, None if self.symmetric else self.weight.sum(1, dtype=torch.int32)
+        if held is not None and sums is not None and (held.device, held.shape) == (sums.device, sums.shape):
+            held.copy_(sums)
+        else:
+            self.weight_sums = sums
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "weight" and "weight_sums" in self._buffers:
+            self._sum_weight()
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._sum_weight()
 
     def _with(
         self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, granularity: Granularity
@@ -173,13 +224,28 @@ class Linear(Quantized):
             granularity_a=self.granularity_a,
             granularity_w=granularity,
             amax_limit=self.amax_limit,
+            symmetric=self.symmetric,
+            input_zero_point=self.input_zero_point,
         )
         layer.fast_accum, layer.batch_invariant = self.fast_accum, self.batch_invariant
         return layer
 
     def extra_repr(self) -> str:
         inputs = "static" if self.input_scale is not None else self.granularity_a
-        return f"{super().extra_repr()}, inputs={inputs}, bias={self.bias is not None}"
+        return f"{super().extra_repr()}, inputs={inputs}, symmetric={self.symmetric}, bias={self.bias is not None}"
+
+
+def _refuse_merge(*_: object, **__: object) -> None:
+    raise NotImplementedError("an adapter cannot be merged into gemm8's codes: merge it first, and then call quantize_")
+
+
+def _guard_codes(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """peft's `merge` would add an adapter's values to the codes."""
+    if name == "base_layer" and isinstance(child, Coded):
+        vars(parent)["merge"] = _refuse_merge
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_guard_codes)
 
 
 class Embedding(Quantized):
@@ -189,7 +255,8 @@ class Embedding(Quantized):
     torch.compile and when the attribute `check_ids` is false; such an id then gives a row of zeros.
     """
 
-    _result: torch.Tensor
+    # transformers takes a model's type from its first floating-point parameter, which the table would be.
+    _CODES_ARE_PARAMETERS = False
 
     def __init__(
         self,
@@ -204,7 +271,15 @@ class Embedding(Quantized):
             raise TypeError(f"Embedding: dtype is {dtype}: expected float32, float16 or bfloat16")
         self.num_embeddings, self.embedding_dim = weight.shape
         self.check_ids = True
-        self.register_buffer("_result", weight.new_empty(0, dtype=dtype), persistent=False)
+        self._result = torch.nn.Parameter(weight_scale.new_empty(0, dtype=dtype), False)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + "_result"]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        result = torch.empty_like(self._result, device=state_dict.get(prefix + "weight", self.weight).device)
+        super()._load_from_state_dict(state_dict | {prefix + "_result": result}, prefix, *rest)
 
     @classmethod
     def from_float(cls, module: torch.nn.Module, scheme: str = "fp8") -> Embedding:

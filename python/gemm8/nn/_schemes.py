@@ -1,5 +1,6 @@
 """The ways of quantizing a layer, and the shapes of their scales."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -43,31 +44,60 @@ def fit_scale(
     name: str, scale: torch.Tensor, weight: torch.Tensor, allowed: tuple[Granularity, ...]
 ) -> tuple[torch.Tensor, Granularity]:
     """Gives `scale` in its usual shape, with the first allowed granularity that it fits."""
-    rows, columns = weight.shape
-    for granularity in allowed:
-        shape = scale_shape(granularity, rows, columns)
+    *stack, rows, columns = weight.shape
+    shapes = {granularity: (*stack, *scale_shape(granularity, rows, columns)) for granularity in allowed}
+    for granularity, shape in shapes.items():
+        if granularity == "tensor" and scale.numel() == 1:
+            return scale.reshape(1).expand(shape).contiguous(), granularity
         if (
             scale.shape == shape
-            or (granularity == "tensor" and scale.numel() == 1)
-            or (granularity == "row" and scale.shape == (rows,))
+            or (granularity == "tensor" and scale.numel() == math.prod(stack))
+            or (granularity == "row" and scale.shape == shape[:-1])
         ):
             return scale.reshape(shape), granularity
-    expected = " or ".join(f"{list(scale_shape(each, rows, columns))} ({each})" for each in allowed)
+    expected = " or ".join(f"{list(shape)} ({granularity})" for granularity, shape in shapes.items())
     raise ValueError(
-        f"{name} has shape {list(scale.shape)}, but the weight is [{rows}, {columns}]: expected {expected}"
+        f"{name} has shape {list(scale.shape)}, but the weight is {list(weight.shape)}: expected {expected}"
     )
+
+
+def by_rows(scale: torch.Tensor, granularity: Granularity, rows: int) -> torch.Tensor:
+    """A scale with a row for each row of codes, so that it can be cut, joined and permuted as they are."""
+    if granularity == "block":
+        return scale.repeat_interleave(CELL, -2)[..., :rows, :]
+    return (
+        scale.reshape(*scale.shape[:-1], 1, 1).expand(*scale.shape[:-1], rows, 1) if granularity == "tensor" else scale
+    )
+
+
+def from_rows(scale: torch.Tensor, granularity: Granularity) -> tuple[torch.Tensor, Granularity]:
+    """Undoes `by_rows` if the rows still agree within each cell. Else they keep their own scales."""
+    if granularity in ("row", "group"):
+        return scale.contiguous(), granularity
+    coarse = scale[..., ::CELL, :] if granularity == "block" else scale[..., 0, :]
+    if torch.equal(by_rows(coarse, granularity, scale.shape[-2]), scale):
+        return coarse.clone(memory_format=torch.contiguous_format), granularity
+    return scale.contiguous(), "group" if granularity == "block" else "row"
+
+
+def _is_transformers(module: torch.nn.Module, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
 def is_conv1d(module: torch.nn.Module) -> bool:
     """Recognizes GPT-2's linear layer, which stores [K, N], without importing transformers."""
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+    return _is_transformers(module, "Conv1D")
 
 
 def is_plain_linear(module: torch.nn.Module) -> bool:
     # MultiheadAttention reads the weight of its NonDynamicallyQuantizableLinear, and never calls it.
     if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
-    return type(module).forward is torch.nn.Linear.forward or is_conv1d(module)
+    if isinstance(weight := getattr(module, "weight", None), torch.Tensor) and weight.dtype in CODES:
+        return False
+    # Falcon's class spells the same product out.
+    plain = type(module).forward is torch.nn.Linear.forward or _is_transformers(module, "FalconLinear")
+    return plain or is_conv1d(module)
 
 
 def is_plain_embedding(module: torch.nn.Module) -> bool:

@@ -6,6 +6,7 @@ layer's codes and scales, and its kernels.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ import gemm8
 from gemm8 import nn
 from gemm8._operators import cells_along
 from gemm8.nn import _schemes
-from gemm8.nn._layers import may_wait
+from gemm8.nn._gradient import without_gradient
+from gemm8.nn._layers import Heads, may_wait
+from gemm8.nn._product import result_type
 from gemm8.parallel._shards import Split, cut_scale, is_celled
 
 
@@ -42,10 +45,50 @@ class _Shard(torch.nn.Module):
         return f"{self._split.start}:{self._split.stop} of {self._split.size}"
 
 
+def _parts(layer: nn.Linear, parts: Sequence[int] | None, multiple_of: int) -> Sequence[int]:
+    if parts is not None:
+        if sum(parts) != layer.out_features or min(parts) < 1:
+            raise ValueError(f"ColumnLinear.shard: parts is {parts}: expected sizes that sum to {layer.out_features}")
+        return parts
+    if layer._packed == "gate_up_proj":
+        return [layer.out_features // 2] * 2
+    # GPT-NeoX and BLOOM keep each head's q, k and v together, so whole heads can be dealt out.
+    if layer._packed is not None and not (layer._packed == "query_key_value" and multiple_of > 1):
+        raise ValueError(
+            f"ColumnLinear.shard: {layer._packed} is packed from several projections, each of which must be split by "
+            f"itself: give their sizes as parts, or parts=[{layer.out_features}] if their rows alternate"
+        )
+    return [layer.out_features]
+
+
+def _by_heads(split: Split, heads: Heads) -> Split:
+    """Keeps queries on the rank of their key-value head. With more ranks than such heads, ranks hold copies."""
+    ranks, own = dist.get_world_size(split.group), split.size // heads.size
+    if ranks <= heads.keys:
+        multiple = split.size // heads.keys
+        if split.share == -(-heads.keys // ranks) * multiple and split.share * (ranks - 1) < split.size:
+            return split
+    elif ranks % heads.keys == 0 and heads.queries % ranks == 0:
+        multiple = heads.size
+        if own == heads.keys:
+            start = dist.get_rank(split.group) * own // ranks * heads.size
+            return split.moved(start, start + heads.size)
+        if split.share * ranks == split.size:
+            return split
+    else:
+        multiple = 0
+    dealt = -(-heads.keys // ranks) * (ranks - 1) < heads.keys or ranks > heads.keys
+    raise ValueError(
+        f"ColumnLinear.shard: {heads.queries} query heads on {heads.keys} key-value heads cannot be cut so for {ranks} "
+        f"ranks: expected {f'multiple_of={multiple}' if multiple and dealt else 'another number of ranks'}"
+    )
+
+
 class ColumnLinear(_Shard):
     """A linear layer split by output features. Made by `shard`."""
 
     _gather: bool
+    _others: torch.nn.ModuleList  # the shards of a packed layer's further parts
 
     @classmethod
     def shard(
@@ -55,23 +98,34 @@ class ColumnLinear(_Shard):
         *,
         gather: bool = False,
         multiple_of: int = 1,
+        parts: Sequence[int] | None = None,
     ) -> ColumnLinear:
         """Copies this rank's part of a `gemm8.nn.Linear`, cut at multiples of `multiple_of`, such as a head's size.
 
-        The result stays split, as a `RowLinear` takes it, unless `gather`.
+        The result stays split, as a `RowLinear` takes it, unless `gather`. `parts` gives the sizes of the projections
+        in a packed layer, such as q, k and v. Each is then split by itself, and the result has them end to end.
         """
         layer = _quantized_linear(cls, module)
-        split = Split.of(layer.out_features, group, multiple_of)
-        lead = split.lead(is_celled(layer, 0))
-        bias = None if layer.bias is None else split.cut(layer.bias, 0, lead)
-        local = layer._with(split.cut(layer.weight, 0, lead), cut_scale(layer, split, 0), bias, layer.granularity_w)
-        shard = cls(local, split, lead)
-        shard._gather = gather
-        return shard
+        shards, offset = [], 0
+        for size in [layer.out_features] if gather else _parts(layer, parts, multiple_of):
+            split = Split.of(size, group, multiple_of)
+            if layer._heads is not None and not gather and parts is None:
+                split = _by_heads(split, layer._heads)
+            rows = split.moved(offset + split.start, offset + split.stop)
+            lead = rows.lead(is_celled(layer, 0))
+            bias = None if layer.bias is None else rows.cut(layer.bias, 0, lead)
+            local = layer._with(rows.cut(layer.weight, 0, lead), cut_scale(layer, rows, 0), bias, layer.granularity_w)
+            shards.append(shard := cls(local, split, lead))
+            shard._gather, shard._others = gather, torch.nn.ModuleList()
+            offset += size
+        shards[0]._others.extend(shards[1:])
+        return shards[0]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = self.local(x)[..., self._lead :]
-        return self._split.gather(y) if self._gather else y.contiguous()
+        if self._gather:
+            return without_gradient(self._split.gather(y.detach()), x)
+        return torch.cat([y, *(other(x) for other in self._others)], -1) if self._others else y.contiguous()
 
 
 class RowLinear(_Shard):
@@ -95,6 +149,10 @@ class RowLinear(_Shard):
         in fp32, which gives one rank's result for one more, small collective.
         """
         layer = _quantized_linear(cls, module)
+        if share_scales and not layer.symmetric and layer.input_scale is None:
+            raise ValueError(
+                "RowLinear.shard: ranks cannot share the zero points of asymmetric inputs: drop share_scales"
+            )
         split = Split.of(layer.in_features, group, multiple_of)
         lead = split.lead(is_celled(layer, 1) or layer.granularity_a == "group")
         bias = layer.bias.clone() if layer.bias is not None and dist.get_rank(group) == 0 else None
@@ -126,9 +184,11 @@ class RowLinear(_Shard):
         if self._lead:
             x = torch.nn.functional.pad(x, (self._lead, 0))
         scale = self._shared_scale(x) if self._share_scales and layer.input_scale is None else layer.input_scale
-        y = layer._multiply(x, scale, torch.float32 if self._share_scales else x.dtype)
+        y = layer._multiply(
+            x.detach(), scale, torch.float32 if self._share_scales else result_type(x), None, layer.input_zero_point
+        )
         dist.all_reduce(y, group=split.group)
-        return y.to(x.dtype)
+        return without_gradient(y.to(result_type(x)), x)
 
 
 class Embedding(_Shard):

@@ -32,6 +32,9 @@ class Split(NamedTuple):
         share = -(-size // (dist.get_world_size(group) * multiple_of)) * multiple_of
         return cls(group, size, share, min(rank * share, size), min((rank + 1) * share, size))
 
+    def moved(self, start: int, stop: int) -> Split:
+        return self._replace(start=start, stop=stop)
+
     @property
     def width(self) -> int:
         return self.stop - self.start

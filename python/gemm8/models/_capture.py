@@ -1,0 +1,151 @@
+"""Has `generate` replay its decoding step from a CUDA graph, with one decoder layer compiled for all of them.
+
+transformers would compile the whole model, which takes minutes where this takes seconds, and its attention would copy
+the cache for each head that shares it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from gemm8.models import _fuse
+
+_ATTENTION = "gemm8_decode"
+
+
+def _attend(_module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> Any:
+    """Attention for one token. The heads that share keys stand in for a sequence of queries."""
+    batch, heads, _, size = q.shape
+    shared = q.reshape(batch, k.shape[1], -1, size)
+    y = torch.nn.functional.scaled_dot_product_attention(shared, k, v, mask, scale=options["scaling"])
+    return y.reshape(batch, 1, heads, size), None
+
+
+transformers.AttentionInterface.register(_ATTENTION, _attend)
+
+
+class _OneLayerCache:
+    """Hides the layer's number from the compiler, which would else make code for each."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
+        return self.layer.update(keys, values)
+
+
+def _call(forward: Callable[..., Any], x: torch.Tensor, options: dict[str, Any]) -> Any:
+    return forward(x, **options)
+
+
+@functools.cache
+def _compiled_call() -> Callable[..., Any]:
+    return torch.compile(_call)
+
+
+def _run_layer(call: Any, attention: Any, forward: Any, x: torch.Tensor, **options: Any) -> Any:
+    for key, value in options.items():
+        if isinstance(value, transformers.Cache):
+            options[key] = _OneLayerCache(value.layers[attention.layer_idx])
+    usual = attention.config._attn_implementation
+    attention.config._attn_implementation = _ATTENTION if usual == "sdpa" else usual
+    try:
+        return call(forward, x, options)
+    finally:
+        attention.config._attn_implementation = usual
+
+
+@contextmanager
+def _decoding(model: torch.nn.Module, call: Any) -> Iterator[None]:
+    own = {layer: vars(layer).get("forward") for layer in _fuse.decoder_layers(model).values()}
+    try:
+        for layer in own:
+            layer.forward = functools.partial(_run_layer, call, layer.self_attn, layer.forward)
+        yield
+    finally:
+        for layer, forward in own.items():
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                layer.forward = forward
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _tensors(inputs: dict[str, Any]) -> list[torch.Tensor]:
+    """Masks may come in a dict, one for each kind of layer."""
+    nested = (value.values() if isinstance(value, dict) else (value,) for value in inputs.values())
+    return [each for values in nested for each in values if isinstance(each, torch.Tensor)]
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cloned(each) for key, each in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+class _Steps:
+    """The decoding steps of one call of `generate`: the first warms up, the second is captured, and all replay it."""
+
+    def __init__(self, model: Any, compile_layers: bool) -> None:
+        self.model, self.call = model, _compiled_call() if compile_layers else _call
+        self.key: object = None
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, **inputs: Any) -> Any:
+        model, ids, tensors = self.model, inputs.get("input_ids"), _tensors(inputs)
+        cache = next(value for value in inputs.values() if isinstance(value, transformers.Cache))
+        recorded = any(value for key, value in inputs.items() if key.startswith("output_"))
+        if ids is None or ids.shape[1] != 1 or recorded or not cache.is_initialized:
+            return model(**inputs)
+        key = cache.layers[0].keys.data_ptr(), [(each.shape, each.dtype) for each in tensors]
+        if key != self.key or not ids.is_cuda:
+            self.key, self.graph = key, None
+            with _decoding(model, self.call):
+                return model(**inputs)
+        if self.graph is None:
+            held, graph = _cloned(inputs), torch.cuda.CUDAGraph()
+            capturing = torch.cuda.graph(graph, stream=_side_stream(ids.device), capture_error_mode="thread_local")
+            with torch.cuda.device(ids.device), _decoding(model, self.call), capturing:
+                self.output = model(**held)
+            self.graph, self.held = graph, _tensors(held)
+        for target, source in zip(self.held, tensors, strict=True):
+            target.copy_(source)
+        self.graph.replay()
+        return self.output
+
+
+def _steps(model: Any, compile_layers: bool, compile_config: Any) -> Any:
+    if compile_config is not None:  # the caller has asked for transformers' own way
+        return type(model).get_compiled_call(model, compile_config)
+    return _Steps(model, compile_layers)
+
+
+def capture_(model: transformers.PreTrainedModel, *, compile_layers: bool = True) -> None:
+    """From now on, `model.generate(..., cache_implementation="static")` replays its decoding steps from a CUDA graph.
+
+    Takes the architectures that `fuse_` takes, in 8 bits or in float, on one GPU. `compile_layers` also has
+    torch.compile join each decoder layer's small kernels.
+    """
+    if not isinstance(model, transformers.GenerationMixin) or not _fuse.decoder_layers(model):
+        raise ValueError(
+            f"capture_: model is a {type(model).__name__}: expected a language model of "
+            f"{', '.join(_fuse.ARCHITECTURES)}. transformers compiles others by itself, given a static cache"
+        )
+    # Each of these has the host decide something at every step, which a graph would repeat.
+    config = model.config.get_text_config()
+    if any(transformers.StaticCache(config=config, max_cache_len=1).is_sliding):
+        raise ValueError("capture_: the model has a sliding window, whose cache a graph cannot advance")
+    if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
+        raise ValueError(f"capture_: rope_type is {rope!r}, whose frequencies change with the length")
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        raise ValueError("capture_: the model is spread over devices: expected it on one GPU")
+    vars(model)["get_compiled_call"] = functools.partial(_steps, model, compile_layers)
