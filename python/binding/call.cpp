@@ -131,6 +131,7 @@ void Call::reserve(gemm8_queue& queue, gemm8_device device, size_t bytes) {
     request.type_index = kTVMFFIInt;
     request.v_int64 = length;
     if (TVMFFIFunctionCall(allocator_, &request, 1, &address) != 0) throw Refusal{};
+    if (address.type_index == kTVMFFINone) throw NoWorkspace{};
     queue.workspace = address.v_ptr;
     return;
   }
@@ -178,6 +179,9 @@ int guard(Call call, void (*body)(Call&)) noexcept {
     return 0;
   } catch (const NeedsSigns&) {
     call.answer(NeedsSigns::kAnswer);
+    return 0;
+  } catch (const NoWorkspace&) {
+    call.answer(NoWorkspace::kAnswer);
     return 0;
   } catch (const Refusal& refusal) {
     if (refusal.kind != nullptr) set_exception(refusal.kind, refusal.message);

@@ -31,6 +31,11 @@ struct NeedsSigns {
   static constexpr int kAnswer = -1;
 };
 
+// The caller's allocator gave no memory. It keeps its own exception, whose type would be lost on the way through here.
+struct NoWorkspace {
+  static constexpr int kAnswer = -2;
+};
+
 struct Argument {
   const char* name;
   int position;

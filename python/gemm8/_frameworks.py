@@ -22,6 +22,7 @@ TYPE_NAMES: dict[DType, str] = {name: name for name in (*FLOATS, *CODES, "int32"
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
+_NO_HANDSHAKE = -1  # in DLPack, in place of a stream
 
 
 def type_name(dtype: DType) -> str:
@@ -67,9 +68,17 @@ class Framework:
     def stream(self, like: Array) -> int:
         return 0
 
+    def is_capturing(self) -> bool:
+        """Whether the current CUDA stream is being captured into a graph."""
+        return False
+
+    def hand_over(self, array: Array, stream: int) -> None:
+        """DLPack's handshake: makes ``stream`` wait for what this framework has queued on the device of ``array``."""
+        array.__dlpack__(stream=stream or _LEGACY_STREAM)
+
     def workspace(self, like: Array, size: int) -> tuple[object, int]:
         """Scratch memory on the device of ``like``: its owner and its address."""
-        if like.__dlpack_device__()[0] in _DLPACK_CUDA:
+        if _on_gpu(like):
             raise TypeError("the call needs a workspace on the GPU: pass an out= of PyTorch, CuPy or Paddle")
         memory = ctypes.create_string_buffer(size)
         return memory, ctypes.addressof(memory)
@@ -78,7 +87,7 @@ class Framework:
         """The array as the binding takes it, ready to be used on ``stream``."""
         if hasattr(array, "__dlpack_c_exchange_api__"):
             return tvm_ffi.from_dlpack(array)
-        options = {"stream": stream or _LEGACY_STREAM} if array.__dlpack_device__()[0] in _DLPACK_CUDA else {}
+        options = {"stream": stream or _LEGACY_STREAM} if _on_gpu(array) else {}
         try:
             capsule = array.__dlpack__(**options)
         except BufferError:
@@ -90,18 +99,41 @@ class Framework:
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         """Runs an operator on the current stream of the device of ``like``, one of this framework's arrays."""
         stream, owners = self.stream(like), []
+        failures: list[Exception] = []
 
-        def allocate(size: int) -> int:
-            owner, address = self.workspace(like, size)
+        def allocate(size: int) -> int | None:
+            try:
+                owner, address = self.workspace(like, size)
+            except Exception as error:
+                failures.append(error)
+                return None
             owners.append(owner)
             return address
 
+        # A graph cannot wait for work outside it.
+        ready_on = _NO_HANDSHAKE if _on_gpu(like) and self.is_capturing() else stream
         exported = [
-            _export(operator, name, value, stream, written) if hasattr(value, "__dlpack__") else value
+            _export(operator, name, value, ready_on, written) if hasattr(value, "__dlpack__") else value
             for value, (name, written) in zip(arguments, PARAMETERS[operator], strict=True)
         ]
+        guests = self.gpu_guests(like, arguments) if ready_on != _NO_HANDSHAKE else []
+        for guest in guests:
+            if hasattr(guest, "__dlpack_c_exchange_api__"):  # that way of exporting has no handshake
+                framework_of(guest).hand_over(guest, stream)
         answer = FUNCTIONS[operator](*exported, stream, allocate)
+        if failures:
+            raise failures.pop()
+        for guest in guests:  # its framework may read a result next, or reuse an input's memory
+            self.hand_over(like, framework_of(guest).stream(guest))
         return self.run_on_copy(operator, like, arguments, answer) if isinstance(answer, int) else answer
+
+    def gpu_guests(self, like: Array, arguments: Sequence[Any]) -> list[Array]:
+        """The arguments that are other frameworks' arrays, on the GPU of ``like``."""
+        device = like.__dlpack_device__()
+        if device[0] not in _DLPACK_CUDA:
+            return []
+        arrays = (value for value in arguments if hasattr(value, "__dlpack__"))
+        return [array for array in arrays if framework_of(array).name != self.name and array.__dlpack_device__() == device]
 
     def run_on_copy(self, operator: str, like: Array, arguments: Sequence[Any], position: int) -> Any:
         """Runs with a copy of the argument whose leading dimensions do not fold into rows."""
@@ -117,6 +149,10 @@ class Framework:
         if written and answer is None:
             owner.assign(original, copy)
         return answer
+
+
+def _on_gpu(array: Array) -> bool:
+    return array.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def _export(operator: str, name: str, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
@@ -160,6 +196,9 @@ class _CuPy(Framework):
 
     def stream(self, like: Array) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+    def is_capturing(self) -> bool:
+        return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())
 
     def workspace(self, like: Array, size: int) -> tuple[object, int]:
         memory = self.empty(like, (size,), "int8")

@@ -39,6 +39,13 @@ class _Torch(Framework):
     def stream(self, like: Array) -> int:
         return torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def hand_over(self, array: Array, stream: int) -> None:
+        with torch.cuda.device(array.device):
+            super().hand_over(array.detach(), stream)
+
     def workspace(self, like: Array, size: int) -> tuple[object, int]:
         memory = like.new_empty(size, dtype=torch.int8)
         return memory, memory.data_ptr()
@@ -47,6 +54,20 @@ class _Torch(Framework):
         if array.is_neg():
             raise BufferError("DLPack would drop its lazy negation: pass its resolve_neg()")
         return super().export(array, stream, written)
+
+
+class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """The GPU memory that tuning allocates for itself was not to be had."""
+
+
+_OWN_TYPES: set[type] = set()
+"""The types of argument seen so far that are no other framework's arrays."""
+
+
+def _has_guests(arguments: Sequence[Any]) -> bool:
+    kinds = set(map(type, arguments))
+    _OWN_TYPES.update(kind for kind in kinds if issubclass(kind, torch.Tensor) or not hasattr(kind, "__dlpack__"))
+    return not _OWN_TYPES.issuperset(kinds)
 
 
 def _is_negated(argument: object) -> bool:
@@ -68,12 +89,16 @@ class _Eager(_Torch):
         return like.new_empty(*shape, dtype=dtype)
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        if not _OWN_TYPES.issuperset(map(type, arguments)) and _has_guests(arguments):
+            return super().run(operator, like, *arguments)  # which orders the frameworks' streams
         try:
             answer = FUNCTIONS[operator](*arguments)
             if answer == NEEDS_SIGNS and not any(map(_is_negated, arguments)):
                 answer = FUNCTIONS[operator](*arguments, None)
         except (BufferError, RuntimeError, MemoryError) as error:
             if str(error).startswith(f"{operator}: "):
+                if isinstance(error, MemoryError) and like.is_cuda:
+                    raise OutOfMemoryError(error) from None
                 raise
         else:
             if type(answer) is not int:

@@ -138,6 +138,74 @@ def test_cupy_current_stream(cupy):
         assert (out == 1).all()
 
 
+def keep_busy():
+    torch.cuda._sleep(100_000_000)
+
+
+def test_a_guests_queued_writes_come_before_the_call(gpu, cupy):
+    scale, theirs = torch.ones(1, device=gpu), cupy.zeros((4, 64), "int8")
+    ours, out = torch.zeros(4, 64, dtype=INT8, device=gpu), torch.zeros(4, 64, device=gpu)
+    their_scale, their_out = cupy.ones(1, "float32"), cupy.zeros((4, 64), "float32")
+    torch_stream, cupy_stream = torch.cuda.Stream(), cupy.cuda.Stream(non_blocking=True)
+    for value in 1, 2:  # the first round loads the kernels, which waits for the device
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch_stream), cupy_stream:
+            with torch.cuda.stream(torch.cuda.ExternalStream(cupy_stream.ptr)):
+                keep_busy()
+            their_scale.fill(value)
+            ours.fill_(value)
+            gemm8.dequantize(ours, their_scale, out=out)
+            assert (out == value * value).all()
+
+            theirs.fill(value)
+            keep_busy()
+            scale.fill_(value)
+            gemm8.dequantize(theirs, scale, out=their_out)
+            assert (their_out == value * value).all()
+
+
+def test_a_guest_sees_the_result_that_it_was_given(gpu, cupy):
+    codes, scale, out = torch.zeros(4, 64, dtype=INT8, device=gpu), torch.ones(1, device=gpu), cupy.zeros((4, 64), "f")
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True):
+        for value in 1, 2:
+            torch.cuda.synchronize()
+            keep_busy()
+            gemm8.dequantize(codes.fill_(value), scale, out=out)
+            assert (out == value).all()
+
+
+def test_a_guest_in_a_graph(gpu, cupy):
+    codes, scale, graph = torch.ones(4, 64, dtype=INT8, device=gpu), cupy.full(1, 3, "f"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = gemm8.dequantize(codes, scale)
+    graph.replay()
+    assert (out == 3).all()
+
+
+def test_a_workspace_that_cannot_be_had_raises_the_frameworks_error(device):
+    """The codes of these 2^46 elements need a workspace, while the input and the result are small."""
+    x, w = torch.ones(1, 1, device=device).expand(2**20, 2**26), torch.ones(1, 1, device=device).to(ref.FP8)
+    error = torch.OutOfMemoryError if device == "cuda" else RuntimeError
+    with pytest.raises(error, match="[Tt]ried to allocate"):
+        gemm8.linear(x, w.expand(1, 2**26), x[0, :1])
+    if device == "cuda":
+        with pytest.raises(error), gemm8.autotune():
+            gemm8.linear(x, w.expand(1, 2**26), x[0, :1])
+
+
+def test_numpys_own_error_comes_through(monkeypatch):
+    class ExhaustedError(MemoryError):
+        pass
+
+    def refuse(*_):
+        raise ExhaustedError
+
+    x, w, out = np.ones((2, 4), np.float32), np.ones((3, 4), np.int8), np.zeros((2, 3), np.float32)
+    monkeypatch.setattr(np, "empty", refuse)
+    with pytest.raises(ExhaustedError):
+        gemm8.linear(x, w, x[0, :1], out=out)
+
+
 def test_paddle(paddle):
     layer(paddle.to_tensor, lambda tensor: tensor.numpy())
 
