@@ -94,8 +94,11 @@ Trial::Trial(const Product& layout, size_t workspace_bytes, const Backend& backe
 }
 
 Trial::Probe Trial::probe(int64_t token, int64_t channel) const {
-  double sum = product_.bias.type != Type::kAbsent ? bias_.at(0, channel) : 0;
-  double magnitude = std::abs(sum);
+  double sum = 0;
+  double magnitude = 0;
+  double squares = 0;
+  double lowest = 0;
+  double highest = 0;
   for (int64_t first = 0; first < product_.k(); first += kCell) {
     const double scale = scale_a_.at(token >> product_.scale_a.row_shift(), first / kCell) *
                          scale_w_.at(channel >> product_.scale_w.row_shift(), first / kCell);
@@ -103,12 +106,21 @@ Trial::Probe Trial::probe(int64_t token, int64_t channel) const {
       const double term = a_.at(token, col) * w_.at(channel, col) * scale;
       sum += term;
       magnitude += std::abs(term);
+      squares += term * term;
+      lowest = std::min(lowest, sum);
+      highest = std::max(highest, sum);
     }
   }
-  const double of_terms = product_.w.type == Type::kInt8 ? 0x1p-18 : product_.fast_accum ? 0x1p-7 : 0x1p-9;
+  const double bias = product_.bias.type != Type::kAbsent ? bias_.at(0, channel) : 0;
+  sum += bias;
+  // Hopper cuts each FP8 term to 13 bits below the running sum. The terms' signs are random, so the cuts add up as a
+  // random walk does. This allows some twenty times their usual total, and still notices 128 lost terms of 16384.
+  const auto run = static_cast<double>(product_.fast_accum ? std::max<int64_t>(product_.k(), kCell) : kCell);
+  const double of_cuts =
+      product_.w.type == Type::kFp8 ? 0x1.8p-13 * std::sqrt(run) * (highest - lowest + std::sqrt(squares)) : 0;
   const double of_result = product_.out.type == Type::kFloat32 ? 0 : 0x1p-7;
   return {product_.out.offset(token, channel) * bytes_of(product_.out.type), sum,
-          of_terms * magnitude + of_result * std::abs(sum) + 0x1p-24};
+          0x1p-18 * (magnitude + std::abs(bias)) + of_cuts + of_result * std::abs(sum) + 0x1p-24};
 }
 
 bool Trial::is_right(const Kernel& kernel) const {
