@@ -3,6 +3,10 @@ function(gemm8_architectures result choice)
   set(real 80 86 89 90 120)
   set(fallback 100) # with its PTX, which the driver compiles for later cards
   set(all 80-real 86-real 89-real 90-real ${fallback} 120-real)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$") # Jetson Orin, which runs no other card's machine code
+    list(INSERT real 2 87)
+    list(INSERT all 2 87-real)
+  endif()
 
   if(choice STREQUAL "native")
     # CMake's own "native" fails without a card, and may name one that this nvcc does not know.
