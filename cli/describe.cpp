@@ -67,9 +67,10 @@ int show_info(bool json) {
       if (kind == "cpu") {
         std::printf("cpu      %s, %s threads\n", text(device["name"]).c_str(), text(facts["threads"]).c_str());
       } else {
-        std::printf("cuda:%-3d %s, compute capability %d.%d, %s multiprocessors, %.0f GB/s\n",
+        std::printf("cuda:%-3d %s, compute capability %d.%d, %s multiprocessors, %.0f GB/s, %s kernels\n",
                     device["index"].get<int>(), text(device["name"]).c_str(), capability / 10, capability % 10,
-                    text(device["multiprocessors"]).c_str(), device["memory_gb_per_s"].get<double>());
+                    text(device["multiprocessors"]).c_str(), device["memory_gb_per_s"].get<double>(),
+                    text(device["tier"]).c_str());
       }
     }
     if (backend["unavailable"].is_string())

@@ -13,16 +13,18 @@ import operators
 import peers
 import products
 import ratios
+import tiers
 import torch
 import tuning
 import vllm_wheel
+import zero_points
 from expert_layer import MODELS, TOKENS, Model
 from layer import GROUPS, SUITES, Shape
 from timing import TURN_MS, Row, use_gpu
 
 import gemm8
 
-SECTIONS = ("products", "experts", "grouped", "operators", "host", "ratios", "tuning")
+SECTIONS = ("products", "experts", "grouped", "operators", "host", "ratios", "tuning", "tiers", "zero_points")
 
 
 def count(text: str) -> int:
@@ -107,6 +109,8 @@ def main() -> int:
         "host": host.run,
         "ratios": ratios.run,
         "tuning": tuning.run,
+        "tiers": tiers.run,
+        "zero_points": zero_points.run,
     }
     setting = {"gpu": torch.cuda.get_device_name(), "gemm8": gemm8.__version__, "torch": torch.__version__}
     print(*(f"{key} {value}" for key, value in setting.items()), sep=", ")

@@ -59,6 +59,14 @@ void set_threads(Call& call) {
 
 void threads(Call& call) { call.answer(gemm8_threads()); }
 
+void gpu_tier(Call& call) {
+  const int64_t index = call.integer("index").value_or(0);
+  if (index != static_cast<int32_t>(index)) call.refuse("ValueError", "index is ", index, ": expected 32 bits");
+  const char* tier = nullptr;
+  call.check(gemm8_gpu_tier(static_cast<int32_t>(index), &tier));
+  call.answer(tier);
+}
+
 void version(Call& call) { call.answer(gemm8_version()); }
 
 }  // namespace
@@ -77,6 +85,7 @@ GEMM8_PYTHON_EXPORT(plan_serialize)
 GEMM8_PYTHON_EXPORT(use_plan)
 GEMM8_PYTHON_EXPORT(set_threads)
 GEMM8_PYTHON_EXPORT(threads)
+GEMM8_PYTHON_EXPORT(gpu_tier)
 GEMM8_PYTHON_EXPORT(version)
 
 }  // namespace gemm8::python

@@ -23,6 +23,7 @@ __all__ = [
     "dequantize",
     "embedding",
     "expert_candidates",
+    "gpu_tier",
     "grouped_mm",
     "linear",
     "mlp",
@@ -35,6 +36,11 @@ __all__ = [
     "threads",
     "use_plan",
 ]
+
+
+def gpu_tier(index: int = 0) -> str:
+    """Which kernels are the default on a GPU: ``"tuned"`` ones, cuBLASLt's (``"library"``), or ``"portable"`` ones."""
+    return str(_library.gpu_tier(index))
 
 
 def set_threads(threads: int) -> None:

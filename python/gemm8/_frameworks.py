@@ -133,7 +133,9 @@ class Framework:
         if device[0] not in _DLPACK_CUDA:
             return []
         arrays = (value for value in arguments if hasattr(value, "__dlpack__"))
-        return [array for array in arrays if framework_of(array).name != self.name and array.__dlpack_device__() == device]
+        return [
+            array for array in arrays if framework_of(array).name != self.name and array.__dlpack_device__() == device
+        ]
 
     def run_on_copy(self, operator: str, like: Array, arguments: Sequence[Any], position: int) -> Any:
         """Runs with a copy of the argument whose leading dimensions do not fold into rows."""

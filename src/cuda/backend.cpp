@@ -6,9 +6,10 @@
 
 #include "cuda/common/driver.hpp"
 #include "cuda/common/operators.hpp"
-#include "cuda/cublaslt/kernel.hpp"
+#include "cuda/cublaslt/kernels.hpp"
 #include "cuda/sm80/kernels.hpp"
 #include "cuda/sm90/kernels.hpp"
+#include "cuda/tier.hpp"
 
 namespace gemm8::impl {
 namespace {
@@ -93,7 +94,7 @@ class CudaBackend final : public Backend {
     sm90::add_kernels(table_);
     sm80::add_kernels(table_);
     gpu::add_general_kernel(table_);
-    cublaslt::add_kernel(table_);
+    cublaslt::add_kernels(table_);
     sm80::add_kernels(grouped_table_);
     sm80::add_kernels(expert_table_);
   }
@@ -190,6 +191,8 @@ class CudaBackend final : public Backend {
     const int previous = exchange_device(device);
     try {
       entry.hardware = gpu::describe_device(device);
+      const char* forced = std::getenv("GEMM8_TIER");  // NOLINT(concurrency-mt-unsafe): read once for a device
+      entry.hardware.tier = gpu::tier_of(entry.hardware.capability, forced);
     } catch (...) {
       exchange_device(previous);
       throw;

@@ -21,9 +21,18 @@ const KernelFor<Problem>* find(const TableFor<Problem>& table, std::string_view 
   return current != name ? find(table, current) : nullptr;
 }
 
+// Such rows come before every estimate, in the table's order.
+template <class Problem>
+bool is_preferred(const KernelFor<Problem>& kernel, const Hardware& hardware) {
+  return hardware.tier == Tier::kLibrary && kernel.is_external();
+}
+
 template <class Problem>
 const KernelFor<Problem>& default_for(const Problem& problem, const TableFor<Problem>& table,
                                       const Hardware& hardware) {
+  for (const auto& kernel : table) {
+    if (is_preferred(*kernel, hardware) && kernel->declines(problem, hardware) == nullptr) return *kernel;
+  }
   const KernelFor<Problem>* best = nullptr;
   double lowest = INFINITY;
   for (const auto& kernel : table) {
@@ -184,7 +193,7 @@ size_t workspace_bound(const Problem& problem, const TableFor<Problem>& table, c
   const Problem plain = reduced(problem);
   size_t bytes = 0;
   for (const auto& kernel : table) {
-    if (kernel->is_external() && !steered && hardware.tier != Tier::kLibrary) continue;
+    if (kernel->is_external() && !steered && !is_preferred(*kernel, hardware)) continue;
     bytes = std::max(bytes, kernel->workspace_bound(plain, hardware));
   }
   return bytes;
@@ -202,8 +211,9 @@ std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<P
     row.estimate = kernel->estimate(plain, hardware);
     row.workspace_bytes = kernel->workspace_bytes(plain, hardware);
   }
-  std::ranges::stable_sort(
-      rows, {}, [](const CandidateFor<Problem>& row) { return std::pair(row.declined != nullptr, row.estimate); });
+  std::ranges::stable_sort(rows, {}, [&](const CandidateFor<Problem>& row) {
+    return std::tuple(row.declined != nullptr, !is_preferred(*row.kernel, hardware), row.estimate);
+  });
   return rows;
 }
 

@@ -1,4 +1,4 @@
-// Which row of a kernel table runs a problem: the one that was named, else the plan's, else the lowest estimate.
+// Which row of a kernel table runs a problem: the one that was named, else the plan's, else the tier's default.
 // Nothing here reads a tensor, and an empty problem is answered for as if it had one row and one channel.
 #pragma once
 
@@ -36,7 +36,7 @@ struct CandidateFor {
 };
 using Candidate = CandidateFor<Product>;
 
-// Every row: those that accept by their estimates, then the rest.
+// Every row: the default, the others that accept by their estimates, then the rest.
 template <class Problem>
 std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<Problem>& table,
                                         const Hardware& hardware);

@@ -51,7 +51,7 @@ struct Runner {
 template <class Problem>
 std::vector<CandidateFor<Problem>> line_up(const Problem& problem, const Backend& backend, const Hardware& hardware) {
   std::vector<CandidateFor<Problem>> rows = rank(problem, table_for(problem, backend), hardware);
-  const double lowest = rows.empty() ? INFINITY : rows.front().estimate;
+  const double lowest = rows.empty() ? INFINITY : std::ranges::min(rows, {}, &CandidateFor<Problem>::estimate).estimate;
   if (std::isinf(lowest)) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
   const auto unestimated = [](const CandidateFor<Problem>& row) { return std::isinf(row.estimate); };
   std::erase_if(rows, [&](const CandidateFor<Problem>& row) {

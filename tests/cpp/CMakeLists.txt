@@ -7,7 +7,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp support/*.cpp)
 if(GEMM8_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS *.cu)
 else()
-  list(FILTER sources EXCLUDE REGEX sm90_)
+  list(FILTER sources EXCLUDE REGEX "sm90_|cuda_selection")
 endif()
 
 # One program with no data files, so that it can be built here and copied to a machine with a GPU.
@@ -45,3 +45,9 @@ foreach(set IN ITEMS portable avx2)
   add_test(NAME cpp.${set} COMMAND gemm8_tests ${dispatch_tests})
   set_tests_properties(cpp.${set} PROPERTIES ENVIRONMENT GEMM8_CPU_ISA=${set})
 endforeach()
+
+# The path of the cards without tuned kernels, on whichever card is there.
+if(GEMM8_CUDA)
+  add_test(NAME cpp.library_tier COMMAND gemm8_tests "--gtest_filter=CublasLt*:Product.*/cuda:RandomProblems.*/cuda")
+  set_tests_properties(cpp.library_tier PROPERTIES ENVIRONMENT "GEMM8_TIER=library;GEMM8_TEST_KERNELS=cublaslt,default")
+endif()

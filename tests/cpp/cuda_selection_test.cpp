@@ -1,12 +1,19 @@
 // What the CUDA table chooses on cards that are only described. It needs a build with CUDA, but no GPU.
 #include <gtest/gtest.h>
 
-#include <map>
+#include <list>
 #include <set>
 
 #include "core/backend.hpp"
 #include "core/error.hpp"
+#include "cuda/common/operators.hpp"
+#include "cuda/cublaslt/kernels.hpp"
+#include "cuda/sm80/kernels.hpp"
 #include "cuda/sm80/tiles.hpp"
+#include "cuda/sm90/kernels.hpp"
+#include "cuda/tier.hpp"
+#include "runtime/former_names.hpp"
+#include "runtime/selection.hpp"
 
 namespace gemm8::test {
 namespace {
@@ -21,6 +28,7 @@ Hardware card(const char* name, int capability, int multiprocessors, int shared_
   Hardware hardware{name,           capability,    multiprocessors, (shared_kb - 1) << 10, shared_kb << 10,
                     cache_mb << 20, gb_per_s * 1e3};
   for (int size = 1; capability >= 90 && size <= 8; ++size) hardware.clusters.at(size) = multiprocessors / size;
+  hardware.tier = impl::gpu::tier_of(capability, nullptr);
   return hardware;
 }
 
@@ -64,44 +72,123 @@ const impl::sm80::Tile* tile_of(const std::string& name) {
   return nullptr;
 }
 
+// The back end's table, with a stand-in for cuBLASLt that takes all that it is asked about, or is not installed.
+const impl::KernelTable& table_with(bool library) {
+  const auto make = [](impl::cublaslt::Ask ask) {
+    impl::KernelTable table;
+    impl::sm90::add_kernels(table);
+    impl::sm80::add_kernels(table);
+    impl::gpu::add_general_kernel(table);
+    impl::cublaslt::add_kernels(table, ask);
+    return table;
+  };
+  using impl::cublaslt::Verdict;
+  static const auto kWith = make([](const Product&, auto) {
+    return Verdict{nullptr, impl::cublaslt::kMaxWorkspaceBytes};
+  });
+  static const auto kWithout = make([](const Product&, auto) { return Verdict{"not installed"}; });
+  return library ? kWith : kWithout;
+}
+
+std::string default_on(const Hardware& hardware, const Product& product, bool library) {
+  static std::list<Hardware> kept;  // the cache knows a device by its address
+  return impl::select(product, table_with(library), kept.emplace_back(hardware), nullptr, nullptr).kernel->name();
+}
+
+Product by_tensor(Product product) {
+  product.scale_a = product.scale_w = {};
+  return product;
+}
+
 class CudaSelection : public ::testing::TestWithParam<Hardware> {
  protected:
-  void SetUp() override {
-    try {
-      impl::cuda_backend();
-    } catch (const impl::Error& error) {
-      GTEST_SKIP() << error.what();
-    }
-  }
+  static std::string own_default(const Product& product) { return default_on(GetParam(), product, false); }
 
-  // The default comes first.
-  static std::vector<const Kernel*> accepting(const Product& product) {
-    std::multimap<double, const Kernel*> by_estimate;
-    for (const auto& kernel : impl::cuda_backend().kernels()) {
-      if (kernel->name().starts_with("cublaslt") || kernel->declines(product, GetParam()) != nullptr) continue;
-      by_estimate.emplace(kernel->estimate(product, GetParam()), kernel.get());
-    }
+  static std::vector<const Kernel*> accepting(const Product& product, bool library = false) {
     std::vector<const Kernel*> kernels;
-    for (const auto& [estimate, kernel] : by_estimate) kernels.push_back(kernel);
+    for (const impl::Candidate& row : impl::rank(product, table_with(library), GetParam())) {
+      if (row.declined == nullptr) kernels.push_back(row.kernel);
+    }
     return kernels;
   }
 
-  static std::string family() { return GetParam().capability == 90 ? "sm90." : "sm80."; }
+  static bool is_hopper() { return GetParam().capability == 90; }
+  static std::string family() { return is_hopper() ? "sm90." : "sm80."; }
 };
 
-TEST_P(CudaSelection, DefaultIsOnTheCardsOwnTensorCores) {
+TEST_P(CudaSelection, WithoutTheLibraryTheDefaultIsOnTheCardsOwnTensorCores) {
   for (const Product& product : products()) {
-    const std::string name = accepting(product).at(0)->name();
-    EXPECT_TRUE(name.starts_with(family())) << name << " for " << describe(product);
+    EXPECT_TRUE(own_default(product).starts_with(family())) << own_default(product) << " for " << describe(product);
   }
-  EXPECT_EQ(accepting(product_of(5, 7, 0, Type::kFp8, false)).at(0)->name(), "cuda.general");
+  EXPECT_EQ(own_default(product_of(5, 7, 0, Type::kFp8, false)), "cuda.general");
+}
+
+TEST_P(CudaSelection, TheLibraryIsTheDefaultWhereNoKernelIsTunedAndItTakesTheProduct) {
+  if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
+  const bool takes_int8 = !is_hopper();
+  const bool takes_fp8 = takes_int8 && GetParam().capability >= 89;
+  const auto expect = [](const Product& product, bool takes, const char* name) {
+    const std::string chosen = default_on(GetParam(), product, true);
+    EXPECT_EQ(chosen, takes ? name : own_default(product)) << describe(product);
+    EXPECT_EQ(chosen, accepting(product, true).at(0)->name()) << describe(product);
+  };
+  for (const int64_t m : {1, 300, 20000}) {
+    const Product fp8 = product_of(m, 6144, 4096, Type::kFp8, false);
+    Product int8 = product_of(m, 6144, 4096, Type::kInt8, false);
+    expect(by_tensor(fp8), takes_fp8, "cublaslt");
+    expect(fp8, takes_fp8, "cublaslt.epilogue");
+    expect(int8, takes_int8, "cublaslt.epilogue");
+    int8.zero_points = int8.weight_sums = {nullptr, Type::kInt32, 1};
+    expect(int8, takes_int8, "cublaslt.epilogue");
+
+    Product other = by_tensor(fp8);
+    other.bias = {nullptr, Type::kFloat32, 1};
+    expect(other, takes_fp8, "cublaslt.epilogue");
+    other = fp8;
+    other.batch_invariant = true;
+    expect(other, false, "");
+    expect(product_of(m, 6144, 4096, Type::kFp8, true), false, "");
+    expect(product_of(m, 50257, 4096, Type::kInt8, false), false, "");
+    expect(product_of(m, 6144, 4099, Type::kInt8, false), false, "");
+  }
+}
+
+TEST_P(CudaSelection, ATierCanBeForced) {
+  if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
+  Hardware hardware = GetParam();
+  const Product int8 = product_of(300, 6144, 4096, Type::kInt8, false);
+  hardware.tier = impl::gpu::tier_of(hardware.capability, "portable");
+  EXPECT_EQ(default_on(hardware, int8, true), own_default(int8));
+  hardware.tier = impl::gpu::tier_of(hardware.capability, "library");
+  EXPECT_EQ(default_on(hardware, int8, true), "cublaslt.epilogue");
+  EXPECT_NE(default_on(hardware, product_of(300, 6144, 4096, Type::kFp8, false), true), "cublaslt");
+  EXPECT_THROW(impl::gpu::tier_of(hardware.capability, "tuned"), impl::Error);
 }
 
 TEST_P(CudaSelection, TileSuitsTheNumberOfTokens) {
   for (const Type type : {Type::kFp8, Type::kInt8}) {
-    EXPECT_TRUE(accepting(product_of(8, 4096, 4096, type, false)).at(0)->name().starts_with(family() + "decode"));
-    if (GetParam().capability == 90) continue;  // whose swapped tiles serve many tokens too
-    EXPECT_TRUE(accepting(product_of(8192, 4096, 4096, type, false)).at(0)->name().starts_with("sm80.prefill"));
+    const std::string few = impl::current_name(own_default(product_of(8, 4096, 4096, type, false)));
+    EXPECT_TRUE(few.starts_with(is_hopper() ? "sm90.swap_ab." : "sm80.decode.")) << few;
+    // Whatever its family, a tile for many tokens has at least 128 x 128 results.
+    const std::string many = own_default(product_of(8192, 4096, 4096, type, false));
+    const size_t cross = many.rfind('x');
+    EXPECT_GE(std::stoi(many.substr(many.rfind('.', cross) + 1)), 128) << many;
+    EXPECT_GE(std::stoi(many.substr(cross + 1)), 128) << many;
+  }
+}
+
+TEST_P(CudaSelection, TheWorkspaceBoundCoversEverySmallerM) {
+  for (const auto& [n, k] : {std::pair{1280, 8192}, {28672, 4096}, {13653, 5003}}) {
+    size_t most = 0;
+    for (int64_t m = 1; m < 40000; m += 1 + m / 2) {
+      const Product product = product_of(m, n, k, Type::kInt8, false);
+      for (const Kernel* kernel : accepting(product, true)) {
+        most = std::max(most, kernel->workspace_bytes(product, GetParam()));
+      }
+      const size_t bound = impl::workspace_bound(product, table_with(true), GetParam(), false);
+      ASSERT_GE(bound, most) << describe(product);
+      ASSERT_LE(bound, m * (k + 128) + (160 << 20)) << describe(product);
+    }
   }
 }
 
@@ -123,7 +210,7 @@ TEST_P(CudaSelection, BatchInvarianceLeavesOneFamilyAndNoSplit) {
   for (Product product : products()) {
     if (product.w.type == Type::kInt8 && !product.block_scaled()) continue;
     product.batch_invariant = true;
-    const auto kernels = accepting(product);
+    const auto kernels = accepting(product, true);
     ASSERT_FALSE(kernels.empty()) << describe(product);
     for (const Kernel* kernel : kernels) {
       ASSERT_TRUE(kernel->name().starts_with(family()) && kernel->name().find("split") == std::string::npos)
@@ -136,6 +223,7 @@ INSTANTIATE_TEST_SUITE_P(, CudaSelection,
                          ::testing::Values(card("A100", 80, 108, 164, 40, 2039), card("A10", 86, 72, 100, 6, 600),
                                            card("Orin", 87, 16, 164, 4, 205), card("L40S", 89, 142, 100, 96, 864),
                                            card("H100", 90, 132, 228, 50, 3352), card("B200", 100, 148, 228, 126, 8000),
+                                           card("B300", 103, 160, 228, 126, 8000),
                                            card("RTX5090", 120, 170, 100, 96, 1792)),
                          [](const auto& test) { return test.param.name; });
 

@@ -1,6 +1,8 @@
 // The tuner's decisions, on a device whose clock the kernels set; then the real thing on each device.
 #include "runtime/tuner.hpp"
 
+#include <algorithm>
+
 #include "core/error.hpp"
 #include "support/device_test.hpp"
 #include "support/fake_kernel.hpp"
@@ -67,8 +69,8 @@ class Tuner : public ::testing::Test, public impl::Backend {
     return plan_.find(impl::key_of(product_, hardware_)).value_or(impl::PlanEntry{}).kernel;
   }
 
-  const Product product_ = plain_product(3, 16, 64);
-  const impl::Hardware hardware_{.name = "Test card", .cache_bytes = int64_t{5} * 16 * 64};
+  Product product_ = plain_product(3, 16, 64);
+  impl::Hardware hardware_{.name = "Test card", .cache_bytes = int64_t{5} * 16 * 64};
   impl::KernelTable table_;
   impl::Plan plan_;
   std::set<const void*> weights_;
@@ -124,6 +126,47 @@ TEST_F(Tuner, WrongAndFailingCandidatesAreLeftOut) {
   };
   EXPECT_EQ(tune().value_or(impl::Tuning{}).rejected, 3);
   EXPECT_EQ(entered(), "usual");
+}
+
+// As Hopper sums under fast_accum: 32 terms at a time, they and the total are cut to 13 bits below the largest.
+void multiply_and_truncate(const Product& product, int64_t depth) {
+  for (int64_t token = 0; token < product.m(); ++token) {
+    for (int64_t channel = 0; channel < product.n(); ++channel) {
+      std::array<float, 33> terms{};
+      for (int64_t col = 0; col < depth; col += 32) {
+        for (int i = 0; i < 32; ++i) terms.at(i) = product.a.at(token, col + i) * product.w.at(channel, col + i);
+        const float largest = std::abs(std::ranges::max(terms, {}, [](float term) { return std::abs(term); }));
+        const float unit = std::ldexp(1.0F, std::ilogb(largest) - 13);
+        float total = 0;
+        for (const float term : terms) total += std::trunc(term / unit) * unit;
+        terms.back() = total;
+      }
+      product.out.set(token, channel, terms.back() * product.scale_a.at(token) * product.scale_w.at(channel));
+    }
+  }
+}
+
+TEST_F(Tuner, FastAccumulationExcusesTruncationButNoLostTerms) {
+  product_ = plain_product(3, 8, 16384);
+  product_.fast_accum = true;
+  for (const int lost : {0, 128}) {
+    add(lost == 0 ? "right" : "short", 10 + lost / 128.0, 0).run = [this, lost](const Product& product,
+                                                                                const Context&) {
+      multiply_and_truncate(product, product.k() - lost);
+      clock_us_ += 1000 - lost;
+    };
+  }
+  EXPECT_EQ(tune().value_or(impl::Tuning{}).rejected, 1);
+  EXPECT_EQ(entered(), "right");
+}
+
+TEST_F(Tuner, TheLibrarysTierTunesAgainstTheLibrary) {
+  hardware_.tier = impl::Tier::kLibrary;
+  add("ours", 10, 50);
+  add("external", INFINITY, 100);
+  const impl::Tuning tuning = tune().value_or(impl::Tuning{});
+  ASSERT_EQ(entered(), "ours");
+  EXPECT_EQ(tuning.default_kernel->name(), "external");
 }
 
 TEST_F(Tuner, AWrongDefaultIsAnError) {

@@ -28,7 +28,7 @@ TEST_P(WorkspaceBound, CoversEveryCandidateAtEverySmallerM) {
         for (const gemm8_candidate& candidate : candidates(args)) most = std::max(most, candidate.workspace_bytes);
         const size_t bound = workspace_bound(args);
         ASSERT_GE(bound, most) << "M = " << m << ", K = " << k;
-        ASSERT_LE(bound, 2 * most + (on_gpu() ? 128 << 20 : 0)) << "M = " << m << ", K = " << k;
+        ASSERT_LE(bound, 2 * most + (on_gpu() ? 160 << 20 : 0)) << "M = " << m << ", K = " << k;
       }
     }
   }

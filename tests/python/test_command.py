@@ -252,10 +252,10 @@ def test_tune_shows_a_bar_only_on_a_terminal(tmp_path):
 
 
 @pytest.mark.parametrize("options", ["--scales tensor --bias", "--scales token-channel --bias --fast-accum"])
-def test_cublaslt_runs_by_name_but_is_never_the_default(gpu, options):
+def test_cublaslt_runs_by_name_and_is_no_default_beside_tuned_kernels(gpu, options):
     product = 256, 1024, 1024, *options.split(), "--device", gpu
     explained = report("explain", *product)
-    assert explained["kernel"] != "cublaslt"
+    assert explained["kernel"] != "cublaslt" or gemm8.gpu_tier() == "library"
     if "cublaslt" not in [candidate["name"] for candidate in explained["candidates"]]:
         pytest.skip(explained["declined"].get("cublaslt", "built without cuBLASLt's header"))
     assert report("bench", *product, "--kernel", "cublaslt")["correct"]

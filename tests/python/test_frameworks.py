@@ -186,7 +186,7 @@ def test_a_workspace_that_cannot_be_had_raises_the_frameworks_error(device):
     """The codes of these 2^46 elements need a workspace, while the input and the result are small."""
     x, w = torch.ones(1, 1, device=device).expand(2**20, 2**26), torch.ones(1, 1, device=device).to(ref.FP8)
     error = torch.OutOfMemoryError if device == "cuda" else RuntimeError
-    with pytest.raises(error, match="[Tt]ried to allocate"):
+    with pytest.raises(error, match=r"[Tt]ried to allocate"):
         gemm8.linear(x, w.expand(1, 2**26), x[0, :1])
     if device == "cuda":
         with pytest.raises(error), gemm8.autotune():

@@ -42,22 +42,6 @@ T* advanced(T* data, int64_t bytes) {
   return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) + bytes);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// The part of a product that makes `count` channels from `first` on.
-Product channels_of(Product product, int64_t first, int64_t count) {
-  const Scales& scales = product.scale_w;
-  product.w.rows = product.out.cols = count;
-  product.w.data = advanced(product.w.data, first * product.w.row_stride);
-  product.out.data = advanced(product.out.data, first * product.out.col_stride * bytes_of(product.out.type));
-  product.scale_w.data = advanced(scales.data, (first >> scales.row_shift()) * scales.row_stride * 4);
-  if (product.bias.data != nullptr) {
-    product.bias.data = advanced(product.bias.data, first * product.bias.stride * bytes_of(product.bias.type));
-  }
-  if (product.has_zero_points()) {
-    product.weight_sums.data = advanced(product.weight_sums.data, first * product.weight_sums.stride * 4);
-  }
-  return product;
-}
-
 // How a product is cut and copied. The workspace holds the activation, the panel, then what the subclass asks for.
 class Repacking {
  public:
@@ -76,7 +60,7 @@ class Repacking {
   size_t bytes() const { return bytes_for(a_) + bytes_for(w_); }
 
   Product source(int64_t index) const {
-    return channels_of(product_, index * channels_, std::min(channels_, product_.n() - index * channels_));
+    return slice_channels(product_, index * channels_, std::min(channels_, product_.n() - index * channels_));
   }
 
   Product packed(int64_t index, std::byte* workspace = nullptr) const {
@@ -108,6 +92,33 @@ class Repacking {
 bool is_ready(const Product& product) { return product.a.has_aligned_rows() && product.w.has_aligned_rows(); }
 
 }  // namespace
+
+Product slice_channels(Product product, int64_t first, int64_t count) {
+  const Scales& scales = product.scale_w;
+  product.w.rows = product.out.cols = count;
+  product.w.data = advanced(product.w.data, first * product.w.row_stride);
+  product.out.data = advanced(product.out.data, first * product.out.col_stride * bytes_of(product.out.type));
+  product.scale_w.data = advanced(scales.data, (first >> scales.row_shift()) * scales.row_stride * 4);
+  if (product.bias.data != nullptr) {
+    product.bias.data = advanced(product.bias.data, first * product.bias.stride * bytes_of(product.bias.type));
+  }
+  if (product.has_zero_points()) {
+    product.weight_sums.data = advanced(product.weight_sums.data, first * product.weight_sums.stride * 4);
+  }
+  return product;
+}
+
+Product slice_tokens(Product product, int64_t first, int64_t count) {
+  const Scales& scales = product.scale_a;
+  product.a.rows = product.out.rows = count;
+  product.a.data = advanced(product.a.data, first * product.a.row_stride);
+  product.out.data = advanced(product.out.data, first * product.out.row_stride * bytes_of(product.out.type));
+  product.scale_a.data = advanced(scales.data, (first >> scales.row_shift()) * scales.row_stride * 4);
+  if (product.has_zero_points()) {
+    product.zero_points.data = advanced(product.zero_points.data, first * product.zero_points.stride * 4);
+  }
+  return product;
+}
 
 const char* AlignedKernel::declines(const Product& product, const Hardware& hardware) const {
   if (product.k() == 0) return "K is zero";

@@ -5,6 +5,11 @@
 
 namespace gemm8::impl::gpu {
 
+// The part of a product that makes `count` channels, or tokens, from `first` on. It must not straddle a block of scales
+// that it does not start.
+Product slice_channels(Product product, int64_t first, int64_t count);
+Product slice_tokens(Product product, int64_t first, int64_t count);
+
 // An operand without aligned rows is copied into the workspace first: the activation whole, the weight a panel of
 // channels at a time, so that there is never a second copy of it.
 //

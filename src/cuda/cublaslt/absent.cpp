@@ -1,7 +1,7 @@
-#include "cuda/cublaslt/kernel.hpp"
+#include "cuda/cublaslt/kernels.hpp"
 
 namespace gemm8::impl::cublaslt {
 
-void add_kernel(KernelTable& /*table*/) {}
+void add_kernels(KernelTable& /*table*/, Ask /*stand_in*/) {}
 
 }  // namespace gemm8::impl::cublaslt

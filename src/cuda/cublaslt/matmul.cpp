@@ -1,6 +1,5 @@
-// cuBLASLt as one more candidate for FP8, on cards whose fastest instructions no kernel of ours uses yet.
-// It is column-major, so it computes out^T = w . a^T: its A is our weight, and its B our activation.
-#include "cuda/cublaslt/kernel.hpp"
+// cuBLASLt is column-major, so it computes out^T = w . a^T: its A is our weight, and its B our activation.
+#include "cuda/cublaslt/matmul.hpp"
 
 #include <cublasLt.h>
 #include <dlfcn.h>
@@ -8,12 +7,11 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/common/launch.hpp"
+#include "cuda/common/driver.hpp"
 
 namespace gemm8::impl::cublaslt {
 namespace {
 
-constexpr uint64_t kMaxWorkspaceBytes = uint64_t{30} << 20;
 constexpr int32_t kScaleByRow = 3;  // CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F, which the header of 12.8 lacks
 constexpr size_t kScaleByRowVersion = 120900;
 
@@ -57,29 +55,17 @@ void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) fail(GEMM8_DEVICE_ERROR, "cuBLASLt failed: ", library().GetStatusString(status));
 }
 
-// Setting cuBLASLt up allocates, which would end a graph capture in any thread unless this one says that it is safe.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-// One for each device, shared by all threads, and never destroyed.
-cublasLtHandle_t handle_of(int device) {
+// One for each context, shared by all threads, and never destroyed.
+cublasLtHandle_t handle_of(uint64_t context) {
   static std::mutex mutex;
-  static auto* const kHandles = new std::map<int, cublasLtHandle_t>;
+  static auto* const kHandles = new std::map<uint64_t, cublasLtHandle_t>;
   const std::lock_guard lock(mutex);
-  if (!kHandles->contains(device)) {
+  if (!kHandles->contains(context)) {
     cublasLtHandle_t handle = nullptr;
     check(library().Create(&handle));
-    kHandles->emplace(device, handle);
+    kHandles->emplace(context, handle);
   }
-  return kHandles->at(device);
+  return kHandles->at(context);
 }
 
 template <class Handle>
@@ -93,8 +79,14 @@ Owned<Handle> create(Create creator, cublasStatus_t (*destroy)(Handle), Argument
 }
 
 cudaDataType type_of(Type type) {
-  if (type == Type::kFp8) return CUDA_R_8F_E4M3;
-  return type == Type::kFloat32 ? CUDA_R_32F : type == Type::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+  switch (type) {
+    case Type::kFp8: return CUDA_R_8F_E4M3;
+    case Type::kInt8: return CUDA_R_8I;
+    case Type::kInt32: return CUDA_R_32I;
+    case Type::kFloat16: return CUDA_R_16F;
+    case Type::kBFloat16: return CUDA_R_16BF;
+    default: return CUDA_R_32F;
+  }
 }
 
 Owned<cublasLtMatrixLayout_t> layout_of(const Matrix& matrix) {
@@ -105,14 +97,17 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Matrix& matrix) {
 // A product's descriptors, and the algorithm that cuBLASLt ranks first for it.
 class Matmul {
  public:
-  Matmul(const Product& product, int device)
-      : handle_(handle_of(device)),
-        operation_(create(library().MatmulDescCreate, library().MatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+  Matmul(const Product& product, Form form, uint64_t context)
+      : integer_(product.w.type == Type::kInt8),
+        scaled_(form == Form::kScaled),
+        handle_(handle_of(context)),
+        operation_(create(library().MatmulDescCreate, library().MatmulDescDestroy,
+                          integer_ ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F, integer_ ? CUDA_R_32I : CUDA_R_32F)),
         w_(layout_of(product.w)),
         a_(layout_of(product.a)),
         out_(layout_of(product.out)) {
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_accum));
+    if (!integer_) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_accum));
     if (product.scale_w.granularity == Granularity::kRow) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kScaleByRow);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kScaleByRow);
@@ -134,8 +129,8 @@ class Matmul {
 
   void launch(const Product& product, const Context& context) {
     point_at(product.scale_w.data, product.scale_a.data, product.bias.data);
-    const float alpha = 1;
-    const float beta = 0;
+    const uint32_t alpha = integer_ ? 1 : bit_cast<uint32_t>(1.0F);  // of the type of the sums
+    const uint32_t beta = 0;
     check(library().Matmul(handle_, operation_.get(), &alpha, product.w.data, w_.get(), product.a.data, a_.get(), &beta,
                            product.out.data, out_.get(), product.out.data, out_.get(), &best_.algo,
                            workspace_bytes() > 0 ? context.workspace : nullptr, workspace_bytes(),
@@ -150,6 +145,7 @@ class Matmul {
   }
 
   void point_at(const void* scale_w, const void* scale_a, const void* bias) {
+    if (!scaled_) return;
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scale_w);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scale_a);
     if (bias != nullptr) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
@@ -160,7 +156,7 @@ class Matmul {
     const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
       check(library().MatmulPreferenceSetAttribute(wishes.get(), attribute, &value, sizeof value));
     };
-    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kMaxWorkspaceBytes});
     // The other ways to split K round partial sums to the output's type.
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto operand :
@@ -173,6 +169,8 @@ class Matmul {
     if (status != CUBLAS_STATUS_SUCCESS || best_.state != CUBLAS_STATUS_SUCCESS) found_ = 0;
   }
 
+  bool integer_;
+  bool scaled_;
   cublasLtHandle_t handle_;
   Owned<cublasLtMatmulDesc_t> operation_;
   Owned<cublasLtMatrixLayout_t> w_, a_, out_;
@@ -181,91 +179,46 @@ class Matmul {
 };
 
 // Each thread has its own, because a launch writes its pointers into the descriptor.
-Matmul& matmul_for(const Product& product) {
-  constexpr size_t kRemembered = 1024;
-  using Key = std::tuple<int, std::array<int64_t, 6>, Type, Type, Granularity, bool>;
+Matmul& matmul_for(const Product& product, Form form) {
+  constexpr size_t kRemembered = 4096;
+  using Key = std::tuple<std::array<int64_t, 6>, uint64_t, Form, Type, Type, Type, Granularity, bool>;
   thread_local std::map<Key, Matmul> known;
-  int device = 0;
-  gpu::check(cudaGetDevice(&device), "cannot find the current device");
+  const uint64_t context = gpu::current_context_id();
   const Key key{
-      device,
       {product.m(), product.n(), product.k(), product.a.row_stride, product.w.row_stride, product.out.row_stride},
+      context,
+      form,
+      product.w.type,
       product.out.type,
       product.bias.type,
       product.scale_w.granularity,
       product.fast_accum};
   if (const auto entry = known.find(key); entry != known.end()) return entry->second;
   if (known.size() == kRemembered) known.clear();
-  const OutsideCapture outside;
-  return known.try_emplace(key, product, device).first->second;
+  const gpu::RelaxedCapture relaxed;
+  return known.try_emplace(key, product, form, context).first->second;
 }
-
-bool is_dense(const Scales& scales, int64_t rows) {
-  return is_aligned(scales.data, 16) &&
-         (scales.granularity == Granularity::kTensor || rows == 1 || scales.row_stride == 1);
-}
-
-const char* declines_unasked(const Product& product, const Hardware& hardware) {
-  const Vector& bias = product.bias;
-  if (product.w.type != Type::kFp8) return "cuBLASLt scales only FP8 products";
-  if (hardware.capability < 89) return "cuBLASLt's FP8 needs compute capability 8.9";
-  if (product.batch_invariant) return "cuBLASLt's order of summation depends on M";
-  if (product.block_scaled() || product.scale_a.granularity != product.scale_w.granularity) {
-    return "cuBLASLt needs two tensor scales, or two row scales";
-  }
-  if (product.k() == 0 || product.k() % 16 != 0 || product.n() % 16 != 0) {
-    return "cuBLASLt needs N and K to be multiples of 16";
-  }
-  if (!product.a.has_aligned_rows() || !product.w.has_aligned_rows() || !product.out.has_aligned_rows() ||
-      !is_dense(product.scale_a, product.m()) || !is_dense(product.scale_w, product.n())) {
-    return "cuBLASLt needs contiguous rows and scales, aligned to 16 bytes";
-  }
-  if (bias.type != Type::kAbsent && (bias.type != product.out.type || bias.type == Type::kFloat32 || bias.stride != 1 ||
-                                     !is_aligned(bias.data, 16))) {
-    return "cuBLASLt needs a contiguous, aligned bias of the output's 16-bit type";
-  }
-  return nullptr;
-}
-
-class CublasLtKernel final : public Kernel {
- public:
-  CublasLtKernel() : Kernel("cublaslt") {}
-
-  bool is_external() const override { return true; }
-
-  const char* declines(const Product& product, const Hardware& hardware) const override {
-    if (const char* reason = declines_unasked(product, hardware)) return reason;
-    int device = 0;
-    if (cudaGetDevice(&device) != cudaSuccess) return "there is no device to ask cuBLASLt about";
-    const OutsideCapture outside;
-    if (!library().complete) return "libcublasLt.so, of this build's major CUDA version, is not on the library path";
-    if (product.scale_w.granularity == Granularity::kRow && library().GetVersion() < kScaleByRowVersion) {
-      return "cuBLASLt takes row scales from version 12.9 on";
-    }
-    try {
-      return matmul_for(product).is_supported() ? nullptr : "cuBLASLt has no algorithm for this product";
-    } catch (const Error&) {
-      return "cuBLASLt could not be set up for this product";
-    }
-  }
-
-  double estimate(const Product& /*product*/, const Hardware& /*hardware*/) const override { return INFINITY; }
-
-  size_t workspace_bytes(const Product& product, const Hardware& /*hardware*/) const override {
-    return matmul_for(product).workspace_bytes();
-  }
-
-  size_t workspace_bound(const Product& /*product*/, const Hardware& /*hardware*/) const override {
-    return kMaxWorkspaceBytes;
-  }
-
-  void launch(const Product& product, const Context& context) const override {
-    matmul_for(product).launch(product, context);
-  }
-};
 
 }  // namespace
 
-void add_kernel(KernelTable& table) { table.push_back(std::make_unique<CublasLtKernel>()); }
+Verdict ask(const Product& product, Form form) {
+  int device = 0;
+  if (cudaGetDevice(&device) != cudaSuccess) return {"there is no device to ask cuBLASLt about"};
+  const gpu::RelaxedCapture relaxed;
+  if (!library().complete) return {"libcublasLt.so, of this build's major CUDA version, is not on the library path"};
+  if (product.scale_w.granularity == Granularity::kRow && library().GetVersion() < kScaleByRowVersion) {
+    return {"cuBLASLt takes row scales from version 12.9 on"};
+  }
+  try {
+    const Matmul& matmul = matmul_for(product, form);
+    return {matmul.is_supported() ? nullptr : "cuBLASLt has no algorithm for this product", matmul.workspace_bytes()};
+  } catch (const Error&) {
+    return {"cuBLASLt could not be set up for this product"};
+  }
+}
+
+void multiply(const Product& product, Form form, const Context& context) {
+  matmul_for(product, form).launch(product, context);
+}
 
 }  // namespace gemm8::impl::cublaslt

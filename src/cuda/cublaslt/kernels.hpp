@@ -1,0 +1,15 @@
+#pragma once
+
+#include "cuda/cublaslt/matmul.hpp"
+
+namespace gemm8::impl::cublaslt {
+
+using Ask = Verdict (*)(const Product& product, Form form);
+
+// Adds two rows, or none in a build whose toolkit lacks cuBLASLt's header. A test may answer in the library's place.
+void add_kernels(KernelTable& table, Ask stand_in = nullptr);
+
+// Turns the sums of a plain product, which have aligned rows of a multiple of 4 channels, into the product's results.
+void launch_epilogue(const Product& product, const Matrix& sums, const Context& context);
+
+}  // namespace gemm8::impl::cublaslt

@@ -1,0 +1,25 @@
+// cuBLASLt itself: loading it, asking it whether it takes a product, and running that.
+#pragma once
+
+#include "core/kernel.hpp"
+
+namespace gemm8::impl::cublaslt {
+
+inline constexpr size_t kMaxWorkspaceBytes = size_t{30} << 20;
+
+enum class Form {
+  kScaled,  // the whole product, with its scales and bias
+  kPlain,   // only a . w^T, into an `out` of int32 or float32
+};
+
+struct Verdict {
+  const char* declined = nullptr;
+  size_t workspace_bytes = 0;
+};
+
+// Asks about the current device. The first question loads the library.
+Verdict ask(const Product& product, Form form);
+
+void multiply(const Product& product, Form form, const Context& context);
+
+}  // namespace gemm8::impl::cublaslt
