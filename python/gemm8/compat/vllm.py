@@ -4,15 +4,29 @@ from .._frameworks import Array, DType, type_name
 from .._operators import Granularity, cells_along, quantize, shape_of
 from . import _common
 from ._experts import fused_experts
+from ._vllm_fused import (
+    cutlass_group_gemm_supported,
+    cutlass_scaled_mm_supports_block_fp8,
+    cutlass_scaled_mm_supports_fp8,
+    rms_norm_dynamic_per_token_quant,
+    rms_norm_per_block_quant,
+    silu_and_mul_per_block_quant,
+)
 
 __all__ = [
+    "cutlass_group_gemm_supported",
     "cutlass_scaled_mm",
     "cutlass_scaled_mm_azp",
+    "cutlass_scaled_mm_supports_block_fp8",
+    "cutlass_scaled_mm_supports_fp8",
     "flashinfer_scaled_fp8_mm",
     "fused_experts",
     "per_token_group_quant_fp8",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_per_block_quant",
     "scaled_fp8_quant",
     "scaled_int8_quant",
+    "silu_and_mul_per_block_quant",
 ]
 
 _MIN_TOKEN_SCALE = 1 / (448 * 512)
