@@ -6,7 +6,7 @@
 #   make lint    clang-format, clang-tidy, ruff and mypy
 #   make build   the library and command in build/, the Python package in build/python/
 #   make wheel   a manylinux wheel for every card, in dist/; needs nvcc, and micromamba, mamba or conda
-#   make test-sanitizers, test-aarch64, test-old-cpus, test-package    what else CI runs
+#   make test-sanitizers, test-aarch64, test-old-cpus, test-package, test-engines    what else CI runs
 
 SHELL := bash
 PYTHON ?= python3
@@ -34,7 +34,8 @@ HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
 
 PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint lint-quick build build-all wheel test-sanitizers test-aarch64 test-old-cpus test-package clean
+.PHONY: demo test quick lint lint-quick build build-all wheel test-sanitizers test-aarch64 test-old-cpus test-package \
+  test-engines clean
 
 demo: $(VENV)/.demo build
 	python examples/python/demo.py
@@ -92,6 +93,13 @@ test-old-cpus: build-all
 test-package: $(VENV)/.wheel $(VENV)/.test build
 	scripts/check-package
 
+# The wheel, on the apache-tvm-ffi that vLLM pins, in vLLM's layers and TensorRT's plugin classes.
+test-engines: $(VENV)/.engines $(VENV)/engines/.done build
+	rm -rf build-engines/site
+	CMAKE_ARGS="$(CMAKE_FLAGS)" python -m pip install --quiet --no-deps --no-build-isolation \
+	  -C build-dir=build-engines --target build-engines/site .
+	PYTHONPATH=$(CURDIR)/build-engines/site:$(abspath $(VENV))/engines OMP_WAIT_POLICY=passive pytest -q tests/engines
+
 clean:
 	rm -rf build build-* dist
 
@@ -101,9 +109,14 @@ $(VENV)/bin/pip:
 	$@ install --quiet 'pip>=25.1'
 
 # A stamp for each of pyproject.toml's dependency groups. Only one pip may run at a time.
-$(addprefix $(VENV)/.,build wheel demo test lint): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
+$(addprefix $(VENV)/.,build wheel demo test lint engines): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
 	flock $(VENV) $(VENV)/bin/pip install --quiet --group $*
 	touch $@
 
 # The compiler works while the larger groups download.
-$(addprefix $(VENV)/.,wheel demo test lint): | $(VENV)/.build
+$(addprefix $(VENV)/.,wheel demo test lint engines): | $(VENV)/.build
+
+$(VENV)/engines/.done: pyproject.toml | $(VENV)/.build
+	rm -rf $(@D)
+	$(VENV)/bin/pip install --quiet --no-deps --no-compile --target $(@D) --group engines-alone
+	touch $@

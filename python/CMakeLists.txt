@@ -20,6 +20,7 @@ set_target_properties(gemm8_python PROPERTIES
 
 add_custom_target(gemm8_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/gemm8 ${package}
+  COMMAND ${CMAKE_COMMAND} -E copy_directory ${CMAKE_CURRENT_SOURCE_DIR}/gemm8_vllm ${package}_vllm
   COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:gemm8> ${package}/$<TARGET_SONAME_FILE_NAME:gemm8>
   DEPENDS gemm8 gemm8_python COMMENT "Assembling the Python package")
 if(GEMM8_CLI)

@@ -1,0 +1,133 @@
+"""Expert layers. vLLM routes the tokens, and ``gemm8.moe`` does the rest."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+import gemm8
+
+from ._policy import Verdict, device_refusal, log_taken, options, verdict
+
+_ACTIVATIONS = {MoEActivation.SILU: "silu", MoEActivation.GELU_TANH: "gelu_tanh"}
+# How the activations are quantized for each kind of weight.
+_SCHEMES = {
+    keys.kFp8Static128BlockSym: keys.kFp8Dynamic128Sym,
+    keys.kFp8StaticChannelSym: keys.kFp8DynamicTokenSym,
+    keys.kFp8StaticTensorSym: keys.kFp8DynamicTokenSym,
+    keys.kInt8StaticChannelSym: keys.kInt8DynamicTokenSym,
+}
+_FP8_BY_TENSOR = (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)
+
+
+def _refusal(config: Any) -> str | None:
+    """What vLLM's own checks of an experts class do not ask about."""
+    if config.moe_backend not in ("auto", "gemm8"):
+        return f"--moe-backend is {config.moe_backend}"
+    if config.swiglu_limit is not None or config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
+        return "it has no clamped, scaled or shifted SwiGLU"
+    return device_refusal()
+
+
+class Gemm8Experts(FusedMoEExpertsModular):
+    """Gated experts with FP8 weights by block, channel or tensor, or INT8 weights by channel."""
+
+    def __init__(self, moe_config: Any, quant_config: Any, activation_key: Any = None) -> None:
+        super().__init__(moe_config, quant_config)  # some INT8 layers also pass the key that they were selected by
+        self.options = options()
+
+    @staticmethod
+    def is_supported_config(
+        cls: type, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
+    ) -> Verdict:
+        arguments = cls, moe_config, weight_key, activation_key, activation_format
+        return verdict("experts", _refusal(moe_config) or FusedMoEExpertsModular.is_supported_config(*arguments)[1])
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        """A scale for each token replaces the one for the tensor, which ``gemm8.moe`` cannot give the hidden values."""
+        return keys.kFp8DynamicTokenSym if activation_key in _FP8_BY_TENSOR else activation_key
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        return (weight_key, activation_key) in _SCHEMES.items()
+
+    @staticmethod
+    def _supports_activation(activation: MoEActivation) -> bool:
+        return activation in _ACTIVATIONS
+
+    @staticmethod
+    def _supports_parallel_config(moe_parallel_config: Any) -> bool:
+        """The dedicated all-to-all kernels exchange quantized tokens, in layouts of their own."""
+        return bool(moe_parallel_config.use_ag_rs_all2all_kernels or not moe_parallel_config.use_all2all_kernels)
+
+    @staticmethod
+    def _supports_current_device() -> bool:
+        return device_refusal() is None
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def _supports_batch_invariance() -> bool:
+        return True
+
+    @staticmethod
+    def activation_format() -> FusedMoEActivationFormat:
+        return FusedMoEActivationFormat.Standard
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        return True
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
+        codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
+        log_taken(getattr(layer, "layer_name", ""), f"experts, {codes} by {scales}")
+
+    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self,
+        M: int,
+        N: int,
+        K: int,
+        topk: int,
+        global_num_experts: int,
+        local_num_experts: int,
+        expert_tokens_meta: Any,
+        activation: MoEActivation,
+    ) -> tuple[tuple[int, ...], ...]:
+        """Only the result's: ``gemm8.moe`` takes its workspace from PyTorch's allocator."""
+        return (0,), (0,), (M, K)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: MoEActivation,
+        global_num_experts: int,
+        expert_map: torch.Tensor | None,
+        a1q_scale: torch.Tensor | None,
+        a2_scale: torch.Tensor | None,
+        workspace13: torch.Tensor,
+        workspace2: torch.Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        if apply_router_weight_on_input:  # vLLM has multiplied them in
+            topk_weights = torch.ones_like(topk_weights)
+        gemm8.moe(
+            hidden_states, w1, self.w1_scale, w2, self.w2_scale, topk_ids, topk_weights,
+            activation=_ACTIVATIONS[activation], expert_map=expert_map, bias13=self.w1_bias, bias2=self.w2_bias,
+            out=output, **self.options,
+        )  # fmt: skip

@@ -1,0 +1,90 @@
+"""Random weights as published checkpoints store them, each with the floats that it stands for."""
+
+from dataclasses import dataclass
+
+import torch
+
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: str
+    dtype: torch.dtype
+    weights: str
+    static: bool = False
+    zero_points: bool = False
+    block: int = 128
+
+    def config(self, ignore=()):
+        """The quantization_config of config.json."""
+        if self.method == "fbgemm_fp8":
+            return {"quant_method": self.method, "activation_scale_ub": 1200.0, "modules_to_not_convert": [*ignore]}
+        block = [self.block] * 2 if self.weights == "block" else None
+        if self.method == "fp8":
+            return {
+                "quant_method": "fp8",
+                "activation_scheme": "static" if self.static else "dynamic",
+                "weight_block_size": block,
+                "ignored_layers": [*ignore],
+            }
+        common = {"num_bits": 8, "type": "float" if self.dtype == FP8 else "int", "symmetric": True}
+        strategy = "tensor" if self.static else "group" if block else "token"
+        inputs = {"strategy": strategy, "dynamic": not self.static, "group_size": self.block if block else None}
+        group = {
+            "targets": ["Linear"],
+            "weights": common | {"strategy": self.weights, "dynamic": False, "block_structure": block},
+            "input_activations": common | inputs | {"symmetric": not self.zero_points},
+        }
+        return {
+            "quant_method": self.method,
+            "format": f"{common['type']}-quantized",
+            "config_groups": {"group_0": group},
+            "ignore": [*ignore],
+        }
+
+    def tensors(self, n, k, input_range=(-6.0, 6.0), gain=1.0):
+        """A layer's tensors by name, and its weight in float32. Neighbouring scales differ up to threefold."""
+        codes = (torch.randn(n, k) * (100 if self.dtype == FP8 else 32)).clamp(-127, 127).round().to(self.dtype)
+        rows, columns = {"tensor": (n, k), "channel": (1, k), "block": (self.block, self.block)}[self.weights]
+        scale = (torch.rand(-(-n // rows), -(-k // columns)) + 0.5) * gain / (codes.float().std() * k**0.5)
+        weight = codes.float() * scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
+        name = "weight_scale_inv" if (self.method, self.weights) == ("fp8", "block") else "weight_scale"
+        tensors = {"weight": codes, name: scale.reshape(1) if self.weights == "tensor" else scale}
+        low, high = input_range
+        if self.static and self.zero_points:
+            tensors["input_scale"] = torch.tensor([(high - low) / 255])
+            tensors["input_zero_point"] = (-128 - low / tensors["input_scale"]).round().to(INT8)
+        elif self.static:
+            tensors["input_scale"] = torch.tensor([max(-low, high) / (448 if self.dtype == FP8 else 127)])
+        return tensors, weight
+
+
+_CT = "compressed-tensors"
+SCHEMES = {
+    "fp8-tensor": Scheme("fp8", FP8, "tensor"),
+    "fp8-tensor-static": Scheme("fp8", FP8, "tensor", static=True),
+    "fp8-block": Scheme("fp8", FP8, "block"),
+    "fbgemm": Scheme("fbgemm_fp8", FP8, "channel"),
+    "ct-fp8-tensor": Scheme(_CT, FP8, "tensor"),
+    "ct-fp8-tensor-static": Scheme(_CT, FP8, "tensor", static=True),
+    "ct-fp8-channel": Scheme(_CT, FP8, "channel"),
+    "ct-fp8-channel-static": Scheme(_CT, FP8, "channel", static=True),
+    "ct-fp8-block": Scheme(_CT, FP8, "block"),
+    "ct-int8-tensor": Scheme(_CT, INT8, "tensor"),
+    "ct-int8-tensor-static": Scheme(_CT, INT8, "tensor", static=True),
+    "ct-int8-channel": Scheme(_CT, INT8, "channel"),
+    "ct-int8-channel-static": Scheme(_CT, INT8, "channel", static=True),
+    "ct-int8-channel-azp": Scheme(_CT, INT8, "channel", zero_points=True),
+    "ct-int8-channel-static-azp": Scheme(_CT, INT8, "channel", static=True, zero_points=True),
+    "ct-int8-tensor-static-azp": Scheme(_CT, INT8, "tensor", static=True, zero_points=True),
+}
+
+
+def assert_near(got, expected, dtype, products=1):
+    """Within the noise of quantized activations, in each 32 columns: a wrong scale is off by tens of percent."""
+    assert got.shape == expected.shape
+    got, expected = got.detach().float().cpu(), expected.float().cpu()
+    parts = zip(got.split(32, -1), expected.split(32, -1), strict=True)
+    error = max(((a - b).norm() / b.norm()).nan_to_num(1).item() for a, b in parts)
+    assert error < (0.055 if dtype == FP8 else 0.025) * products
