@@ -138,7 +138,9 @@ def test_an_adapter_goes_on_before_or_after_and_stays_float(scheme, tmp_path):
     quantize_(after, scheme)
     assert typical_error(logits(after), dense) > 0.3
     assert typical_error(logits(before), dense) < 0.1
-    assert torch.equal(logits(peft.PeftModel.from_pretrained(after, tmp_path)), logits(before))
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(copy.deepcopy(after), tmp_path)), logits(before))
+    after.load_adapter(str(tmp_path))
+    assert torch.equal(logits(after), logits(before))
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])

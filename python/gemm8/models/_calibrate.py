@@ -36,7 +36,7 @@ def _evaluating(model: Module) -> Iterator[None]:
 
 def _unpadded(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Each text of a tokenizer's batch by itself, since padding would enter the scales, and shift positions."""
-    masks = {side: batch.get(f"{side}attention_mask") for side in ("", "decoder_")}
+    masks: dict[str, Any] = {side: batch.get(f"{side}attention_mask") for side in ("", "decoder_")}
     if all(isinstance(value, torch.Tensor) for value in batch.values()) and all(
         mask is None or mask.ndim != 2 or mask.all() for mask in masks.values()
     ):

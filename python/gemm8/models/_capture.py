@@ -77,7 +77,7 @@ def _decoding(model: torch.nn.Module, call: Any) -> Iterator[None]:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _tensors(inputs: dict[str, Any]) -> list[torch.Tensor]:
@@ -102,7 +102,7 @@ class _Steps:
 
     def __call__(self, **inputs: Any) -> Any:
         model, ids, tensors = self.model, inputs.get("input_ids"), _tensors(inputs)
-        cache = next(value for value in inputs.values() if isinstance(value, transformers.Cache))
+        cache: Any = next(value for value in inputs.values() if isinstance(value, transformers.Cache))
         recorded = any(value for key, value in inputs.items() if key.startswith("output_"))
         if ids is None or ids.shape[1] != 1 or recorded or not cache.is_initialized:
             return model(**inputs)

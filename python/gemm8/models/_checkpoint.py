@@ -165,8 +165,10 @@ class Checkpoint:
 
 
 def _check_free(path: Path, draft: Path | None = None) -> None:
-    if path.exists() and (not path.is_dir() or any(each != draft for each in path.iterdir())):
-        raise FileExistsError(f"{path} exists: a checkpoint is written only to a new or empty folder")
+    inside = next((each.name for each in path.iterdir() if each != draft), None) if path.is_dir() else None
+    if inside or (path.exists() and not path.is_dir()):
+        holding = f", and holds {inside}" if inside else ""
+        raise FileExistsError(f"{path} exists{holding}: a checkpoint is written only to a new or empty folder")
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def summary(names: Iterable[str]) -> str:
 def obstacles(model: Module) -> dict[str, str]:
     """The float matrices that an 8-bit layer cannot stand in for, each with the reason."""
     found = {name: f"{reader} reads their weights" for name, reader in _readers.read_weights(model).items()}
-    matrices = set()
+    matrices: set[str] = set()
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Coded):
             continue

@@ -55,7 +55,7 @@ class _Siblings(torch.nn.Module):
         self.join()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.join()  # a copy of a parameter is no longer a slice
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

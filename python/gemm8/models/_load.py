@@ -175,7 +175,7 @@ def load(
     # transformers would map the files, and so tie the model to them, and would take the last of two copies.
     tensors = {key: checkpoint.lazy(key) for group in layout.groups for key in group.sources}
     options.setdefault("use_kernels", False)  # they are code from the Hub
-    own = layout.model.config.dtype
+    own: Any = layout.model.config.dtype
     model = type(layout.model).from_pretrained(None, config=config, state_dict=tensors, dtype=dtype or own, **options)
     model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
     vars(model)["_gemm8_origin"] = _save.Origin(checkpoint.repository, checkpoint.folder, own, spare)

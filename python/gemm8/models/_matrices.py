@@ -172,7 +172,7 @@ def _hand_over(old: Module, new: Module) -> None:
     new.train(old.training)
     vars(new).update(_is_hf_initialized=True, _was_conv1d=_schemes.is_conv1d(old))
     if (hook := getattr(old, "_hf_hook", None)) is not None:
-        from accelerate.hooks import add_hook_to_module
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         if getattr(hook, "offload", False):
             hook.offload_buffers = False  # the hook has no place for the scales

@@ -7,7 +7,8 @@ take over afterwards, with scales that were read beforehand.
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ import torch
 import transformers
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations import finegrained_fp8, moe
-from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemm8.models import _choose, _formats, _layout, _matrices, _read, _save
@@ -28,7 +29,7 @@ NAME = "gemm8"
 
 
 @register_quantization_config(NAME)
-class Gemm8Config(QuantizationConfigMixin):  # type: ignore[misc]
+class Gemm8Config(QuantizationConfigMixin):
     """Has `from_pretrained` quantize a float checkpoint as it loads. `scheme` and `skip` are those of `quantize_`."""
 
     def __init__(
@@ -57,19 +58,21 @@ class Gemm8Quantizer(HfQuantizer):
     def __init__(self, quantization_config: Gemm8Config, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self.matrices: dict[str, Matrix] = {}
-        self.families: dict[str, _choose.Family] = {}  # what is quantized as it is loaded
+        self.chosen: set[str] = set()  # what is quantized as it is loaded
         self.unfit: dict[str, str] = {}
-        self.keys: list[str] = []
+        self.conversions: Callable[[list[Any]], list[Any]] = list
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
-        self.model = model
         if self.pre_quantized:
             self._expect_codes(model, context.get("checkpoint_files"))
         else:
             skip = self.quantization_config.skip
             families = _choose.choose(model, _choose.DEFAULT_SKIP if skip is None else skip)
-            # transformers ties only float weights.
-            self.families = {family[0]: family for family in families if len(family) == 1}
+            self.chosen = {family[0] for family in families if len(family) == 1}
+            if tied := [name for family in families for name in family if name not in self.chosen]:
+                warnings.warn(
+                    f"left in float, since only quantize_ takes tied weights: {_choose.summary(tied)}", stacklevel=2
+                )
         # The codes' places now have the codes' type, so that each tensor may be cast to its place's type. Otherwise
         # transformers 5.17 casts no tensor that it renames.
         self.pre_quantized = False
@@ -80,9 +83,9 @@ class Gemm8Quantizer(HfQuantizer):
             raise ValueError(f"{checkpoint.shadowed[0]} is in two files: gemm8.models.load takes the index's copy")
         if (recipes := _formats.recipes(checkpoint)) is None:
             raise ValueError(f"{checkpoint.folder} is not quantized: pass quantization_config=Gemm8Config(scheme)")
-        self.keys = list(checkpoint)
+        self.conversions = partial(_layout.with_separate_experts, model=model, keys=list(checkpoint))
         layout = _layout.Layout(
-            model, model.state_dict(), checkpoint.shapes(), _layout.conversions_for(model, self.keys)
+            model, model.state_dict(), checkpoint.shapes(), _layout.conversions_for(model, checkpoint)
         )
         self.matrices = _read.matrices(checkpoint, layout, recipes)
         self.unfit = _choose.obstacles(model)
@@ -104,20 +107,20 @@ class Gemm8Quantizer(HfQuantizer):
         scales = r"[._]((weight|input|activation|[kvq])_scale|scale_inv|(weight|input)_zero_point|proj_scale)(_inv)?$"
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), scales}
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:  # type: ignore[override]
-        return _layout.with_separate_experts(weight_conversions, self.model, self.keys)
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        return self.conversions(weight_conversions)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self.families
+        return param_name in self.chosen
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        return 1 if param_name in self.families else param.element_size()
+        return 1 if param_name in self.chosen else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
 
     def quantize(self, model: Any, name: str, weight: torch.Tensor) -> torch.Tensor:
-        if name not in self.families:
+        if name not in self.chosen:
             return weight
         _matrices.check_weight(name, weight)
         matrix = _matrices.quantize(model, name, weight, _schemes.scheme_named(self.quantization_config.scheme))
@@ -130,11 +133,11 @@ class Gemm8Quantizer(HfQuantizer):
         codes = codes.mT if _matrices.holds_transposed(module) else codes
         if not codes.is_meta:
             device = codes.device
-        elif name in self.families or name in self.unfit or isinstance(module, torch.nn.Embedding):
+        elif name in self.chosen or name in self.unfit or isinstance(module, torch.nn.Embedding):
             raise ValueError(f"{name} cannot be offloaded: put it on a device, or offload a saved 8-bit linear layer")
         else:
             device = module._hf_hook.execution_device  # type: ignore[union-attr]
-        moved = {
+        moved: dict[str, Any] = {
             key: each.to(device)
             for key, each in matrix._asdict().items()
             if isinstance(each, torch.Tensor) and key != "codes"
@@ -205,6 +208,9 @@ def adopt(model: torch.nn.Module) -> None:
             adopt(child)
     elif (described := _formats.describe(_save.layers_of(model))) is not None:
         model.config.quantization_config = described
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                module.config._is_quantized = True  # else flash attention casts its inputs to a weight's type
         vars(model)["hf_quantizer"] = Gemm8Quantizer(Gemm8Config())
 
 
@@ -222,7 +228,7 @@ def _run_experts(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
         w13, scale13, w2, scale2 = operands
         view = _matrices.experts(module, w13, scale13.float(), w2, scale2.float())
         vars(module).update(_gemm8_state=state, _gemm8_view=view)
-    return module._gemm8_view(x, ids, weights)
+    return vars(module)["_gemm8_view"](x, ids, weights)
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _run_experts)

@@ -73,7 +73,7 @@ def read_weights(model: torch.nn.Module) -> dict[str, str]:
     found = {}
     for prefix, module in model.named_modules(prefix="", remove_duplicate=False):
         kind, prefix = type(module), prefix and f"{prefix}."
-        reads = _reads(kind)
+        reads = _reads(kind)  # type: ignore[arg-type]
         # BLOOM reads them only to imitate its training run.
         if reads.paths and getattr(module, "slow_but_exact", True):
             for name, _ in module.named_parameters(remove_duplicate=False):

@@ -44,13 +44,13 @@ class Coded(torch.nn.Module):
         return {name: tensor for name in names if (tensor := self._holder(name).get(name)) is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for name, tensor in self._exact().items():
             if tensor.is_inference():
                 setattr(self, name, tensor)
 
     def get_buffer(self, target: str) -> torch.Tensor:
-        return self._holder(target)[target] if target in self._CODES else super().get_buffer(target)  # type: ignore[no-any-return]
+        return self._holder(target)[target] if target in self._CODES else super().get_buffer(target)
 
     @torch.inference_mode(False)
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:

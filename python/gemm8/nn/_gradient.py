@@ -28,4 +28,6 @@ class _Zero(torch.autograd.Function):
 
 def without_gradient(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """`y`, which was computed from `x` out of autograd's sight."""
-    return y + _Zero.apply(x) if x.requires_grad and torch.is_grad_enabled() else y
+    if x.requires_grad and torch.is_grad_enabled():
+        y = y + _Zero.apply(x)  # type: ignore[no-untyped-call]
+    return y

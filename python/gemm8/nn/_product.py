@@ -32,9 +32,8 @@ def _product(
 ) -> torch.Tensor:
     # An eager model waits for the host, so the options are spelled out twice and not gathered in a dict.
     constant = w.is_cuda and settled(w, scale_w)
-    y: torch.Tensor
     if scale_a is not None and a.dtype == w.dtype:
-        y = gemm8.scaled_mm(
+        y: torch.Tensor = gemm8.scaled_mm(
             a, w, scale_a, scale_w, bias, out_dtype=out_dtype,
             granularity_a=granularity_a, granularity_w=granularity_w,  # type: ignore[arg-type]
             fast_accum=fast_accum, batch_invariant=batch_invariant, constant_weight=constant,

@@ -16,10 +16,12 @@ def _by_width(layer: nn.Experts, split: Split) -> tuple[list[torch.Tensor | None
     (w13, scale13, bias13), (w2, scale2, bias2) = map(layer.operands, layer.names)
     granularity13, granularity2 = layer.granularities.values()
     halves = split, split.moved(split.size + split.start, split.size + split.stop)
-    w13, scale13, bias13 = (
-        None if each is None else torch.cat([half.cut(each, 1) for half in halves], 1)
-        for each in (w13, _schemes.by_rows(scale13, granularity13, w13.shape[1]), bias13)
-    )
+
+    def cut(rows: torch.Tensor) -> torch.Tensor:
+        return torch.cat([half.cut(rows, 1) for half in halves], 1)
+
+    w13, scale13 = cut(w13), cut(_schemes.by_rows(scale13, granularity13, w13.shape[1]))
+    bias13 = None if bias13 is None else cut(bias13)
     if granularity2 != "row":
         scale2 = scale2[..., split.cells()]
     bias2 = bias2.clone() if bias2 is not None and dist.get_rank(split.group) == 0 else None
