@@ -23,7 +23,8 @@ std::string excerpt(const Json& value) {
 }
 
 // The parser has no limit on depth, and would take a zero byte for the end of the text.
-void check_bytes(std::string_view text, const std::string& source) {
+// It would also refuse the comma that deleting a list's last line leaves, so the result has a space there.
+std::string checked(std::string text, const std::string& source) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     damaged(source, ": line 1 starts with the byte-order mark of UTF-16: expected UTF-8");
   }
@@ -31,23 +32,26 @@ void check_bytes(std::string_view text, const std::string& source) {
   int depth = 0;
   bool quoted = false;
   bool escaped = false;
-  for (const char byte : text) {
+  char* last = nullptr;  // outside strings, and no white space
+  for (char& byte : text) {
     if (byte == '\n') ++line;
     if (byte == '\0') damaged(source, ": line ", line, " has a zero byte: expected UTF-8 text");
     if (byte == '"' && !escaped) quoted = !quoted;
     escaped = byte == '\\' && !escaped;
     if (quoted) continue;
+    if (byte == ']' && last != nullptr && *last == ',') *last = ' ';
+    if (static_cast<unsigned char>(byte) > ' ') last = &byte;
     if (byte == ']' || byte == '}') --depth;
     if ((byte == '[' || byte == '{') && ++depth > kMaxDepth) {
       damaged(source, ": line ", line, " is nested too deeply: expected a depth of at most ", kMaxDepth);
     }
   }
+  return text;
 }
 
 Json parse_json(std::string_view text, const std::string& source) {
-  check_bytes(text, source);
   try {
-    return Json::parse(text);
+    return Json::parse(checked(std::string(text), source));
   } catch (const Json::exception& error) {
     // Between the parser's own error code and its quotation of the text, which may be long and need not be UTF-8.
     std::string_view message = error.what();

@@ -179,6 +179,14 @@ def test_a_plan_decides_in_another_process(device, tmp_path):
     assert report("bench", *product, "--iters", 1, GEMM8_PLAN=str(plan))["kernel"] == last
 
 
+def test_deleting_the_last_entry_times_that_problem_again(tmp_path):
+    plan, arguments = tmp_path / "plan.json", ("1x8x8", "2x16x8", "--device", "cpu")
+    tune(plan, *arguments)
+    lines = plan.read_text().splitlines()
+    plan.write_text("\n".join(lines[:-3] + lines[-2:]))
+    assert "1 entered" in run("tune", "--plan", plan, "--budget", 0.001, *arguments).stdout
+
+
 def test_a_bad_startup_plan_costs_one_warning(tmp_path):
     result = run("bench", 1, 2, 3, "--device", "cpu", GEMM8_PLAN=str(tmp_path / "gone.json"))
     assert result.stderr.count("\n") == 1
