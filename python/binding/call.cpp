@@ -110,13 +110,12 @@ std::string_view Call::bytes(const char* name) {
 
 gemm8_queue Call::queue(gemm8_device device) {
   gemm8_queue queue{};
-  if (position_ == std::ssize(arguments_)) {
-    if (std::ranges::any_of(arguments_, may_be_imaginary_parts)) throw NeedsSigns{};
-  } else if (const Argument stream = next("stream"); !stream.absent()) {
-    queue.stream = stream.value->v_ptr;
+  if (position_ < std::ssize(arguments_)) {
+    queue.stream = next("stream").value->v_ptr;
     allocator_ = next("allocator").value->v_obj;
     return queue;
   }
+  if (std::ranges::any_of(arguments_, may_be_imaginary_parts)) throw NeedsSigns{};
   if (device.kind == GEMM8_CUDA) queue.stream = TVMFFIEnvGetStream(kDLCUDA, device.index);
   return queue;
 }

@@ -26,7 +26,7 @@ struct NeedsCopy {
   int position;
 };
 
-// Asks the caller to make sure that no array is lazily negated, which DLPack does not tell, and to call again.
+// An array may be lazily negated, which DLPack does not tell. The caller must export the arrays itself, and look.
 struct NeedsSigns {
   static constexpr int kAnswer = -1;
 };
@@ -44,8 +44,8 @@ struct Argument {
   bool absent() const { return value->type_index == kTVMFFINone; }
 };
 
-// Arguments are read in order. A caller that has seen to NeedsSigns follows an operator's with a stream and an
-// allocator, or with None where tvm-ffi can get both from the framework.
+// Arguments are read in order. A caller that exports the arrays itself follows an operator's with a stream and an
+// allocator. Otherwise tvm-ffi gets both from the framework.
 class Call {
  public:
   Call(const char* name, std::span<const TVMFFIAny> arguments, TVMFFIAny* result)

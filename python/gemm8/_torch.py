@@ -70,10 +70,6 @@ def _has_guests(arguments: Sequence[Any]) -> bool:
     return not _OWN_TYPES.issuperset(kinds)
 
 
-def _is_negated(argument: object) -> bool:
-    return isinstance(argument, torch.Tensor) and argument.is_neg()
-
-
 class _Eager(_Torch):
     """tvm-ffi finds PyTorch's stream and allocator by itself."""
 
@@ -93,8 +89,6 @@ class _Eager(_Torch):
             return super().run(operator, like, *arguments)  # which orders the frameworks' streams
         try:
             answer = FUNCTIONS[operator](*arguments)
-            if answer == NEEDS_SIGNS and not any(map(_is_negated, arguments)):
-                answer = FUNCTIONS[operator](*arguments, None)
         except (BufferError, RuntimeError, MemoryError) as error:
             if str(error).startswith(f"{operator}: "):
                 if isinstance(error, MemoryError) and like.is_cuda:
