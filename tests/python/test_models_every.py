@@ -34,7 +34,7 @@ SIZES = {
     r"(\w*_)?(intermediate_size|ffn_dim|d_inner|n_inner|dff|d_ff|feed_forward_size|d_ssm)\w*": 128,
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
-    r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"n_groups?|num_group|topk_group|n_shared_experts|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
     r"num_nextn_predict_layers|num_kv_shared_layers": 0,
     r"\w*vocab_size\w*": 96,
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": 64,
@@ -47,10 +47,15 @@ PARTICULAR = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"mamba_d_head": 32, "layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "laguna": {"num_attention_heads_per_layer": [4, 4]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"head_dim": 32},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -63,7 +68,9 @@ def shrunk(fields):
         if isinstance(value, dict) and key.endswith("_config"):
             changes[key] = {"model_type": value["model_type"]} if value.get("model_type") else {}
             changes[key] |= shrunk(value)
-        elif sizes and (type(value) is int or (value is None and re.search("experts|topk|value_heads", key))):
+        elif sizes and (
+            type(value) is int or (value is None and re.search("experts|topk|n_group|value_heads|^head_dim", key))
+        ):
             changes[key] = sizes[-1] if value != 0 else 0
         elif key.endswith("token_id") and type(value) is int and value > 2:
             changes[key] = 0 if key.startswith("pad") else 90 + len(changes) % 6
@@ -84,9 +91,9 @@ def logits(model):
 
 def tiny(kind):
     """Its matrices keep their input's magnitude, so that every layer counts in the result."""
-    config_class = transformers.CONFIG_MAPPING[kind]
-    config = config_class(**shrunk(config_class().to_dict()) | PARTICULAR.get(kind, {}))
     architecture = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])
+    config_class = architecture.config_class
+    config = config_class(**shrunk(config_class().to_dict()) | PARTICULAR.get(kind, {}))
     with torch.device("meta"):
         if sum(each.numel() for each in architecture(config).state_dict().values()) > 20e6:
             raise MemoryError("it is not tiny")

@@ -71,6 +71,11 @@ class Group:
     targets: dict[str, torch.Size] = field(default_factory=dict)
     flipped: bool = False  # the one source is the transpose of the one target
 
+    @property
+    def takes_scales(self) -> bool:
+        """Whether the converter unpacks a format of the model's own, and would take our scales for that format's."""
+        return self.converter is not None and any("_scale" in each for each in self.converter.source_patterns)
+
 
 class Layout:
     """Groups the tensors of these shapes. Those that have none of the model's `places` are `left`."""

@@ -123,6 +123,8 @@ class Export:
             raise ValueError(
                 f"{next(iter(group.sources))} also holds {floats[0]}, which is float: skip all or none of it"
             )
+        if group.takes_scales:
+            raise ValueError(f"transformers reads {next(iter(group.sources))} in another 8-bit format: skip it")
         parts = {name: matrices[name] for name in group.targets}
         first = parts[group.name] if group.name in parts else next(iter(parts.values()))
         if any(matrix.recipe != first.recipe for matrix in parts.values()):
@@ -170,7 +172,8 @@ class Export:
         expected = {name: each.shape for name, each in wanted.items()}
         with suppress(ValueError):
             shapes = {key: each.shape for key, each in _layout.revert(model, conversions, blanks).items()}
-            if (layout := Layout(model, places, shapes, known)).targets == expected:
+            layout = Layout(model, places, shapes, known)
+            if layout.targets == expected and not any(group.takes_scales for group in layout.groups):
                 return [*layouts, layout]
         return [*layouts, Layout(model, places, expected, [])]  # some conversions have no inverse
 
