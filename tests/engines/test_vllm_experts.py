@@ -27,21 +27,21 @@ def route(hidden_states, gating_output, topk, renormalize):
     return weights, ids.int()
 
 
-def checkpoint(scheme):
+def checkpoint(scheme, inner=INNER):
     tensors, weights = [], []
     for expert in range(EXPERTS):
         weights.append([])
         for name in "gate_proj", "up_proj", "down_proj":
-            part, weight = scheme.tensors(HIDDEN, INNER)
+            part, weight = scheme.tensors(*((HIDDEN, inner) if name == "down_proj" else (inner, HIDDEN)))
             tensors += [(f"{expert}.{name}.{key}", tensor.squeeze(0)) for key, tensor in part.items()]
             weights[-1].append(weight)
     # A reload counts elements to know when a layer is whole, and counts gate's and up's one input scale twice.
     return sorted(tensors, key=lambda named: named[1].numel()), weights
 
 
-def experts(config, top_k=2, **keywords):
+def experts(config, top_k=2, inner=INNER, **keywords):
     return make(
-        config, FusedMoEFactory, EXPERTS, top_k, HIDDEN, INNER, prefix="layers.0.mlp.experts",
+        config, FusedMoEFactory, EXPERTS, top_k, HIDDEN, inner, prefix="layers.0.mlp.experts",
         custom_routing_function=route, reduce_results=False, **keywords,
     )  # fmt: skip
 
@@ -100,6 +100,16 @@ def test_shards_sum_to_the_layer(scheme, by_expert):
             layer = loaded(experts(config), tensors)
             assert (layer.routed_experts.expert_map is not None) == by_expert
             y += run(config, layer, x, logits).float()
+    assert_near(y, expected(x, logits, weights), scheme.dtype, products=1.5)
+
+
+def test_naming_gemm8_pads_shards_to_whole_blocks():
+    scheme = SCHEMES["fp8-block"]
+    (x, logits), (tensors, weights), y = inputs(37), checkpoint(scheme, inner=384), 0
+    for rank in range(2):
+        with engine(scheme, rank=rank, ranks=2) as config:
+            config.kernel_config.moe_backend = "gemm8"
+            y += run(config, loaded(experts(config, inner=384), tensors), x, logits).float()
     assert_near(y, expected(x, logits, weights), scheme.dtype, products=1.5)
 
 
