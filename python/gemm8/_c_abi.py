@@ -1,4 +1,4 @@
-"""The part of gemm8.h that the engines' plugins call directly. Its structs only grow, so these prefixes stay valid."""
+"""The part of gemm8.h that works on an engine's raw pointers. Its structs only grow, so these prefixes stay valid."""
 
 import ctypes
 import weakref
@@ -39,13 +39,6 @@ EmbeddingArgs = _struct(
 def call(function: str, *arguments: Any) -> None:
     if status := getattr(_library, f"gemm8_{function}")(*arguments):
         raise _ERRORS.get(status, RuntimeError)(_library.gemm8_last_error().decode())
-
-
-def gpu_tier(index: int) -> str:
-    """Which kernels are the GPU's default: "tuned", "library" or "portable"."""
-    tier = c_char_p()
-    call("gpu_tier", index, ctypes.byref(tier))
-    return (tier.value or b"").decode()
 
 
 def dense(address: int, element_type: int, device: Any, *sizes: int) -> Any:

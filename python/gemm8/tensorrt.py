@@ -60,7 +60,7 @@ class _Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IP
 
     def __init__(self, out_type: Any, **fields: int | bytes) -> None:
         for base in _Plugin.__bases__:
-            base.__init__(self)  # type: ignore[misc]
+            base.__init__(self)
         self.plugin_name, self.plugin_namespace, self.plugin_version = self.NAME, NAMESPACE, VERSION
         self.num_outputs = 1
         self.out_type = trt.DataType(int(out_type))

@@ -12,7 +12,7 @@ import gemm8
 
 from ._policy import Verdict, device_refusal, log_taken, options, verdict
 
-_ACTIVATIONS = {MoEActivation.SILU: "silu", MoEActivation.GELU_TANH: "gelu_tanh"}
+_ACTIVATIONS: dict[MoEActivation, Any] = {MoEActivation.SILU: "silu", MoEActivation.GELU_TANH: "gelu_tanh"}
 # How the activations are quantized for each kind of weight.
 _SCHEMES = {
     keys.kFp8Static128BlockSym: keys.kFp8Dynamic128Sym,

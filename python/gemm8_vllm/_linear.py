@@ -88,7 +88,8 @@ class Gemm8Fp8BlockLinearKernel(_Kernel, cutlass.CutlassFp8BlockScaledMMKernel):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.options = options() | {"out_dtype": config.out_dtype, "granularity_a": "group", "granularity_w": "block"}
+        self.options = options()
+        self.options.update(out_dtype=config.out_dtype, granularity_a="group", granularity_w="block")
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:

@@ -9,7 +9,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
-from gemm8._c_abi import gpu_tier
+from gemm8 import gpu_tier
 
 from . import switched_on
 

@@ -93,7 +93,7 @@ def test_generation(name, has_experts, tmp_path):
         errors += [abs(got - row[token]) for row, step in zip(expected, steps, strict=True) for token, got in step]
     error = torch.tensor(errors).mean().item()
     print(f"{name}: log-probabilities differ by {error:.3f} on average")
-    assert error < 0.2  # they spread by 1.5, and one wrong layer moves them by as much
+    assert error < 0.2  # the logits' standard deviation is 1.5
 
 
 if __name__ == "__main__":
