@@ -28,12 +28,6 @@ struct Problem {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
-  // At most one of these four is set. For a layer, N is the width between its two products, and K that of a token.
-  int64_t groups = 0;
-  int64_t batch = 0;
-  int64_t experts = 0;
-  bool mlp = false;
-  int64_t top_k = 1;
   std::string input = "fp8";
   std::string output = "bf16";
   std::string scales = "token-channel";
@@ -43,6 +37,12 @@ struct Problem {
   bool batch_invariant = false;
   std::string kernel;  // empty: the library chooses
   std::string plan_path;
+  // At most one of these four is set. For a layer, N is the width between its two products, and K that of a token.
+  int64_t groups = 0;
+  int64_t batch = 0;
+  int64_t experts = 0;
+  bool mlp = false;
+  int64_t top_k = 1;
 
   // Row-major tensors with null pointers, which is enough for a query or the tuner. It points into `kernel`.
   ProductArgs args(gemm8_device device) const;
