@@ -37,3 +37,10 @@ function(gemm8_architectures result choice)
   endif()
   set(${result} ${choice} PARENT_SCOPE)
 endfunction()
+
+# gemm8_runs_on_hopper(RESULT ARCHITECTURES...) is false if all are Ampere's or Ada's machine code, or for later cards.
+function(gemm8_runs_on_hopper result)
+  list(FILTER ARGN EXCLUDE REGEX "^(8[0-9]-real$|1[0-9][0-9])")
+  list(LENGTH ARGN count)
+  set(${result} ${count} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,10 @@
+// Stands in for Hopper's kernels in a build for other cards alone.
+#include "core/kernel.hpp"
+
+namespace gemm8::impl::sm90 {
+
+void add_kernels(KernelTable& /*table*/) {}
+void add_kernels(GroupedKernelTable& /*table*/) {}
+void add_kernels(ExpertKernelTable& /*table*/) {}
+
+}  // namespace gemm8::impl::sm90
