@@ -38,8 +38,9 @@ GEMM8_HOST_DEVICE float most_steps(int64_t k) {
   return static_cast<float>(k < 256 ? 65536 : k > kBudget / 128 ? 128 : kBudget / static_cast<int>(k));
 }
 
-// Spreads the 256 codes over a row's range, which need not hold zero. As in dynamic_scale, garbage stays visible.
-GEMM8_HOST_DEVICE AffineMap dynamic_map(ValueRange range, int64_t k, float amax_limit, float min_scale) {
+// Spreads the 256 codes over a row's range, which need not hold zero. `steps` is most_steps of its length.
+// As in dynamic_scale, garbage stays visible.
+GEMM8_HOST_DEVICE AffineMap dynamic_map(ValueRange range, float steps, float amax_limit, float min_scale) {
   const uint32_t low_bits = magnitude_bits(range.low());
   const uint32_t high_bits = magnitude_bits(range.high());
   const auto amax = bit_cast<float>(low_bits > high_bits ? low_bits : high_bits);
@@ -47,13 +48,15 @@ GEMM8_HOST_DEVICE AffineMap dynamic_map(ValueRange range, int64_t k, float amax_
   const float low = fminf(fmaxf(range.low(), -amax_limit), amax_limit);
   const float high = fminf(fmaxf(range.high(), -amax_limit), amax_limit);
   const float step = high - low < INFINITY ? (high - low) / 255 : high / 255 - low / 255;
-  const float scale = fmaxf(fmaxf(step, fminf(amax, amax_limit) / most_steps(k)), min_scale);
+  const float scale = fmaxf(fmaxf(step, fminf(amax, amax_limit) / steps), min_scale);
   return {scale, -128 - static_cast<int32_t>(rintf(low / scale))};
 }
 
-// What is saturated to a code. The quotient is rounded first, so that the zero point cannot move a tie.
+// What is saturated to a code. The quotient is rounded first, so that the zero point cannot move a tie. An addition
+// rounds it, at several times a GPU's rate for rintf; that is exact for zero points of up to 2^21.
 GEMM8_HOST_DEVICE float with_zero_point(float quotient, int32_t zero_point) {
-  return rintf(quotient) + static_cast<float>(zero_point);
+  constexpr float kRounder = 0x1.8p23F;
+  return (quotient + kRounder) - (kRounder - static_cast<float>(zero_point));
 }
 
 }  // namespace gemm8::impl

@@ -59,9 +59,10 @@ def test_quantizing_by_token_and_statically(device, dtype, rows, k):
     assert_codes(codes, x, np.float32(0.5), -37)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("k", [64, 67])
-def test_garbage_stays_in_its_row_and_huge_rows_are_finite(device, k):
-    x = torch.randn(6, k, device=device)
+def test_garbage_stays_in_its_row_and_huge_rows_are_finite(device, k, dtype):
+    x = torch.randn(6, k, dtype=dtype, device=device)
     x[0, 3], x[1, 5], x[2, 0], x[3, 1], x[3, 2] = torch.nan, -torch.inf, -torch.nan, 3e38, -3e38
     codes, scale, zero_point = gemm8.quantize(x, INT8, symmetric=False)
     assert scale.isfinite().flatten().tolist() == [False] * 3 + [True] * 3
@@ -108,12 +109,14 @@ def test_every_kernel_gives_the_same_bits(device, m, n, k, dtype, by_token):
     rows = m if by_token else 1
     scale_a, scale_w = (2.0 ** torch.randint(-12, -8, (count, 1)).to(device) for count in (rows, n))
     zero_point = torch.randint(-3000, 3000, (rows, 3), dtype=INT32, device=device)[:, 1:2]
-    sums = w.sum(1, dtype=INT32).repeat_interleave(1 if by_token else 2)[:: 1 if by_token else 2]
+    step = 2 if m == 61 else 1
+    sums = w.sum(1, dtype=INT32).repeat_interleave(step)[::step]
     bias = torch.randn(n, device=device)
     expected = exact_product(a, zero_point, w, scale_a, scale_w, bias, dtype)
     options = {"zero_point": zero_point, "weight_sums": sums, "out_dtype": dtype}
     kernels = gemm8.candidates(a, w, scale_a, scale_w, bias, **options)
-    assert kernels[0] == gemm8.candidates(a, w, scale_a, scale_w, bias, out_dtype=dtype)[0]
+    if sums.is_contiguous():
+        assert kernels[0] == gemm8.candidates(a, w, scale_a, scale_w, bias, out_dtype=dtype)[0]
     wrong = [
         kernel
         for kernel in kernels

@@ -191,7 +191,7 @@ class Quantizer {
       for (int64_t col = begin; col < end; col += kRun) {
         range = spans_.widen_range(range, values.run(col), values.run_length(col));
       }
-      const AffineMap map = dynamic_map(range, problem_.x.cols, problem_.limit(), problem_.min_scale);
+      const AffineMap map = dynamic_map(range, most_steps(problem_.x.cols), problem_.limit(), problem_.min_scale);
       scale = map.scale;
       zero_point = map.zero_point;
     }

@@ -26,6 +26,7 @@ struct Rows {
   int team_shift;  // turns a thread's index into its team's
   int teams;       // in a block
   bool small;
+  float most_steps;
   Quantization problem;
 };
 
@@ -57,6 +58,7 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
     if (member == 0 && first.end > 0) {
       prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
       prefetch_to_l2(&problem.scales.at(row));
+      if (kZeroPoints) prefetch_to_l2(&problem.zero_points.int32_at(row));
     }
   }
   wait_for_earlier_kernels();
@@ -107,7 +109,9 @@ __global__ void __launch_bounds__(kMostThreads, kProducer == Producer::kSiluMul 
     if (!problem.dynamic) return encode_share(ShiftedQuotient(static_map(problem, first.end > 0 ? row : 0)));
     ValueRange range;
     for_each_strip([&](int i) { strips[i].widen_range(range, spot(i)); });
-    return encode_share(ShiftedQuotient(team_map(problem, range, rows.team, row, records)));
+    const AffineMap map = dynamic_map(team_range(range, rows.team), rows.most_steps, limit, problem.min_scale);
+    if (records) record_map(problem, row, map);
+    return encode_share(ShiftedQuotient(map));
   }
 
   uint32_t largest = 0;
@@ -149,7 +153,7 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   });
   const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
   launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_products = is_small(x)}, context,
-         Rows{team, team_shift, teams, is_small(x), problem});
+         Rows{team, team_shift, teams, is_small(x), most_steps(x.cols), problem});
 }
 
 }  // namespace gemm8::impl::gpu

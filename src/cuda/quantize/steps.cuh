@@ -23,8 +23,8 @@ __device__ __forceinline__ float lanes_sum(float value, int lanes) {
   return value;
 }
 
-// Lane i gets the value of warp i, or zero. A kernel may call this once for each type and `kUse`.
-template <int kUse = 0, class T>
+// Lane i gets the value of warp i, or zero. A kernel may call this once for each type.
+template <class T>
 __device__ __forceinline__ T across_warps(T value) {
   __shared__ T values[32];
   const unsigned lane = threadIdx.x % 32;
@@ -34,10 +34,9 @@ __device__ __forceinline__ T across_warps(T value) {
 }
 
 // A team is a run of lanes, or else the whole block.
-template <int kUse = 0>
 __device__ __forceinline__ uint32_t team_max(uint32_t value, int team) {
   value = lanes_max(value, team);
-  return team > 32 ? lanes_max(across_warps<kUse>(value), 32) : value;
+  return team > 32 ? lanes_max(across_warps(value), 32) : value;
 }
 
 __device__ __forceinline__ float team_sum(float value, int team) {
@@ -45,16 +44,16 @@ __device__ __forceinline__ float team_sum(float value, int team) {
   return team > 32 ? lanes_sum(across_warps(value), 32) : value;
 }
 
-// The map of a row that a team has found parts of the range of. If `records`, this thread writes it.
-__device__ __forceinline__ AffineMap team_map(const Quantization& problem, ValueRange part, int team, int64_t row,
-                                              bool records) {
-  const ValueRange range{team_max<0>(part.high_key, team), team_max<1>(part.low_key, team)};
-  const AffineMap map = dynamic_map(range, problem.x.cols, problem.limit(), problem.min_scale);
-  if (records) {
-    problem.scales.at(row) = map.scale;
-    problem.zero_points.int32_at(row) = map.zero_point;
-  }
-  return map;
+__device__ __forceinline__ ValueRange team_range(ValueRange part, int team) {
+  const uint2 keys{lanes_max(part.high_key, team), lanes_max(part.low_key, team)};
+  if (team <= 32) return {keys.x, keys.y};
+  const uint2 of_warp = across_warps(keys);
+  return {lanes_max(of_warp.x, 32), lanes_max(of_warp.y, 32)};
+}
+
+__device__ __forceinline__ void record_map(const Quantization& problem, int64_t row, AffineMap map) {
+  problem.scales.at(row) = map.scale;
+  problem.zero_points.int32_at(row) = map.zero_point;
 }
 
 __device__ __forceinline__ AffineMap static_map(const Quantization& problem, int64_t row) {

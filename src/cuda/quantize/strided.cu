@@ -111,8 +111,11 @@ __device__ __forceinline__ void encode_asymmetric(const Quantization& problem, i
   for (int64_t group = first; problem.dynamic && group * kCell < problem.x.cols; group += warps) {
     produce(problem, row, group, norm_factor).widen_range(range, problem.x);
   }
-  const ShiftedQuotient quotient(problem.dynamic ? team_map(problem, range, blockDim.x, row, threadIdx.x == 0)
-                                                 : static_map(problem, row));
+  const AffineMap map = problem.dynamic ? dynamic_map(team_range(range, blockDim.x), most_steps(problem.x.cols),
+                                                      problem.limit(), problem.min_scale)
+                                        : static_map(problem, row);
+  if (problem.dynamic && threadIdx.x == 0) record_map(problem, row, map);
+  const ShiftedQuotient quotient(map);
   for (int64_t group = first; group * kCell < problem.x.cols; group += gridDim.y * warps) {
     produce(problem, row, group, norm_factor).store(problem.codes, [&](float value) { return quotient.of(value); });
   }

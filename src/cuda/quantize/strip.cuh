@@ -29,6 +29,32 @@ __device__ __forceinline__ float quick_silu(float x) {
   return x * part;
 }
 
+// Of each half of a pair. Only `larger` keeps a NaN.
+__device__ __forceinline__ float2 smaller(float2 x, float2 y) { return {fminf(x.x, y.x), fminf(x.y, y.y)}; }
+__device__ __forceinline__ float2 larger(float2 x, float2 y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x.x) : "f"(y.x));
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x.y) : "f"(y.y));
+  return x;
+}
+template <Type kType>
+__device__ __forceinline__ Halves<kType> smaller(Halves<kType> x, Halves<kType> y) {
+  if constexpr (kType == Type::kFloat16) {
+    asm("min.f16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  } else {
+    asm("min.bf16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  }
+  return x;
+}
+template <Type kType>
+__device__ __forceinline__ Halves<kType> larger(Halves<kType> x, Halves<kType> y) {
+  if constexpr (kType == Type::kFloat16) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(x.bits) : "r"(y.bits));
+  }
+  return x;
+}
+
 // Unless `kDense`, rows are merely contiguous, and a vector is one element.
 template <Type kType, bool kDense = true>
 class Strip {
@@ -66,14 +92,20 @@ class Strip {
     return max(magnitude_bits(widen(most).x), magnitude_bits(widen(most).y));
   }
 
-  // Only dense strips: a pair lies within one vector.
+  // Only for dense strips, in which a pair lies within one vector. The high end carries a NaN.
   __device__ __forceinline__ void widen_range(ValueRange& range, const Spot& spot) const {
+    if (!holds(spot, 0)) return;
+    Pair low = get(0);
+    Pair high = low;
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
+    for (int i = 1; i < kPairs; ++i) {
       if (!holds(spot, 2 * i / kWidth)) continue;
-      range.add(widen(get(i)).x);
-      range.add(widen(get(i)).y);
+      low = smaller(low, get(i));
+      high = larger(high, get(i));
     }
+    const float2 ends = widen(high);
+    range.add(fminf(widen(low).x, widen(low).y));
+    range.add(larger(ends, float2{ends.y, ends.x}).x);
   }
 
   __device__ __forceinline__ float sum_of_squares() const {
