@@ -63,7 +63,6 @@ class Clock(transformers.StoppingCriteria):
 
 def speed(model: Any, batch: int, prompt: int, steps: int, **options: Any) -> float:
     torch.manual_seed(0)
-    torch.compiler.reset()  # each case is compiled for its own sizes
     ids = torch.randint(model.config.vocab_size, (batch, prompt), device=model.device)
     clock = Clock((prompt + WARM_STEPS, prompt + WARM_STEPS + steps))
     model.generate(
@@ -101,7 +100,9 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             return
         steps = arguments.steps if options else max(arguments.steps // 4, 1)
         with surviving(form, failures):
-            results[form] = [speed(model, batch, arguments.prompt, steps, **options) for batch in arguments.batches]
+            for batch in arguments.batches:
+                torch.compiler.reset()  # each case is compiled for its own sizes
+                results.setdefault(form, []).append(speed(model, batch, arguments.prompt, steps, **options))
             print(f"| {form} | {' | '.join(f'{each:,.0f}' for each in results[form])} |", flush=True)
 
     def static_rows(form: str) -> None:
@@ -131,7 +132,7 @@ def main() -> int:
     parser.add_argument("--scheme", default="fp8", help="default %(default)s")
     parser.add_argument("--layers", type=int, help="default: all; with fewer, the bf16 head and the host weigh more")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--prompt", type=int, default=1024, help="tokens in each prompt")
+    parser.add_argument("--prompt", type=int, default=512, help="tokens in each prompt")
     parser.add_argument("--steps", type=int, default=48, help="steps to time; a quarter of them without a graph")
     parser.add_argument("--whole", action="store_true", help="also have transformers compile the whole: minutes")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="just the forms whose names hold one of these")
