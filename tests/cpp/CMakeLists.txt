@@ -24,7 +24,8 @@ target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::O
 add_test(NAME cpp COMMAND gemm8_tests)
 
 # The command's check of a result is tested too.
-target_sources(gemm8_tests PRIVATE ../../cli/operands.cpp ../../cli/problem.cpp ../../cli/reference.cpp)
+target_sources(gemm8_tests PRIVATE ../../cli/layer_reference.cpp ../../cli/operands.cpp ../../cli/problem.cpp
+                                   ../../cli/reference.cpp)
 
 # What 0.1.0 left with its users: a program built against its header, a plan, and the names of its kernels.
 add_executable(released_program ../released/program.c)

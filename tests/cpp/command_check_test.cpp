@@ -41,5 +41,27 @@ INSTANTIATE_TEST_SUITE_P(, CommandCheck,
                                            Problem{5, 33, 300, "fp8", "bf16", "channel", true}),
                          [](const auto& test) { return test.param.input + "_" + test.param.output; });
 
+TEST(CommandLayerCheck, PassesTheLibraryAndFailsOtherRouting) {
+  ExpertArgs args = Problem{.m = 5, .n = 48, .k = 64, .experts = 6, .top_k = 2}.layer_args(cpu());
+  LayerOperands host(args);
+  host.route(0);
+  std::vector<std::byte> workspace(workspace_bytes(args));
+  args.queue = {nullptr, workspace.data(), workspace.size()};
+  for (const auto& [tensor, array] : {std::pair{&args.x, &host.x},
+                                      {&args.w13, &host.w13},
+                                      {&args.scale13.values, &host.scale13},
+                                      {&args.w2, &host.w2},
+                                      {&args.scale2.values, &host.scale2},
+                                      {&args.topk_ids, &host.topk_ids},
+                                      {&args.topk_weights, &host.topk_weights},
+                                      {&args.out, &host.out}}) {
+    tensor->data = array->bytes().data();
+  }
+  moe(args);
+  EXPECT_EQ(verify(host, args).mismatches, 0);
+  host.route(1);
+  EXPECT_GE(verify(host, args).mismatches, 3);
+}
+
 }  // namespace
 }  // namespace gemm8::cli

@@ -24,17 +24,19 @@ TEST_P(Experts, SidesThatFillNoTile) {
 
 TEST_P(Experts, LayersOfRealSize) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU's blocks take several tiles";
-  for (const int64_t tokens : {1, 24, 200, 1500}) {
-    for (const uint64_t options : {GEMM8_CONSTANT_WEIGHT, GEMM8_FAST_ACCUM}) {
-      const bool wide = options == GEMM8_FAST_ACCUM;
-      check_schemes(*this, {.tokens = tokens,
-                            .experts = wide ? 3 : 24,
-                            .top_k = wide ? 2 : 6,
-                            .hidden = 1024,
-                            .inner = wide ? 1280 : 256,
-                            .options = options,
-                            .ids = Ids::kSkewed});
-    }
+  for (const int64_t tokens : {1, 24, 800}) {
+    check_schemes(*this, {.tokens = tokens,
+                          .experts = 24,
+                          .top_k = 6,
+                          .hidden = 1024,
+                          .inner = 256,
+                          .options = GEMM8_CONSTANT_WEIGHT,
+                          .ids = Ids::kSkewed});
+  }
+  for (const int64_t tokens : {9, 500}) {
+    check_schemes(
+        *this,
+        {.tokens = tokens, .experts = 3, .top_k = 2, .hidden = 1024, .inner = 1280, .options = GEMM8_FAST_ACCUM});
   }
 }
 

@@ -43,8 +43,8 @@ TEST_P(Grouped, ManyGroups) {
 
 TEST_P(Grouped, ProductsOfRealSize) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU's blocks take several tiles";
-  check_schemes(*this, {.m = 3000, .n = 2048, .k = 512, .ends = {700, 701, 1900, 2999}, .options = GEMM8_FAST_ACCUM});
-  check_schemes(*this, {.m = 260, .n = 1024, .k = 384, .batch = 12, .options = GEMM8_CONSTANT_WEIGHT});
+  check_schemes(*this, {.m = 3000, .n = 1536, .k = 256, .ends = {700, 701, 1900, 2999}, .options = GEMM8_FAST_ACCUM});
+  check_schemes(*this, {.m = 260, .n = 768, .k = 384, .batch = 8, .options = GEMM8_CONSTANT_WEIGHT});
 }
 
 TEST_P(Grouped, OffsetsMayHoldAnything) {

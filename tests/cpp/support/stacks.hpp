@@ -89,10 +89,11 @@ class StackRun {
   void check(const std::string& kernel, bool twice = true) {
     test_.check(kernel.empty() ? "default" : kernel, description_, [&]() -> std::string {
       if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
-      if (std::string wrong = mismatches(); !wrong.empty() || !twice) return wrong;
-      const std::vector<uint8_t> first = out_.image();
+      if (std::string wrong = out_.image() == passed_ ? "" : mismatches(); !wrong.empty()) return wrong;
+      passed_ = out_.image();
+      if (!twice) return {};
       if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
-      return out_.image() == first ? "" : "  a second call gave other bits\n";
+      return out_.image() == passed_ ? "" : "  a second call gave other bits\n";
     });
   }
 
@@ -131,6 +132,7 @@ class StackRun {
   DeviceTest& test_;
   std::string description_;
   gemm8_status (*operation_)(const Args*);
+  std::vector<uint8_t> passed_;  // the image of a right result: an equal one needs no second look
 };
 
 }  // namespace gemm8::test
