@@ -93,6 +93,9 @@ class Columns(torch.nn.Module):
 class ScaledMmLinear(gemm8.nn.Linear):
     """Only the product is PyTorch's. It keeps gemm8's one-kernel quantizers, where eager PyTorch would take six."""
 
+    def forward(self, x: Any) -> torch.Tensor:
+        return self._multiply(x, None, x.dtype) if isinstance(x, torch.Tensor) else super().forward(x)
+
     def _multiply(self, a: Any, scale_a: Any, out_dtype: torch.dtype, options: Any = None, *_: Any) -> torch.Tensor:
         if scale_a is None:
             a, scale_a = gemm8.quantize(a, self.weight.dtype)

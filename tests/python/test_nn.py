@@ -25,6 +25,14 @@ def test_linear_computes_its_scheme(scheme, device):
     assert error(got, expected.view(2, 3, 144)) < (1e-6 if device == "cpu" else 1e-3)
 
 
+def test_any_input_takes_the_same_product(device):
+    layer, x = linear(device=device), torch.randn(2, 4, 200, device=device)
+    for each in (x, x[0, 0], x[:, 1:], x[:0], torch.nn.Parameter(x, False)):
+        assert torch.equal(layer(each), gemm8.linear(each, layer.weight, layer.weight_scale, layer.bias))
+    with pytest.raises(ValueError, match="linear: "):
+        layer(x[..., 1:])
+
+
 def test_casts_and_moves_keep_codes_and_scales(device):
     source = linear()
     layer = Linear(source.weight, source.weight_scale, source.bias, input_scale=torch.tensor(0.0123))

@@ -13,7 +13,7 @@ from gemm8._operators import Granularity
 from gemm8.nn import _schemes
 from gemm8.nn._coded import Coded, checked_scale
 from gemm8.nn._gradient import without_gradient
-from gemm8.nn._product import product, result_type
+from gemm8.nn._product import direct, product, result_type
 
 
 class Heads(NamedTuple):
@@ -160,6 +160,8 @@ class Linear(Quantized, torch.nn.Linear):
     def forward(self, x: torch.Tensor | Projected) -> torch.Tensor:
         if isinstance(x, Projected):
             return x.outputs[self._position]
+        if (y := direct(self, x)) is not None:
+            return y
         buffers = self._buffers  # a microsecond sooner than through Module.__getattr__
         if x.requires_grad:
             return without_gradient(self.forward(x.detach()), x)

@@ -7,12 +7,43 @@ import torch
 from torch.compiler import is_compiling
 
 import gemm8
+from gemm8._native import FUNCTIONS
+from gemm8._torch import EAGER
 from gemm8.nn._promise import settled
+
+_PUBLIC, _NATIVE = gemm8.linear, FUNCTIONS["linear"]
 
 
 def result_type(x: torch.Tensor) -> torch.dtype:
     kind = "cuda" if x.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def direct(layer: Any, x: torch.Tensor) -> torch.Tensor | None:
+    """The usual eager call, straight to the binding; or None, with nothing run, if the call needs more than that.
+
+    An eager model waits for the host, and the general way costs it more than a float layer does.
+    """
+    if is_compiling() or type(x) is not torch.Tensor or x.requires_grad or not layer.symmetric:
+        return None
+    on_gpu = x.is_cuda
+    if (
+        torch.is_autocast_enabled("cuda" if on_gpu else "cpu") or gemm8.linear is not _PUBLIC
+    ):  # a wrapper sees all calls
+        return None
+    w, buffers = layer._parameters["weight"], layer._buffers
+    scale, shape = buffers["weight_scale"], [*x.shape] or [1]
+    shape[-1] = layer.out_features
+    y: torch.Tensor = EAGER.empty(x, shape, x.dtype)
+    try:
+        answer = _NATIVE(
+            x, w, buffers["input_scale"], scale, buffers["bias"], y, layer.granularity_a, layer.granularity_w,
+            layer.fast_accum, on_gpu and w.is_cuda and settled(w, scale), layer.batch_invariant, None,
+            None, layer.amax_limit, None, None, None,
+        )  # fmt: skip
+    except (BufferError, RuntimeError, MemoryError):
+        return None
+    return y if answer is None else None
 
 
 def _product(
@@ -30,7 +61,7 @@ def _product(
     zero_point: torch.Tensor | None = None,
     weight_sums: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    # An eager model waits for the host, so the options are spelled out twice and not gathered in a dict.
+    # The options are spelled out twice, since gathering them in a dict costs the host a microsecond.
     constant = w.is_cuda and settled(w, scale_w)
     if scale_a is not None and a.dtype == w.dtype:
         y: torch.Tensor = gemm8.scaled_mm(
