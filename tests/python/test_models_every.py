@@ -1,10 +1,6 @@
-"""Builds transformers' causal language models tiny, and takes each through quantize_, save, load and a comparison.
-
-A sample runs by default. GEMM8_EVERY_MODEL=1 runs all that the installed transformers has.
-"""
+"""Builds each causal language model of transformers tiny, and takes it through quantize_, save and load."""
 
 import contextlib
-import os
 import re
 
 import pytest
@@ -17,7 +13,7 @@ from gemm8.models import load, quantize_, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in float", "ignore:transformers cannot load")
 
-EVERY = bool(os.environ.get("GEMM8_EVERY_MODEL"))
+# These are never skipped, and the others are marked slow.
 SAMPLE = [
     *("bert", "bloom", "falcon", "gemma3_text", "gpt2", "gpt_neox", "mamba", "opt", "phi3", "rwkv"),
     *("dbrx", "deepseek_v3", "gpt_oss", "granitemoe", "jamba", "llama4_text", "mixtral", "nemotron_h", "qwen3_next"),
@@ -111,7 +107,13 @@ def tiny(kind):
     return model
 
 
-@pytest.mark.parametrize("kind", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if EVERY else SAMPLE)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, marks=[] if kind in SAMPLE else pytest.mark.slow)
+        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    ],
+)
 def test_a_causal_model_is_right_after_quantizing_saving_and_loading(kind, tmp_path):
     dense = None
     with contextlib.suppress(*[Exception] if kind not in SAMPLE else []):

@@ -40,7 +40,7 @@ def settled(w: torch.Tensor, scale: torch.Tensor) -> bool:
         if not event.query():
             return False
     w.__dict__[_MARK] = state
-    del _pending[w]
+    _pending.pop(w, None)  # another thread may have been sooner
     return True
 
 
