@@ -71,7 +71,7 @@ def generate(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.skipif("not torch.cuda.is_available()", reason="no GPU")  # asked on import, it would break vLLM's fork
 @pytest.mark.parametrize(
     ("name", "has_experts"),
     [("fp8-block", True), ("ct-int8-channel", True), ("ct-fp8-tensor-static", False), ("ct-int8-channel-azp", False)],
