@@ -21,7 +21,7 @@ using Constants = std::array<std::array<double, kCount>, sm90::kFamilies>;
 
 struct Timing {
   std::string kernel;
-  sm90::Shape shape;
+  sm90::Config config;
   sm90::Schedule schedule;
   double log_loss;  // beside the problem's fastest row
   double log_time;
@@ -49,7 +49,7 @@ std::vector<Case> read_cases(const std::vector<std::string>& paths) {
       if (cases.empty() || cases.back().problem != problem) cases.push_back({problem, problem.product(), card, {}});
       const sm90::Variant& variant = variants.at(kernel);
       cases.back().timings.push_back(
-          {kernel, variant.shape, schedule_for(variant, cases.back().product, card), 0, std::log(time)});
+          {kernel, variant.config, schedule_for(variant, cases.back().product, card), 0, std::log(time)});
     }
   }
   for (Case& entry : cases) {
@@ -65,9 +65,9 @@ void estimate(std::vector<Case>& cases, const Constants& constants, size_t famil
   for (Case& entry : cases) {
     for (Timing& timing : entry.timings) {
       timing.log_estimate[1] =
-          static_cast<size_t>(timing.shape.family) != family
+          static_cast<size_t>(timing.config.family) != family
               ? timing.log_estimate[0]
-              : std::log(microseconds(timing.shape, timing.schedule, entry.product, entry.card, costs));
+              : std::log(microseconds(timing.config, timing.schedule, entry.product, entry.card, costs));
     }
   }
 }

@@ -211,7 +211,7 @@ TEST_P(Product, BatchInvariantBitsDependOnTheRowAlone) {
     if ((problem.options & GEMM8_FAST_ACCUM) != 0) problem.x = GEMM8_BFLOAT16;
     problem.options = GEMM8_BATCH_INVARIANT;
     problem.codes = Codes::kOrdinary;
-    problem.out = problem.m > 512 ? GEMM8_FLOAT16 : GEMM8_FLOAT32;  // only 16-bit results are shifted
+    problem.out = problem.m > 512 ? GEMM8_FLOAT16 : GEMM8_FLOAT32;  // the two take different ways out
     std::optional<Tensor> whole;
     for (const auto& [first_row, m] :
          {std::pair<int64_t, int64_t>{0, problem.m}, {77, 1}, {3, 7}, {101, 30}, {60, 65}}) {

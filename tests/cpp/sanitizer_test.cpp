@@ -57,19 +57,6 @@ TEST_P(Sanitizer, BlocksOfSeveralTiles) {
   }
 }
 
-TEST_P(Sanitizer, ShiftedTiles) {
-  if (!on_gpu()) GTEST_SKIP() << "only a GPU has tiles";
-  const ExactAllocations exact;
-  const ProductCase plain{.m = 515, .n = 5379, .k = 144, .bias = GEMM8_BFLOAT16, .options = GEMM8_FAST_ACCUM};
-  const ProductCase blocks{.m = 512, .n = 385, .k = 144, .cell_a = kPerGroup, .cell_w = kPerBlock};
-  for (const ProductCase& problem : {plain, blocks}) {
-    ProductRun run(*this, problem);
-    for (const std::string& kernel : run.kernels()) {
-      if (kernel.find("shifted") != std::string::npos) run.check(kernel);
-    }
-  }
-}
-
 // Each kernel runs once for each scheme, on the first problem that it accepts.
 template <class Run>
 void check_unseen(Run&& run, const std::string& scheme, std::set<std::string>& seen) {

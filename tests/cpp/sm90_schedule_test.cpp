@@ -25,10 +25,9 @@ template <class Check>
 void for_each_schedule(const Product& product, Check check) {
   for (const Hardware& hardware : {kCard, kSlice}) {
     for (const auto& [name, variant] : variants()) {
-      if (variant.split > ceil_div(product.k(), kStageDepth)) continue;
-      if (variant.shape.shifts() && product.m() < kSetTokens) continue;
+      if (variant.split > ceil_div(product.k(), kBlockK)) continue;
       SCOPED_TRACE(concat(name, " on ", hardware.name, " for ", product.m(), "x", product.n(), "x", product.k()));
-      check(variant.shape, schedule_for(variant, product, hardware), hardware);
+      check(variant.config, schedule_for(variant, product, hardware), hardware);
     }
   }
 }
@@ -66,47 +65,21 @@ TEST(Shares, AreEvenAndLeaveNoGap) {
 TEST(HopperSchedule, TilesCoverTheResult) {
   for (const auto& [m, n] : {std::pair{1, 1}, {17, 7168}, {129, 250}, {160, 2112}, {700, 333}}) {
     const Product product = product_of(m, n, 1024);
-    for_each_schedule(product, [&](const Shape& shape, const Schedule& schedule, const Hardware&) {
-      if (shape.shifts()) return;
-      const Tiling tiling = tiling_of(shape, schedule, product);
+    for_each_schedule(product, [&](const Config& config, const Schedule& schedule, const Hardware&) {
+      const gpu::DenseScheduler scheduler = scheduler_for(config, schedule, product);
+      const gpu::TileShape shape = schedule.tile;
       std::vector<int> owner(product.m(), -1);  // the first token of a tile that holds this token
       std::vector<char> covered(product.m() * product.n());
-      for (int block = 0; block < tiling.order.count() * schedule.pair; ++block) {
-        const Tile tile = tiling.at(schedule, block / schedule.pair, block % schedule.pair);
-        ASSERT_TRUE(tile.token >= 0 && tile.token < product.m() && tile.channel >= 0 && tile.channel < product.n());
-        ASSERT_EQ(tile.channel % std::max(8, shape.sums == Sums::kGrouped ? shape.scale_span() : 1), 0);
-        for (int token = tile.token; token < std::min<int64_t>(tile.token + schedule.tokens, product.m()); ++token) {
-          ASSERT_TRUE(schedule.split == 1 || owner[token] < 0 || owner[token] == tile.token);
+      for (int block = 0; block < scheduler.count() * shape.multicast; ++block) {
+        const gpu::WorkTile tile = scheduler.at(block / shape.multicast, {block % shape.multicast, 0});
+        ASSERT_TRUE(tile.token >= 0 && tile.tokens > 0 && tile.token + tile.tokens <= product.m());
+        ASSERT_TRUE(tile.channel >= 0 && tile.channel < product.n());
+        ASSERT_EQ(tile.channel % std::max(8, config.block_scaled() ? config.scale_span() : 1), 0);
+        for (int token = tile.token; token < tile.token + tile.tokens; ++token) {
+          ASSERT_TRUE(shape.split == 1 || owner[token] < 0 || owner[token] == tile.token);
           owner[token] = tile.token;
           std::fill_n(&covered[token * product.n() + tile.channel],
-                      std::min<int64_t>(schedule.channels, product.n() - tile.channel), 1);
-        }
-      }
-      ASSERT_EQ(std::ranges::count(covered, 0), 0);
-    });
-  }
-}
-
-TEST(HopperSchedule, ShiftedBandsCoverTheResultFromWholePieces) {
-  for (const auto& [m, n] : {std::pair{512, 1}, {513, 385}, {700, 382}, {777, 572}, {1021, 377}, {1160, 391}}) {
-    const Product product = product_of(m, n, 128);
-    for_each_schedule(product, [&](const Shape& shape, const Schedule& schedule, const Hardware&) {
-      if (!shape.shifts()) return;
-      const Tiling tiling = tiling_of(shape, schedule, product);
-      const Shifting shifting = shifting_of(shape, schedule, product);
-      std::vector<char> covered(product.m() * product.n());
-      for (int block = 0; block < tiling.order.count() * schedule.pair; ++block) {
-        const Tile tile = tiling.at(schedule, shifting, block / schedule.pair, block % schedule.pair);
-        ASSERT_EQ(shifting.first_row(tile, 0) % 2, shifting.first_row(tile, 1) % 2);
-        for (int row = 0; row < shape.tokens(); ++row) {
-          const int token = shifting.token_at(tile, row);
-          const int first_row = shifting.first_row(tile, row / 64);
-          const int channel = Shifting::origin(tile) + first_row;
-          ASSERT_TRUE(token >= 0 && token < product.m() && first_row >= 0 && first_row <= shape.spare_channels());
-          ASSERT_TRUE(!shifting.moves(tile) || product.out.offset(token, channel) % kPieceResults == 0);
-          for (int col = channel; col < std::min<int64_t>(channel + shape.width, product.n()); ++col) {
-            covered[token * product.n() + col] = 1;
-          }
+                      std::min<int64_t>(shape.channels, product.n() - tile.channel), 1);
         }
       }
       ASSERT_EQ(std::ranges::count(covered, 0), 0);
@@ -123,23 +96,31 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
                                 {kMaxSide, 16, 256},
                                 {1, kMaxSide, 1024}}) {
     const Product product = product_of(m, n, k);
-    const int64_t depth = ceil_div(k, kStageDepth);
-    for_each_schedule(product, [&](const Shape& shape, const Schedule& schedule, const Hardware& hardware) {
-      ASSERT_TRUE(schedule.tokens >= 1 && schedule.tokens <= shape.tokens());
-      ASSERT_TRUE(schedule.channels % 8 == 0 && schedule.channels >= 8 && schedule.channels <= shape.channels());
-      // The main loops wait for a stage before they release the one before it.
-      ASSERT_TRUE(schedule.stages >= std::min<int64_t>(2, ceil_div(depth, schedule.split)) &&
+    const int64_t depth = ceil_div(k, kBlockK);
+    for_each_schedule(product, [&](const Config& config, const Schedule& schedule, const Hardware& hardware) {
+      ASSERT_TRUE(schedule.tile.tokens >= 1 && schedule.tile.tokens <= config.tokens());
+      ASSERT_TRUE(schedule.tile.channels % 8 == 0 && schedule.tile.channels >= 8 &&
+                  schedule.tile.channels <= config.channels());
+      // The mainloops wait for a stage before they release the one before it.
+      ASSERT_TRUE(schedule.stages >= std::min<int64_t>(2, ceil_div(depth, schedule.tile.split)) &&
                   schedule.stages <= kMaxStages);
       ASSERT_LE(schedule.early, schedule.stages);
-      const int64_t units = units_of(shape, schedule, product).count();
-      const bool one_tile_each = shape.swapped() || schedule.split > 1 || shape.reduces(schedule.split);
-      ASSERT_TRUE(one_tile_each ? schedule.clusters == units : schedule.clusters <= units);
+      // A block that has one tile needs a cluster of its own. Persistent ones are all resident, and share tiles evenly.
+      const int64_t units =
+          ceil_div(product.m(), schedule.tile.cluster_tokens()) * ceil_div(product.n(), schedule.tile.channels);
+      const int resident = hardware.clusters[schedule.cluster()];
+      if (config.has_one_tile(schedule.tile.split)) {
+        ASSERT_EQ(schedule.clusters, units);
+      } else {
+        ASSERT_TRUE(schedule.clusters >= 1 && schedule.clusters <= std::min<int64_t>(units, resident));
+        ASSERT_EQ(ceil_div(units, schedule.clusters), ceil_div(units, resident));
+      }
 
-      const Layout layout = layout_of(shape, schedule);
+      const Layout layout = layout_of(config, schedule);
       ASSERT_TRUE(layout.stage_bytes % 1024 == 0 && layout.activation % 1024 == 0 && layout.results % 1024 == 0);
-      ASSERT_LE(layout.total, hardware.shared_bytes_per_block / (shape.swapped() ? 2 : 1));
+      ASSERT_LE(layout.total, hardware.shared_bytes_per_block / (config.swapped() ? 2 : 1));
 
-      const double estimate = microseconds(shape, schedule, product, hardware, fitted_costs(shape.family));
+      const double estimate = microseconds(config, schedule, product, hardware, fitted_costs(config.family));
       ASSERT_TRUE(std::isfinite(estimate) && estimate > 0);
     });
   }
@@ -147,15 +128,15 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
 
 TEST(HopperSchedule, LoadsNoWeightEarlyWithoutThePromise) {
   for_each_schedule(product_of(16, 4096, 4096, false),
-                    [](const Shape&, const Schedule& schedule, const Hardware&) { ASSERT_EQ(schedule.early, 0); });
+                    [](const Config&, const Schedule& schedule, const Hardware&) { ASSERT_EQ(schedule.early, 0); });
 }
 
 TEST(HopperSchedule, PacesOnlyOneWaveAndAtAboutMemorysRate) {
   for (const int64_t n : {64, 4096, 128256}) {
     const Product product = product_of(16, n, 4096);
-    for_each_schedule(product, [&](const Shape&, const Schedule& schedule, const Hardware& hardware) {
-      ASSERT_TRUE(schedule.pace == 0 || schedule.clusters * schedule.split <= hardware.multiprocessors);
-      const double stage_us = static_cast<double>(n * schedule.split * kStageDepth) / hardware.memory_bytes_per_us;
+    for_each_schedule(product, [&](const Config&, const Schedule& schedule, const Hardware& hardware) {
+      ASSERT_TRUE(schedule.pace == 0 || schedule.clusters * schedule.tile.split <= hardware.multiprocessors);
+      const double stage_us = static_cast<double>(n * schedule.tile.split * kBlockK) / hardware.memory_bytes_per_us;
       ASSERT_LE(schedule.pace, 1100 * stage_us);
     });
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "numeric/tile_order.hpp"
 
@@ -69,10 +70,12 @@ GEMM8_HOST_DEVICE Band band_in(const Band& group, int index, int cluster_tokens)
           std::min(kBandTiles * cluster_tokens, group.tokens - first * cluster_tokens), group.first_tile_row + first};
 }
 
+inline constexpr int kTileCounters = 2;
+
 // For groups whose sizes only the device knows: an earlier kernel writes each tile row's band, and their count.
 struct BandTable {
   Band* bands = nullptr;
-  int* count = nullptr;
+  int* count = nullptr;  // followed by kTileCounters zeros, for the products to count their tiles by
   int capacity = 0;
   int cluster_tokens = 0;
 
@@ -91,9 +94,10 @@ struct GroupedScheduler {
   BandTable table;
   int batch_tokens;
   Divisor batch_tile_rows{1};  // of one group
-  int batch_units;
+  int most_units;              // that the table has room for; or those of a batch
+  int* counter = nullptr;      // if set, blocks with many tiles take them as they come
 
-  GEMM8_HOST_DEVICE int count() const { return table.bands != nullptr ? *table.count * cols.value() : batch_units; }
+  GEMM8_HOST_DEVICE int count() const { return table.bands != nullptr ? *table.count * cols.value() : most_units; }
 
   GEMM8_HOST_DEVICE Band band(int tile_row) const {
     if (table.bands != nullptr) return table.bands[tile_row];
@@ -101,8 +105,20 @@ struct GroupedScheduler {
     return band_in({group, 0, batch_tokens, tile_row - index}, index, shape.cluster_tokens());
   }
 
-  GEMM8_HOST_DEVICE WorkTile at(int unit, ClusterRank rank) const {
-    const Band in = band(cols.split(unit).row);
+  GEMM8_HOST_DEVICE Band band_of(int unit) const { return band(cols.split(unit).row); }
+  GEMM8_HOST_DEVICE WorkTile at(int unit, ClusterRank rank) const { return at(unit, band_of(unit), rank); }
+
+  // A tile in two words, for up to 2^24 columns of tiles in all groups.
+  GEMM8_HOST_DEVICE std::array<int, 2> packed(const WorkTile& tile) const {
+    const unsigned col = tile.group * cols.value() + static_cast<unsigned>(tile.channel) / shape.channels;
+    return {tile.token, static_cast<int>(col << 8 | (tile.tokens + 127))};
+  }
+  GEMM8_HOST_DEVICE WorkTile unpacked(std::array<int, 2> words, Share share) const {
+    const auto [group, col] = cols.split(static_cast<unsigned>(words[1]) >> 8);
+    return {group, words[0], col * shape.channels, (words[1] & 255) - 127, share};
+  }
+
+  GEMM8_HOST_DEVICE WorkTile at(int unit, const Band& in, ClusterRank rank) const {
     const auto within = static_cast<unsigned>(unit - in.first_tile_row * cols.value());
     const auto rows = ceil_div(static_cast<unsigned>(in.tokens), static_cast<unsigned>(shape.cluster_tokens()));
     const int token = (static_cast<int>(within % rows) * shape.multicast + rank.multicast) * shape.tokens;

@@ -24,7 +24,7 @@ class Parts {
 
   BandTable table(int64_t rows, int64_t groups, int cluster_tokens) {
     const int64_t capacity = BandTable::capacity_for(rows, groups, cluster_tokens);
-    return {take<Band>(capacity), take<int>(1), static_cast<int>(capacity), cluster_tokens};
+    return {take<Band>(capacity), take<int>(1 + kTileCounters), static_cast<int>(capacity), cluster_tokens};
   }
 
   size_t bytes() const { return bytes_; }

@@ -30,15 +30,20 @@ __device__ __forceinline__ uint64_t running_sum(uint64_t value, uint64_t& total)
 }
 
 __device__ __forceinline__ void write_bands(const BandTable& table, const Band& group, int tile_rows) {
-  for (int index = 0; index < min(tile_rows, table.capacity - group.first_tile_row); ++index) {
+  for (int index = 0; index < tile_rows; ++index) {
     table.bands[group.first_tile_row + index] = band_in(group, index, table.cluster_tokens);
   }
+}
+
+__device__ __forceinline__ void write_count(const BandTable& table, int tile_rows) {
+  if (threadIdx.x <= kTileCounters) table.count[threadIdx.x] = threadIdx.x == 0 ? tile_rows : 0;
 }
 
 struct Dispatch {
   Routing routing;
   Divisor slots_per_token{1};
   int slots;
+  bool many_dense_ids;
   int sorters;  // blocks
   int share;    // of the slots, for each
   int* token_of_row;
@@ -49,25 +54,51 @@ struct Dispatch {
   int teams;              // in a block
 };
 
-// Calls visit(slot, expert) for the slots from `first` to `end`.
+// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight.
+template <int kAtOnce, class Load, class Map, class Visit>
+__device__ __forceinline__ void for_each_slot(unsigned first, unsigned end, const Load& load, const Map& map,
+                                              const Visit& visit) {
+  for (unsigned slot = first + threadIdx.x; slot < end; slot += kAtOnce * kThreads) {
+    int experts[kAtOnce];
+    decltype(load(slot)) ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = load(min(slot + i * kThreads, end - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) experts[i] = map(ids[i]);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (slot + i * kThreads < end) visit(static_cast<int>(slot + i * kThreads), experts[i]);
+    }
+  }
+}
+
+// The same for ids in any layout.
 template <class Visit>
 __device__ __forceinline__ void for_each_slot(const Dispatch& p, int first, int end, const Visit& visit) {
-  const auto slots = static_cast<unsigned>(end);
-  unsigned slot = first + threadIdx.x;
-  for (; slot + (kIdsAtOnce - 1) * kThreads < slots; slot += kIdsAtOnce * kThreads) {
-    int64_t ids[kIdsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kIdsAtOnce; ++i) {
-      const Place place = p.slots_per_token.split(slot + i * kThreads);
-      ids[i] = p.routing.id_of(place.row, place.piece);
-    }
-#pragma unroll
-    for (int i = 0; i < kIdsAtOnce; ++i) visit(static_cast<int>(slot + i * kThreads), p.routing.expert_for(ids[i]));
-  }
-  for (; slot < slots; slot += kThreads) {
+  const auto load = [&](unsigned slot) {
     const Place place = p.slots_per_token.split(slot);
-    visit(static_cast<int>(slot), p.routing.expert_of(place.row, place.piece));
-  }
+    return p.routing.id_of(place.row, place.piece);
+  };
+  for_each_slot<1>(
+      first, end, load, [&](int64_t id) { return p.routing.expert_for(id); }, visit);
+}
+
+// Every sorting block reads all ids, so the usual kinds have loops of a few instructions an id.
+template <class Id, class Visit>
+__device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, const Visit& visit) {
+  using Unsigned = std::make_unsigned_t<Id>;
+  const Routing& routing = p.routing;
+  const auto load = [&](unsigned slot) { return static_cast<const Unsigned*>(routing.ids.data)[slot]; };
+  const auto held = [&](auto id) {
+    id -= static_cast<unsigned>(routing.first_expert);
+    return id < static_cast<unsigned>(routing.experts) ? static_cast<int>(id) : -1;
+  };
+  if (routing.expert_map.type == Type::kAbsent) return for_each_slot<kIdsAtOnce>(0, p.slots, load, held, visit);
+  const auto mapped = [&](Unsigned id) {
+    const auto* map = static_cast<const unsigned*>(routing.expert_map.data);
+    return held(id < static_cast<unsigned>(routing.mapped_ids) ? map[id] : ~0U);
+  };
+  for_each_slot<kIdsAtOnce>(0, p.slots, load, mapped, visit);
 }
 
 __device__ __forceinline__ void sort_slots(const Dispatch& p) {
@@ -81,9 +112,16 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     counts[0][threadIdx.x] = counts[1][threadIdx.x] = 0;
     __syncthreads();
     wait_for_earlier_kernels();
-    for_each_slot(p, 0, p.slots, [&](int slot, int expert) {
+    let_next_kernel_start();
+    const auto count = [&](int slot, int expert) {
       if (in_window(expert)) atomicAdd(&counts[slot < first_slot ? 0 : 1][expert - first], 1);
-    });
+    };
+    if (!p.many_dense_ids) {
+      for_each_slot(p, 0, p.slots, count);
+    } else {
+      p.routing.ids.type == Type::kInt32 ? for_each_dense_slot<int32_t>(p, count)
+                                         : for_each_dense_slot<int64_t>(p, count);
+    }
     __syncthreads();
 
     const int rows = counts[0][threadIdx.x] + counts[1][threadIdx.x];
@@ -105,7 +143,7 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     if (first + kThreads >= p.routing.experts) break;
     __syncthreads();
   }
-  if (blockIdx.x == 0 && threadIdx.x == 0) *p.table.count = static_cast<int>(total >> 32);
+  if (blockIdx.x == 0) write_count(p.table, static_cast<int>(total >> 32));
 }
 
 // A team of whole warps holds a token in its registers.
@@ -122,6 +160,7 @@ __device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
     spots[i] = Strip<kType>::locate(problem.x, token, 32 * (i * p.team_warps.value() + warp) + lane);
   }
   wait_for_earlier_kernels();
+  let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) strips[i].load(problem.x, spots[i]);
 
@@ -144,7 +183,6 @@ __device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
 template <Type kType>
 __global__ void __launch_bounds__(kThreads, kType == Type::kFloat32 ? 2 : 3)
     dispatch_kernel(const __grid_constant__ Dispatch p) {
-  let_next_kernel_start();
   blockIdx.x < p.sorters ? sort_slots(p) : quantize_tokens<kType>(p);
 }
 
@@ -153,27 +191,37 @@ struct Offsets {
   int groups;
   int rows;
   BandTable table;
-
-  __device__ __forceinline__ int end_of(int group) const {
-    return group < 0 ? 0 : min(max(ends.int32_at(min(group, groups - 1)), 0), rows);
-  }
 };
 
-// Offsets that fall make groups overlap, and the tiles that the table has no room for are dropped.
+// An offset that falls counts as the highest before it, so groups never overlap.
 __global__ void __launch_bounds__(kThreads) offsets_kernel(const __grid_constant__ Offsets p) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  const auto capped = [&](uint64_t tile_rows) { return static_cast<int>(min(tile_rows, uint64_t(p.table.capacity))); };
   uint64_t total = 0;
+  int highest = 0;
   for (int first = 0; first < p.groups; first += kThreads) {
     const int group = first + static_cast<int>(threadIdx.x);
-    const int begin = p.end_of(group - 1);
-    const int rows = max(p.end_of(group) - begin, 0);
+    const int end = min(max(p.ends.int32_at(min(group, p.groups - 1)), highest), p.rows);
+    int begin;
+    Scan(storage).ExclusiveScan(
+        end, begin, int{highest}, [](int a, int b) { return max(a, b); }, highest);
+    const int rows = max(end - begin, 0);
     const int tile_rows = ceil_div(rows, p.table.cluster_tokens);
-    write_bands(p.table, {group, begin, rows, capped(running_sum(tile_rows, total))}, tile_rows);
+    write_bands(p.table, {group, begin, rows, static_cast<int>(running_sum(tile_rows, total))}, tile_rows);
     __syncthreads();
   }
-  if (threadIdx.x == 0) *p.table.count = capped(total);
+  write_count(p.table, static_cast<int>(total));
+}
+
+// Whether the ids are contiguous, and 32 bits serve for all that turns them into experts.
+bool has_dense_ids(const Routing& routing) {
+  const Matrix& ids = routing.ids;
+  const Vector& map = routing.expert_map;
+  return ids.type != Type::kAbsent && ids.col_stride == 1 && (ids.rows == 1 || ids.row_stride == ids.cols) &&
+         routing.first_expert >= 0 && routing.first_expert <= INT32_MAX - routing.experts &&
+         (map.type == Type::kAbsent || (map.type == Type::kInt32 && map.stride == 1));
 }
 
 }  // namespace
@@ -183,7 +231,8 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
   p.routing = layer.routing;
   p.slots_per_token = Divisor(std::max<int64_t>(layer.routing.slots(), 1));
   p.slots = static_cast<int>(buffers.results.rows);
-  p.share = std::max(2 * kThreads, ceil_div(p.slots / 32, kThreads) * kThreads);
+  p.many_dense_ids = p.slots > kThreads && has_dense_ids(layer.routing);
+  p.share = std::max(1, ceil_div(p.slots / 32, kThreads)) * kThreads;
   p.sorters = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, p.share), 1));
   p.token_of_row = buffers.token_of_row;
   p.row_of_slot = buffers.row_of_slot;

@@ -6,8 +6,8 @@
 //   combine         out[token] = the sum over its slots of weight x results[row_of_slot[slot]]
 //
 // The order of one expert's rows varies from call to call, so no product's bits may depend on a row's place.
-// The second product and `combine` may read what `dispatch` wrote before their own wait for earlier kernels. So each
-// product lets the next kernel start only after its wait.
+// Each of the first three lets the next kernel start only after its own wait for earlier kernels. So before their
+// waits, the first product may read the ids, and the second and `combine` what `dispatch` wrote.
 #pragma once
 
 #include "core/experts.hpp"

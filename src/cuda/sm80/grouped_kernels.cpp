@@ -57,7 +57,7 @@ class PortableRow : public KernelFor<Problem> {
                      .table = table,
                      .batch_tokens = static_cast<int>(out.rows),
                      .batch_tile_rows = Divisor(batch_tile_rows),
-                     .batch_units = units};
+                     .most_units = units};
     launch_grouped(index_, job, units, context);
   }
 

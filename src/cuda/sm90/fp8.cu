@@ -1,13 +1,13 @@
 // The kernels for FP8 with tensor or row scales.
-#include "cuda/sm90/families.cuh"
+#include "cuda/sm90/instances.cuh"
 
 namespace gemm8::impl::sm90 {
 
 void add_fp8(std::vector<Instance>& list) {
-  using Fp8 = Instances<Type::kFp8, Sums::kPromoted>;
-  Fp8::decode<64, 16, 32, 64, 128>(list);
-  Fp8::decode<128, 16, 32, 64>(list);
-  Fp8::tile<48, 64, 80, 96, 112, 128, 160, 192, 224, 256>(list);
+  const Instances<Type::kFp8, Accumulation::kPromoted> fp8{list};
+  fp8.swap_ab<64, 16, 32, 64, 128>();
+  fp8.swap_ab<128, 16, 32, 64>();
+  fp8.cooperative<48, 64, 80, 96, 112, 128, 160, 192, 224, 256>();
 }
 
 }  // namespace gemm8::impl::sm90

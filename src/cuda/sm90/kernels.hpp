@@ -9,7 +9,10 @@ namespace gemm8::impl::sm90 {
 
 void add_kernels(KernelTable& table);
 
-// The same rows, by name.
+// As in sm90.swap_ab.fp8.64x16.split4: the tile's rows by its columns, then the cluster.
+std::string name_of(const Variant& variant);
+
+// The table's rows, by name.
 std::map<std::string, Variant> variants();
 
 }  // namespace gemm8::impl::sm90

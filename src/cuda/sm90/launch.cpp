@@ -1,112 +1,72 @@
-// Describes a product's operands to the TMA unit, and launches a kernel on them.
-#include "cuda/common/launch.hpp"
-
-#include <cudaTypedefs.h>
-
+// Describes a product's operands to the TMA unit.
+#include "cuda/common/driver.hpp"
 #include "cuda/sm90/parameters.hpp"
 
 namespace gemm8::impl::sm90 {
 namespace {
 
-// Looked up, not linked, so that the library loads where there is no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* entry = nullptr;
-  gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault),
-             "cannot reach the CUDA driver");
-  if (entry == nullptr) fail(GEMM8_NO_DEVICE, "the CUDA driver is too old: it lacks cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-}
-
-struct Side {
-  int64_t size;
-  int64_t stride;  // in elements
-  int box;
+// A matrix, or so many of them at a distance. Zero matrices make a map of two sides.
+struct Stack {
+  const Matrix& first;
+  int64_t count;
+  int64_t stride;
 };
 
-// The first side is contiguous. Boxes of 128-byte rows are swizzled. Loads past an edge give zeros, and stores there
-// are dropped.
-void describe(CUtensorMap& map, void* data, int bytes, std::initializer_list<Side> sides,
-              CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
-  static const auto encode = find_encoder();
-  constexpr std::array<cuuint32_t, 4> kSteps{1, 1, 1, 1};
-  std::array<cuuint64_t, 4> sizes{};
-  std::array<cuuint64_t, 4> pitches{};
-  std::array<cuuint32_t, 4> box{};
-  cuuint32_t rank = 0;
-  for (const Side& side : sides) {
-    sizes.at(rank) = side.size;
-    pitches.at(rank) = side.stride * bytes;
-    box.at(rank++) = side.box;
-  }
-  const auto attempt = [&] {
-    return encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, data,
-                  sizes.data(), &pitches[1], box.data(), kSteps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  box[0] * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, fetch,
-                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  };
-  CUresult result = attempt();
-  if (result == CUDA_ERROR_INVALID_CONTEXT) {  // this thread's first CUDA work: the runtime binds its context lazily
-    int device = 0;
-    gpu::check(cudaGetDevice(&device), "cannot find the current device");
-    gpu::check(cudaSetDevice(device), "cannot use the current device");
-    result = attempt();
-  }
+// Boxes of 128-byte rows are swizzled. Loads past an edge give zeros, and stores there are dropped.
+CUtensorMap map_of(const Stack& stack, int box_rows, int box_cols,
+                   CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+  static const auto encode = gpu::driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  const Matrix& matrix = stack.first;
+  const int bytes = bytes_of(matrix.type);
+  const auto all = []<class T>(T /*type*/, auto... values) { return std::array{static_cast<T>(values)...}; };
+  const bool shared = stack.stride == 0;
+  const auto sizes = all(cuuint64_t{}, matrix.cols, matrix.rows, shared ? 1 : stack.count);
+  const auto pitches =
+      all(cuuint64_t{}, matrix.row_stride * bytes, (shared ? matrix.rows * matrix.row_stride : stack.stride) * bytes);
+  const auto box = all(cuuint32_t{}, box_cols, box_rows, 1);
+  const auto steps = all(cuuint32_t{}, 1, 1, 1);
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, stack.count > 0 ? 3 : 2,
+             matrix.data, sizes.data(), pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box_cols * bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, fetch,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) fail(GEMM8_DEVICE_ERROR, "cannot describe a tensor to the GPU: driver error ", result);
-}
-
-void describe(CUtensorMap& map, const Matrix& matrix, int box_rows, int box_cols,
-              CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
-  describe(map, matrix.data, bytes_of(matrix.type),
-           {{matrix.cols, 1, box_cols}, {matrix.rows, matrix.row_stride, box_rows}}, fetch);
-}
-
-// The activation's sides are K, a band's tokens, the two bands, and the token that a tile starts at.
-void describe_shifting(Parameters& p) {
-  const Matrix& a = p.product.a;
-  const Matrix& out = p.product.out;
-  describe(p.spread_activation, a.data, 1,
-           {{a.cols, 1, kStageDepth},
-            {64, 8 * a.row_stride, 64},
-            {2, 4 * a.row_stride, 2},
-            {p.shifting.last_set + 4, a.row_stride, 1}});
-  describe(p.slab, static_cast<uint16_t*>(out.data) - p.shifting.skew, 2,
-           {{p.shifting.lead_in(7) + out.cols, 1, 64}, {ceil_div(out.rows, 8), 8 * out.row_stride, 16}});
+  return map;
 }
 
 }  // namespace
 
-void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context) {
-  const Shape& shape = instance.shape;
-  const Matrix& out = product.out;
-  Parameters parameters{};
-  parameters.schedule = schedule;
-  parameters.tiling = tiling_of(shape, schedule, product);
-  parameters.layout = layout_of(shape, schedule);
-  parameters.depth_shares = {static_cast<int>(ceil_div(product.k(), kStageDepth)), schedule.split};
-  parameters.token_shares = {schedule.tokens, schedule.split};
-  parameters.stores_by_tma = !shape.reduces(schedule.split) && !shape.shifts() && suits_tma(out);
-  parameters.stores_quads = out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0;
-  // A weight that is read once should not push the activation and the results out of L2.
-  parameters.weight_policy = product.m() <= schedule.tokens * schedule.pair ? kEvictFirst : kEvictNormal;
-  parameters.product = product;
+template <class Scheduler>
+void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule,
+              const GroupedProduct& product, int fetch_bytes) {
+  const gpu::TileShape& tile = schedule.tile;
+  const GroupStrides& strides = product.strides;
+  const int64_t groups = config.grouped() ? product.groups : 0;
+  const Matrix& out = product.first.out;
+  const int quad_bytes = 4 * bytes_of(out.type);
+  p.schedule = schedule;
+  p.layout = layout_of(config, schedule);
+  p.stores_by_tma = !config.swapped() && !config.has_one_tile(tile.split) && suits_tma(out) && strides.out % 8 == 0 &&
+                    (strides.out == 0 || strides.out >= out.rows * out.row_stride);
+  p.stores_quads = out.has_aligned_rows(quad_bytes) && out.cols % 4 == 0 && strides.out % 4 == 0;
+  p.product = product.first;
 
-  describe(parameters.activation, product.a, schedule.tokens, kStageDepth);
-  if (!shape.realigns()) {
-    // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
-    describe(parameters.weight, product.w, (schedule.channels + shape.spare_channels()) / schedule.pair, kStageDepth,
-             shape.swapped() ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  if (config.gathering_warps() == 0) {  // a group's last tile may need only one warpgroup's rows
+    p.activation = map_of({product.first.a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
   }
-  if (parameters.stores_by_tma) {
-    describe(parameters.slab, out, 16, 64);
-    if (shape.width % 64 != 0) describe(parameters.last_slab, out, 16, shape.width % 64);
+  if (!config.realigns()) {
+    p.weight = map_of({product.first.w, groups, strides.w}, tile.channels / tile.multicast, kBlockK,
+                      fetch_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
-  if (shape.shifts()) {
-    parameters.shifting = shifting_of(shape, schedule, product);
-    describe_shifting(parameters);
+  if (p.stores_by_tma) {
+    p.subtile = map_of({out, groups, strides.out}, 16, 64);
+    if (config.width % 64 != 0) p.last_subtile = map_of({out, groups, strides.out}, 16, config.width % 64);
   }
-  const gpu::Grid grid{dim3(schedule.clusters * schedule.cluster()), shape.threads(), parameters.layout.total,
-                       schedule.cluster()};
-  gpu::launch(instance.kernel, grid, context, parameters);
 }
+
+template void describe(DenseParameters&, const Config&, const Schedule&, const GroupedProduct&, int);
+template void describe(CommonParameters<gpu::GroupedScheduler>&, const Config&, const Schedule&, const GroupedProduct&,
+                       int);
 
 }  // namespace gemm8::impl::sm90

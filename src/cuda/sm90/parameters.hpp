@@ -5,7 +5,8 @@
 
 #include <vector>
 
-#include "core/kernel.hpp"
+#include "core/experts.hpp"
+#include "cuda/common/launch.hpp"
 #include "cuda/sm90/schedule.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -14,39 +15,59 @@ namespace gemm8::impl::sm90 {
 inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 
-struct Parameters {
+// Each line of these is a miss in the constant cache, so all that the first load needs lies together.
+template <class Scheduler>
+struct CommonParameters {
   CUtensorMap activation;
   CUtensorMap weight;
-  CUtensorMap slab;  // of the result, with `stores_by_tma` or shifting
-  union {
-    CUtensorMap last_slab;          // the same, for what a tile's width leaves over
-    CUtensorMap spread_activation;  // for a shifting kernel, whose width leaves nothing
-  };
+  CUtensorMap subtile;       // of the result, with `stores_by_tma`
+  CUtensorMap last_subtile;  // the same, for what a tile's width leaves over
   Schedule schedule;
   Layout layout;
-  Tiling tiling;
-  Shares depth_shares;  // of K's stages, among the blocks of a split
-  Shares token_shares;  // of a tile's results
   bool stores_by_tma;
   bool stores_quads;       // four channels of a token can be written at once
+  bool table_is_ready;     // a grouped product may read it before the wait for earlier kernels, and its weights too
   uint64_t weight_policy;  // for L2's evictions
+  Scheduler scheduler;
+  Shares token_shares;  // of a dense tile's results, among the blocks of a split
   Product product;
-  Shifting shifting;
 };
 
+using DenseParameters = CommonParameters<gpu::DenseScheduler>;
+
+struct GroupedParameters;  // the grouped kernels add to these
+
+template <Form kForm>
+using ParametersOf = std::conditional_t<kForm >= Form::kGrouped, GroupedParameters, DenseParameters>;
+
+template <Config kConfig>
+using Parameters = ParametersOf<kConfig.form>;
+
 struct Instance {
-  Shape shape;
-  void (*kernel)(Parameters);
+  Config config;
+  const void* kernel;
+  const void* twin = nullptr;  // for zero points, unless `kernel` takes them
 };
 
 // Each of these is compiled in a file of its own.
 void add_fp8(std::vector<Instance>& list);
 void add_fp8_fast(std::vector<Instance>& list);
 void add_int8(std::vector<Instance>& list);
-void add_grouped(std::vector<Instance>& list);
+void add_block_scaled(std::vector<Instance>& list);
 void add_unaligned(std::vector<Instance>& list);
-void add_shifted(std::vector<Instance>& list);
 
-void launch(const Instance& instance, const Schedule& schedule, const Product& product, const Context& context);
+// Fills in the tensor maps, the layout and the product. A dense product is one group.
+// L2 fetches the weight 128 or 256 bytes at a time.
+template <class Scheduler>
+void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule,
+              const GroupedProduct& product, int fetch_bytes);
+
+template <class Scheduler>
+void launch(const Instance& instance, const CommonParameters<Scheduler>& p, const Context& context) {
+  const int cluster = p.schedule.cluster();
+  gpu::launch_untyped(p.product.has_zero_points() && instance.twin != nullptr ? instance.twin : instance.kernel,
+                      {dim3(p.schedule.clusters * cluster), instance.config.threads(), p.layout.total, cluster},
+                      context, &p);
+}
 
 }  // namespace gemm8::impl::sm90

@@ -72,9 +72,7 @@ GEMM8_WGMMA(144)
 GEMM8_WGMMA(160)
 GEMM8_WGMMA(176)
 GEMM8_WGMMA(192)
-GEMM8_WGMMA(208)
 GEMM8_WGMMA(224)
-GEMM8_WGMMA(240)
 GEMM8_WGMMA(256)
 
 // Describes rows of 128 swizzled bytes at a 1024-byte boundary, given their address over 16.
@@ -102,8 +100,9 @@ __device__ __forceinline__ void wait_for_wgmma() {
 }
 
 // The compiler believes that wgmma wrote its sums at once. This keeps it from reading them before the wait.
+// As a range loop it sends some kernels' sums to local memory, which ptxas does not report as a spill.
 template <class Sum, int kCount>
-__device__ __forceinline__ void claim(Sum (&sums)[kCount]) {
+__device__ __forceinline__ void fence_operands(Sum (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if constexpr (std::is_same_v<Sum, float>) {

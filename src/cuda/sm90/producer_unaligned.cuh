@@ -5,28 +5,27 @@
 #pragma once
 
 #include "cuda/common/pieces.cuh"
-#include "cuda/sm90/block.cuh"
+#include "cuda/sm90/pipeline.cuh"
 
 namespace gemm8::impl::sm90 {
 
-template <Shape kShape>
-class Realigner {
+template <Config kConfig>
+class UnalignedProducer {
  public:
-  __device__ __forceinline__ explicit Realigner(const Block<kShape>& block)
+  __device__ __forceinline__ explicit UnalignedProducer(const Block<kConfig>& block)
       : block_(block),
         w_(block.p.product.w),
-        row_(first_row(block.warp - kShape.consumer_warps() - kShape.loader_warps())),
+        row_(first_row(block.warp - kConfig.consumer_warps() - kConfig.producer_warps())),
         byte_(16 * (lane() % 8)),
-        cols_left_(static_cast<int>(w_.cols) - block.depth.first * kStageDepth) {}
+        cols_left_(static_cast<int>(w_.cols) - block.k_blocks.first * kBlockK) {}
 
   // The latency of one warp's instructions bounds the kernel, so most steps run in a loop that has no other branch.
   __device__ __forceinline__ void run() {
     if (block_.p.schedule.early == 0) gpu::wait_for_earlier_kernels();
-    const int steps = block_.depth.count;
+    const int steps = block_.k_blocks.count;
     const int whole_lines = min(cols_left_ / kLine, steps + 1);
-    int unit = block_.first_unit();
     do {
-      aim_at(block_.tile(unit));
+      aim_at(tiles_.current());
       int line = 0;
 #pragma unroll 1
       for (; line < min(kAhead, whole_lines); ++line) {
@@ -45,15 +44,15 @@ class Realigner {
           cut(line - kAhead, [] {});
         }
       }
-    } while (block_.next_unit(unit));
+    } while (tiles_.advance());
   }
 
  private:
   static constexpr int kLine = 128;
-  static constexpr int kAhead = kShape.raw_lines() - 1;
-  static constexpr int kRawBytes = kShape.raw_lines() * kLine;
-  static constexpr int kRowsApart = 4 * kShape.realigning_warps();
-  static constexpr int kRows = ceil_div(kShape.channels(), kRowsApart);  // of a thread
+  static constexpr int kAhead = kConfig.raw_lines() - 1;
+  static constexpr int kRawBytes = kConfig.raw_lines() * kLine;
+  static constexpr int kRowsApart = 4 * kConfig.realigning_warps();
+  static constexpr int kRows = ceil_div(kConfig.channels(), kRowsApart);  // of a thread
   static_assert(kRowsApart % 16 == 0, "so that a thread's rows are misaligned alike, and swizzled alike");
 
   __device__ __forceinline__ static int first_row(int warp) { return warp / 4 * 16 + lane() / 8 * 4 + warp % 4; }
@@ -62,15 +61,15 @@ class Realigner {
   __device__ __forceinline__ void for_each_row(const Work& work) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      if ((i + 1) * kRowsApart <= kShape.channels() || row_ < kShape.channels() % kRowsApart) work(i);
+      if ((i + 1) * kRowsApart <= kConfig.channels() || row_ < kConfig.channels() % kRowsApart) work(i);
     }
   }
 
   // Rows beyond the matrix repeat its last one: their sums are never stored.
-  __device__ __forceinline__ void aim_at(Tile tile) {
+  __device__ __forceinline__ void aim_at(const WorkTile& tile) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int row = min(tile.channel + row_ + i * kRowsApart, static_cast<int>(w_.rows) - 1);
+      const int row = block_.weight_row(tile, row_ + i * kRowsApart);
       const uint8_t* start = static_cast<const uint8_t*>(w_.data) + w_.offset(row, 0) + (w_.cols - cols_left_);
       col_[i] = byte_ - static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLine);
       from_[i] = start + col_[i];
@@ -128,27 +127,32 @@ class Realigner {
     }
     meanwhile();
     gpu::commit_copies();
-    wait_for_phase(block_.empty(cursor_.stage), cursor_.parity ^ 1);
-    const uint32_t stage = block_.ring() + cursor_.stage * block_.stage_bytes();
-    const uint32_t to = stage + row_ * kStageDepth + (byte_ ^ row_ % 8 * 16);
-    for_each_row([&](int i) {
-      store_shared(to + i * kRowsApart * kStageDepth, bit_cast<float4>(piece_of(words[i], turn, skip)));
-    });
+    wait_for_phase(block_.empty(state_.stage), state_.parity ^ 1);
+    const uint32_t stage = block_.stages() + state_.stage * block_.stage_bytes();
+    const uint32_t to = stage + row_ * kBlockK + (byte_ ^ row_ % 8 * 16);
+    for_each_row(
+        [&](int i) { store_shared(to + i * kRowsApart * kBlockK, bit_cast<float4>(piece_of(words[i], turn, skip))); });
     fence_before_tma();
     __syncwarp();
-    if (elect_one()) arrive(block_.full(cursor_.stage));
-    cursor_.advance(block_.p.schedule.stages);
+    if (elect_one()) arrive(block_.full(state_.stage));
+    state_.advance(block_.p.schedule.stages);
   }
 
-  const Block<kShape>& block_;
+  const Block<kConfig>& block_;
+  Tiles<kConfig> tiles_{block_};
   const Matrix& w_;
   int row_;   // this thread's first, in a tile
   int byte_;  // of its piece, in a line
   int cols_left_;
-  uint32_t raw_ = block_.raw_lines() + row_ * kRawBytes;  // a multiple of its size
-  Cursor cursor_;
+  uint32_t raw_ = block_.base + kConfig.header_bytes() + row_ * kRawBytes;  // a multiple of its size
+  PipelineState state_;
   const uint8_t* from_[kRows];  // its piece of each row's first line
   int col_[kRows];              // where that piece begins, from the row's start
 };
+
+template <Config kConfig>
+__device__ __forceinline__ void produce_unaligned_weight(const Block<kConfig>& block) {
+  if constexpr (kConfig.realigns()) UnalignedProducer<kConfig>(block).run();
+}
 
 }  // namespace gemm8::impl::sm90

@@ -1,0 +1,122 @@
+// What is fixed when a Hopper kernel is compiled.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "numeric/rules.hpp"
+
+namespace gemm8::impl::sm90 {
+
+// A pipeline stage holds one block of K: 128 bytes, which is also the span of the widest swizzle.
+inline constexpr int kBlockK = kCell;
+inline constexpr int kMaxStages = 24;
+inline constexpr int kMaxCluster = 8;
+
+// wgmma multiplies 64 rows by up to 256 columns. Swap-AB puts channels on the rows, so that they are full even for one
+// token. The others put 128 tokens there: 64 for each warpgroup if they cooperate, and all for one in ping-pong.
+enum class Family { kSwapAB, kCooperative, kPingpong };
+inline constexpr size_t kFamilies = 3;
+
+enum class Accumulation {
+  kDirect,       // wgmma's own accumulator over all of K: INT8, and FP8 under fast_accum
+  kPromoted,     // each stage's sum is added to fp32 totals
+  kBlockScaled,  // the same, times that stage's scales
+};
+
+enum class Form {
+  kDense,
+  kUnaligned,  // dense, with weight rows that may start at any byte
+  kGrouped,    // or batched
+  kGated,      // grouped, with gathered tokens. A tile has 128 gate and 128 up channels, and gives hidden codes.
+};
+
+enum class Operand { kActivation, kWeight };
+
+struct Config {
+  Family family;
+  Type format;
+  Accumulation accumulation;
+  int warpgroups;  // of consumers; a tile has 64 rows for each
+  int width;       // wgmma's columns
+  Form form;
+  bool zero_points = false;  // the persistent kernels have a twin for them, since even a branch costs 1%
+
+  constexpr bool swapped() const { return family == Family::kSwapAB; }
+  constexpr bool pingpong() const { return family == Family::kPingpong; }
+  constexpr bool direct() const { return accumulation == Accumulation::kDirect; }
+  constexpr bool block_scaled() const { return accumulation == Accumulation::kBlockScaled; }
+  constexpr bool realigns() const { return form == Form::kUnaligned; }
+  constexpr bool grouped() const { return form >= Form::kGrouped; }
+  constexpr bool gated() const { return form == Form::kGated; }
+  constexpr bool persistent() const { return !swapped() || grouped(); }
+
+  constexpr int height() const { return 64 * warpgroups; }
+  constexpr int tokens() const { return swapped() ? width : height(); }
+  constexpr int channels() const { return swapped() ? height() : width; }
+
+  // ---- Warps ----
+
+  constexpr int consumer_warps() const { return 4 * warpgroups; }
+  constexpr int warps_on_a_tile() const { return pingpong() ? 4 : consumer_warps(); }
+  // setmaxnreg, which swap-AB does not need, works on whole warpgroups.
+  constexpr int producer_warps() const { return swapped() ? 2 : 4; }
+  // Of those, the ones that load the activation row by row, in place of TMA.
+  constexpr int gathering_warps() const { return swapped() && grouped() ? 1 : gated() ? 2 : 0; }
+  constexpr int realigning_warps() const { return realigns() ? consumer_warps() : 0; }
+  constexpr int threads() const { return 32 * (consumer_warps() + producer_warps() + realigning_warps()); }
+
+  // ---- Mainloop ----
+
+  // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
+  constexpr int pieces() const { return width > (realigns() ? 128 : 192) ? 2 : 1; }
+  // Under swap-AB the gate's channels and the up projection's go through K one after the other.
+  constexpr int passes() const { return swapped() && gated() ? 2 : 1; }
+
+  // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
+  constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }
+  constexpr int staged_scales(Operand operand) const {
+    return !block_scaled() ? 0 : operand == Operand::kWeight ? channels() / scale_span() : tokens();
+  }
+  constexpr int stage_scale_bytes() const {
+    return round_up(4 * (staged_scales(Operand::kWeight) + staged_scales(Operand::kActivation)), 16);
+  }
+
+  // ---- Epilogue ----
+
+  // Whether a block has one tile, whose sums then go through the pipeline's space. Beside wide raw lines there is no
+  // other space for them.
+  constexpr bool has_one_tile(int split) const { return !persistent() || (realigns() && width > 128) || split > 1; }
+
+  // Floats from one token's sums to the next in shared memory, padded so that writing fragments has no bank conflicts.
+  constexpr int sums_pitch() const { return passes() * channels() + (swapped() ? 4 : 8); }
+
+  // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
+  constexpr bool holds_results() const { return !swapped() && direct() && width > 192; }
+
+  // The other widths would spill registers.
+  constexpr bool takes_zero_points() const {
+    return format == Type::kInt8 && direct() && !grouped() && width <= 192 && width != 176;
+  }
+
+  // Whether spare warps issue a tile's stores, so that the tensor cores need not wait for that.
+  constexpr bool has_store_warps() const { return family == Family::kCooperative && !holds_results() && !gated(); }
+
+  // Whether they take all tiles but the last. fp32 results do not fit the staging space at once.
+  constexpr bool delegates_stores(Type out) const { return has_store_warps() && out != Type::kFloat32; }
+
+  // Whether the two halves of a ping-pong tile pass through one staging space, which leaves room for another stage.
+  constexpr bool shares_staging() const { return pingpong() && width > 128; }
+
+  // ---- Shared memory before the stages ----
+
+  // A grouped kernel has a queue of tiles in the place of more barriers.
+  constexpr int max_stages() const { return grouped() ? 8 : kMaxStages; }
+  constexpr int queued_tiles() const { return kMaxStages - max_stages(); }
+  constexpr int header_bytes() const { return round_up(16 * (kMaxStages + 3) + 8 * channels() + 4 * tokens(), 1024); }
+  // Cache lines of each of the weight's rows that wait to be realigned.
+  constexpr int raw_lines() const { return !realigns() ? 0 : swapped() || width > 96 ? 4 : 8; }
+  constexpr int stages_offset() const { return header_bytes() + channels() * raw_lines() * kBlockK; }
+};
+
+}  // namespace gemm8::impl::sm90

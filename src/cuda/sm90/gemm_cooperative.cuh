@@ -1,0 +1,109 @@
+// The cooperative kernel, for many tokens. A persistent block fills a multiprocessor, and its two consumer warpgroups
+// share each tile. The producers run ahead into the next.
+//
+//   warps 0-7     consumers: each multiplies and stages 16 tokens
+//   warps 8, 9    producers: the weight, and the activation
+//   warp 10       loads the epilogue's terms
+//   warp 11       stores the tile before. Warp 10 helps where TMA cannot do it.
+//   8 more        load the weight instead, if its rows are unaligned
+#pragma once
+
+#include "cuda/sm90/epilogue_split_k.cuh"
+#include "cuda/sm90/epilogue_tma.cuh"
+#include "cuda/sm90/producer_unaligned.cuh"
+
+namespace gemm8::impl::sm90 {
+
+template <Config kConfig>
+__device__ __forceinline__ void consume_cooperatively(const Block<kConfig>& block) {
+  TmaEpilogue<kConfig> epilogue(block);
+  Tiles<kConfig> tiles(block);
+  Consumer<kConfig> consumer(block);
+  gpu::wait_for_earlier_kernels();
+  for (bool more = !tiles.none(); more; tiles.advance()) {
+    more = !tiles.is_last();
+    WorkTile tile{};  // a dense one is not needed where a store warp does all the storing
+    if (kConfig.grouped() || !kConfig.has_store_warps() || !more || !block.p.stores_by_tma) tile = tiles.current();
+    Totals<kConfig> totals;
+    if constexpr (kConfig.zero_points) {  // their loads are under way in the mainloop
+      const ZeroPoints<kConfig> zero_points(block, tiles.current(), block.warp);
+      consumer.cooperative(totals, tile, epilogue);
+      zero_points.remove_from(totals);
+    } else if (!consumer.cooperative(totals, tile, epilogue)) {
+      epilogue.skip(more);
+      continue;
+    }
+    if (kConfig.grouped()) tile = tiles.current();  // so that it takes no registers in the mainloop
+    if constexpr (!kConfig.grouped()) {
+      if (kConfig.has_one_tile(block.p.schedule.tile.split)) {
+        SplitKEpilogue<kConfig>(block, tile).store(totals);
+        break;
+      }
+    }
+    epilogue.store(totals, tile, more);
+  }
+  consumer.finish();
+  epilogue.finish();
+}
+
+// Warps 10 and 11, as `index` 0 and 1.
+template <Config kConfig>
+__device__ __forceinline__ void assist_epilogue(const Block<kConfig>& block, int index) {
+  StripStore<kConfig> strips(block);
+  Tiles<kConfig> tiles(block);
+  if (tiles.none()) return;
+  TermLoader<kConfig, 32> first(block, tiles.current());
+  gpu::wait_for_earlier_kernels();
+  uint32_t parity = 1;
+  if (index == 0) first.produce(parity);
+  while (tiles.advance()) {
+    parity ^= 1;
+    if (index == 0) TermLoader<kConfig, 32>(block, tiles.current()).produce(parity);
+    if constexpr (kConfig.has_store_warps()) {
+      // With TMA one warp is enough, and the stores are better spread out.
+      const int end = !block.delegates_stores() ? 0 : block.p.stores_by_tma ? 2 * index : index + 1;
+#pragma unroll 1
+      for (int warpgroup = block.p.stores_by_tma ? 0 : index; warpgroup < end; ++warpgroup) {
+        strips.store_for(warpgroup, tiles.current(-1), parity);
+      }
+    }
+  }
+}
+
+// Three warpgroups start with 168 registers a thread, and five with 96. Shares that add up to more hang.
+template <Config kConfig, class Consume>
+__device__ __forceinline__ void run_persistent(const Block<kConfig>& block, const Consume& consume) {
+  constexpr int kProducerRegisters = kConfig.grouped() && kConfig.block_scaled() ? 56 : 40;
+  block.start();
+  const int producer = block.warp - kConfig.consumer_warps();
+  if (kConfig.realigns() && producer >= kConfig.producer_warps()) {
+    release_registers<64>();
+    produce_unaligned_weight(block);
+    block.attend_split();
+  } else if (producer >= 0) {
+    release_registers<kProducerRegisters>();
+    if (producer == 0) {
+      if (!kConfig.realigns() || kConfig.block_scaled()) produce_weight(block);
+    } else if (producer == 1) {
+      produce_activation(block);
+    } else if (producer == 2 || block.delegates_stores()) {
+      assist_epilogue(block, producer - 2);
+    }
+    block.attend_split();
+  } else {
+    claim_registers<kConfig.realigns() ? 152 : (504 - kProducerRegisters) / 2>();
+    consume();
+  }
+}
+
+template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
+inline constexpr Config kCooperative{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm};
+
+template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm, bool kZeroPoints = false>
+__global__ void __launch_bounds__(kCooperative<kFormat, kAccumulation, kWidth, kForm>.threads(), 1)
+    gemm_cooperative(const __grid_constant__ ParametersOf<kForm> p) {
+  const Block<Config{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm, kZeroPoints}> block{p};
+  run_persistent(block, [&] { consume_cooperatively(block); });
+}
+
+}  // namespace gemm8::impl::sm90

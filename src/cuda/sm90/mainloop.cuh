@@ -1,0 +1,457 @@
+// The mainloop's two ends. Producers fill the pipeline's stages, and consumers multiply them as they land.
+#pragma once
+
+#include <array>
+
+#include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "numeric/epilogue.hpp"
+
+namespace gemm8::impl::sm90 {
+
+// ---- Producers ----
+//
+// Each operand has a warp of its own: one could not issue both operands' loads as fast as a narrow tile uses them up,
+// and only the activation's has to wait for the kernel before. That makes it the one to hurry, so the weight's producer
+// announces the bytes of both.
+
+// Loads one operand's tiles by TMA, and its block scales by cp.async, which takes any strides.
+template <Config kConfig, Operand kOperand>
+class Producer {
+ public:
+  __device__ __forceinline__ explicit Producer(const Block<kConfig>& block)
+      : block_(block),
+        p_(block.p),
+        map_(kIsWeight ? p_.weight : p_.activation),
+        scales_(kIsWeight ? p_.product.scale_w : p_.product.scale_a),
+        half_(kIsWeight ? block.rank.multicast * (p_.schedule.tile.channels / 2) : 0) {}
+
+  __device__ __forceinline__ void aim_at(const WorkTile& tile) {
+    const GroupStrides offsets = block_.offsets(tile);
+    corner_ = {tile.k_blocks.first * kBlockK, (kIsWeight ? tile.channel : tile.token) + half_,
+               (kIsWeight ? offsets.w : offsets.a) != 0 ? tile.group : 0};
+    tokens_ = !kConfig.grouped() ? p_.schedule.tile.tokens : kGathered ? 0 : tile.tokens > 64 ? 128 : 64;
+#pragma unroll
+    for (int i = 0; i < ceil_div(kScales, 32); ++i) {
+      const int index = 32 * i + lane();
+      const int row =
+          kIsWeight ? block_.weight_row(tile, index * kConfig.scale_span()) : block_.activation_row(tile, index);
+      scale_[i] = &scales_.at(row, tile.k_blocks.first) + (kIsWeight ? offsets.scale_w : offsets.scale_a);
+      if (kIsWeight && block_.scales_channels_last()) scale_[i] = &unit_scale;
+    }
+  }
+
+  // With kFirstLap, the stages have not been used yet.
+  template <bool kFirstLap = false>
+  __device__ __forceinline__ void load(int stages) {
+    kIsWeight&& block_.multicasts() ? issue<true, kFirstLap>(stages) : issue<false, kFirstLap>(stages);
+  }
+
+  // Fetches the stages that come next into L2. That is safe even while another kernel writes them.
+  __device__ __forceinline__ void prefetch(int stages) {
+#pragma unroll 1
+    for (int step = 0; step < stages; ++step) {
+      keep_pace();
+      if (elect_one()) prefetch_box<kSides>(map_, {corner_.col + step * kBlockK, corner_.row, corner_.group});
+    }
+  }
+
+  // The other block of a multicast signals this one's barriers, and must not find it gone.
+  __device__ __forceinline__ void finish() {
+#pragma unroll 1
+    for (int step = 0; kIsWeight && block_.multicasts() && step < p_.schedule.stages;
+         ++step, state_.advance(p_.schedule.stages)) {
+      wait_for_phase(block_.empty(state_.stage), state_.parity ^ 1);
+    }
+    if (kScales > 0) wait_for_copies();
+  }
+
+ private:
+  static constexpr bool kIsWeight = kOperand == Operand::kWeight;
+  static constexpr bool kUsesTma = !kIsWeight || !kConfig.realigns();  // or else it loads only the scales
+  static constexpr bool kGathered = kConfig.gathering_warps() > 0;
+  static constexpr bool kPaced = kIsWeight && kUsesTma && !kConfig.persistent();
+  static constexpr int kScales = kConfig.staged_scales(kOperand);
+  static constexpr int kSides = kConfig.grouped() ? 3 : 2;
+
+  // Until the first stage is complete, which shows that the kernels before have ended.
+  __device__ __forceinline__ void keep_pace() {
+    if constexpr (kPaced) {
+      if (p_.schedule.pace == 0) return;
+      while (static_cast<int>(nanoseconds() - due_) < 0 && !has_completed(block_.full(0), 0)) {
+      }
+      due_ += p_.schedule.pace;
+    }
+  }
+
+  template <bool kMulticast, bool kFirstLap>
+  __device__ __forceinline__ void issue(int stages) {
+    const uint32_t first = block_.stages() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kBlockK;
+    // Of both operands, whoever loads them, and those past an edge too.
+    const int bytes = tokens_ * kBlockK + (kConfig.realigns() ? 0 : p_.layout.activation);
+    const uint64_t policy = kIsWeight ? p_.weight_policy : kEvictNormal;
+#pragma unroll 1
+    for (int step = 0; step < stages; ++step, corner_.col += kBlockK, state_.advance(p_.schedule.stages)) {
+      const uint32_t to = first + state_.stage * block_.stage_bytes();
+      const uint32_t full = block_.full(state_.stage);
+      if (!kFirstLap) wait_for_phase(block_.empty(state_.stage), state_.parity ^ 1);
+      if (kFirstLap) keep_pace();
+      if (kUsesTma && elect_one()) {
+        if (kIsWeight || kConfig.realigns()) arrive_expecting(full, bytes);
+        load_box<kSides, kMulticast>(to, map_, corner_, full, policy);
+        if (kIsWeight && kConfig.gated() && !kConfig.swapped()) {  // the up projection's rows
+          load_box<kSides>(to + kCell * kBlockK, map_, corner_.below(p_.product.n() / 2), full, policy);
+        } else if (!kIsWeight && kConfig.grouped() && tokens_ > 64) {
+          load_box<kSides>(to + 64 * kBlockK, map_, corner_.below(64), full, policy);
+        }
+      }
+      if constexpr (kScales > 0) copy_scales(full);
+    }
+  }
+
+  __device__ __forceinline__ void copy_scales(uint32_t full) {
+    const uint32_t to = block_.stage_scales(state_.stage, kIsWeight == kConfig.swapped());
+#pragma unroll
+    for (int i = 0; i < ceil_div(kScales, 32); ++i) {
+      if (32 * i + lane() < kScales) copy_float(to + 4 * (32 * i + lane()), scale_[i]);
+      scale_[i] += scales_.group_stride;
+    }
+    if (lane() < kScales) arrive_when_copied(full);
+  }
+
+  const Block<kConfig>& block_;
+  const Parameters<kConfig>& p_;
+  const CUtensorMap& map_;
+  const Scales& scales_;
+  int half_;  // of a multicast tile, this block loads the rows from here on
+  PipelineState state_;
+  Corner corner_{};
+  int tokens_ = 0;  // that TMA loads
+  uint32_t due_ = kPaced ? nanoseconds() : 0;
+  const float* scale_[std::max(ceil_div(kScales, 32), 1)];
+};
+
+// Memory would idle while the kernel before this one ends, so the weight starts to flow at once.
+template <Config kConfig>
+requires(!kConfig.grouped()) __device__ __forceinline__ void produce_weight(const Block<kConfig>& block) {
+  const Schedule& schedule = block.p.schedule;
+  const int k_blocks = block.k_blocks.count;
+  Tiles<kConfig> tiles(block);
+  Producer<kConfig, Operand::kWeight> producer(block);
+  producer.aim_at(tiles.current());
+  int loaded = min(schedule.early, k_blocks);
+  producer.template load<true>(loaded);
+  if (!kConfig.realigns()) producer.prefetch(min(schedule.prefetch, k_blocks - loaded));
+  gpu::wait_for_earlier_kernels();
+  for (;; loaded = 0) {
+    producer.load(k_blocks - loaded);
+    if (!tiles.advance()) break;
+    producer.aim_at(tiles.current());
+  }
+  producer.finish();
+}
+
+// It also lets the next kernel start, shortly before its last loads.
+template <Config kConfig>
+__device__ __forceinline__ void produce_activation(const Block<kConfig>& block) {
+  const Schedule& schedule = block.p.schedule;
+  Tiles<kConfig> tiles(block);
+  if (tiles.none()) return;
+  Producer<kConfig, Operand::kActivation> producer(block);
+  producer.aim_at(tiles.current());
+  bool more = tiles.advance();
+  int left = block.k_blocks.count;
+  gpu::wait_for_earlier_kernels();
+  if (!more && left <= schedule.lead) gpu::let_next_kernel_start();
+  const int first_lap = min(schedule.stages, left);
+  producer.template load<true>(first_lap);
+  left -= first_lap;
+  for (; more; more = tiles.advance()) {
+    producer.load(left);
+    producer.aim_at(tiles.current());
+    left = block.k_blocks.count;
+  }
+  const int lead = min(schedule.lead, left);
+  producer.load(left - lead);
+  gpu::let_next_kernel_start();
+  producer.load(lead);
+  producer.finish();
+}
+
+// ---- Consumers ----
+
+template <Config kConfig>
+using Partial = std::conditional_t<kConfig.format == Type::kInt8, int32_t, float>;
+
+template <Config kConfig>
+using Total = std::conditional_t<kConfig.direct(), Partial<kConfig>, float>;
+
+template <Config kConfig>
+using Totals = Total<kConfig>[kConfig.width / 2];
+
+// Each loop takes one tile's blocks of K. The cooperative ones lend their idle time to the epilogue of the tile before.
+template <Config kConfig>
+class Consumer {
+ public:
+  __device__ __forceinline__ explicit Consumer(const Block<kConfig>& block) : block_(block) {
+    const uint32_t weight = block.stages() % (1U << 18) / 16;  // the higher bits are the block's rank in its cluster
+    const uint32_t activation = weight + block.p.layout.activation / 16;
+    rows_ = (kConfig.swapped() ? weight : activation) + (kConfig.pingpong() ? 0 : block.warp / 4 * k64RowsOver16);
+    cols_ = kConfig.swapped() ? activation : weight;
+    empty_ = in_block(block.empty(0), block.multicasts() ? lane() % 2 : block.rank.split);
+    if (kTakesTurns && block.warp >= 4) pass_turn();
+  }
+
+  // Memory is the limit, so a stage is released at once. It adds to `totals`.
+  __device__ __forceinline__ void swap_ab(Totals<kConfig>& totals) {
+    int step = 0;
+    if constexpr (kConfig.width <= 32) {
+#pragma unroll 1
+      for (; step + 2 <= k_blocks_; step += 2) multiply_two_stages(totals);
+    }
+#pragma unroll 1
+    for (; step < k_blocks_; ++step) {
+      const int stage = next_stage();
+      if constexpr (kConfig.direct()) {
+        start(totals, stage, 0, true);
+        wait_for_wgmma<0>();
+        release(stage);
+      } else {
+        Partials partials;
+        start(partials, stage, 0, false);
+        promote<0, 0>(totals, partials, read_scales(stage), stage);
+      }
+    }
+    fence_operands(totals);
+  }
+
+  // Gives whether this warpgroup has any of the tile's tokens. If not, it only releases the stages.
+  template <class Epilogue>
+  __device__ __forceinline__ bool cooperative(Totals<kConfig>& totals, const WorkTile& tile, Epilogue& epilogue) {
+    alone_ = kConfig.grouped() && tile.tokens <= 64;
+    if (alone_ != 0 && block_.warp >= 4) {
+      epilogue.after_start();
+#pragma unroll 1
+      for (int step = 0; step < k_blocks_; ++step) release(next_stage());
+      epilogue.before_end();
+      return false;
+    }
+    if constexpr (kConfig.direct()) {
+      accumulate(totals, epilogue);
+    } else {
+      alternate(totals, epilogue);
+    }
+    return true;
+  }
+
+  // `hand_over` lets the other warpgroup start, once this one's last stage is under way.
+  template <class HandOver>
+  __device__ __forceinline__ void pingpong(Totals<kConfig> (&halves)[2], const HandOver& hand_over) {
+    int previous = next_stage();
+    start(halves[0], previous, 0, false);
+    start(halves[1], previous, 0, false, 1);
+#pragma unroll 1
+    for (int step = 1; step < k_blocks_; ++step) {
+      const int stage = next_stage();
+      start(halves[0], stage, 0, true);
+      start(halves[1], stage, 0, true, 1);
+      wait_for_wgmma<2>();
+      release(previous);
+      previous = stage;
+    }
+    hand_over();
+    wait_for_wgmma<0>();
+    release(previous);
+    fence_operands(halves[0]);
+    fence_operands(halves[1]);
+  }
+
+  __device__ __forceinline__ void skip_tile() { state_.advance(block_.p.schedule.stages, k_blocks_); }
+
+  __device__ __forceinline__ void finish() {
+    alone_ = 0;
+    if (kTakesTurns && block_.warp < 4) take_turn();
+  }
+
+ private:
+  static constexpr bool kTakesTurns = !kConfig.swapped() && !kConfig.direct();
+  static constexpr int k64RowsOver16 = 64 * kBlockK / 16;
+  static constexpr int kPieces = kConfig.pieces();
+  static constexpr int kPieceWidth = kConfig.width / kPieces;
+  using Partials = Partial<kConfig>[kPieceWidth / 2];
+
+  // A stage's block scales for this thread. Swap-AB has too many column scales to keep in registers.
+  struct StageScales {
+    static constexpr int kSpan = kConfig.scale_span();
+    static constexpr int kSpans = kConfig.swapped() ? 1 : kConfig.width / kSpan;
+    // Whether they are multiplied out while wgmma runs. A narrow tile's is over before they have been read.
+    static constexpr bool kEarly = !kConfig.swapped() && kConfig.width >= 128;
+    float rows[2];
+    uint32_t cols;
+    float kept[kSpans];
+    float products[2 * kSpans];
+
+    // For this thread's four sums in a run of eight columns.
+    __device__ __forceinline__ std::array<float, 4> at(int run) const {
+      const int span = kConfig.swapped() ? 0 : 8 * run / kSpan;
+      if (kEarly) return {products[2 * span], products[2 * span], products[2 * span + 1], products[2 * span + 1]};
+      const float2 pair = kConfig.swapped() ? load_floats(cols + 32 * run) : float2{kept[span], kept[span]};
+      return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
+    }
+  };
+
+  template <class Epilogue>
+  __device__ __forceinline__ void accumulate(Totals<kConfig>& totals, Epilogue& epilogue) {
+    // Outside the loop, the compiler can see that the first step overwrites the totals, which frees their registers.
+    int previous = next_stage();
+    start(totals, previous, 0, false);
+    epilogue.after_start();
+#pragma unroll 1
+    for (int step = 1; step < k_blocks_; ++step) {
+      const int stage = next_stage();
+      start(totals, stage, 0, true);
+      wait_for_wgmma<1>();
+      release(previous);
+      previous = stage;
+      epilogue.beside(step);
+    }
+    epilogue.before_end();
+    wait_for_wgmma<0>();
+    release(previous);
+    fence_operands(totals);
+  }
+
+  // The two warpgroups take turns, and one must promote and start again while the other multiplies. So nothing but the
+  // promotion lies between a wait and the next start: the loop's own branch and the wait for the next stage come while
+  // wgmma runs. In the plain order, the loop is 10-15% slower.
+  template <class Epilogue>
+  __device__ __forceinline__ void alternate(Totals<kConfig>& totals, Epilogue& epilogue) {
+    Partials partials;
+    int stage = next_stage();
+    start(partials, stage, 0, false);
+    epilogue.after_start();
+#pragma unroll
+    for (float& total : totals) total = 0;
+#pragma unroll 1
+    for (int left = k_blocks_ - 1;; --left) {
+      const StageScales scales = read_scales(stage);
+      if constexpr (kPieces == 2) {
+        promote<0, 0>(totals, partials, scales, stage);
+        start(partials, stage, kPieceWidth, false);
+      }
+      if (left == 0) {
+        epilogue.before_end();
+        return promote<0, kPieces - 1>(totals, partials, scales, stage);
+      }
+      const int next = next_stage();
+      promote<0, kPieces - 1>(totals, partials, scales, stage);
+      stage = next;
+      start(partials, stage, 0, false);
+    }
+  }
+
+  // A warpgroup that is alone meets only itself. A barrier under a condition would be moved before the promotion.
+  __device__ __forceinline__ void take_turn() const { sync_named(2 + block_.warp / 4 + 2 * alone_, 256 >> alone_); }
+  __device__ __forceinline__ void pass_turn() const { arrive_named(3 - block_.warp / 4 + 2 * alone_, 256 >> alone_); }
+
+  __device__ __forceinline__ int next_stage() {
+    const int stage = state_.stage;
+    wait_for_phase(block_.full(stage), state_.parity);
+    state_.advance(block_.p.schedule.stages);
+    return stage;
+  }
+
+  __device__ __forceinline__ void release(int stage) const {
+    if constexpr (kConfig.block_scaled()) __syncwarp();  // every lane has read its scales
+    if (releases_) arrive_in_cluster(empty_ + 8 * stage);
+  }
+
+  template <class Sums>
+  __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add, int half = 0) const {
+    const uint32_t offset = stage * (block_.stage_bytes() >> 4);
+    if (kTakesTurns) take_turn();
+    start_wgmma(sums, rows_ + offset + half * k64RowsOver16, cols_ + offset + first_col * (kBlockK / 16), add);
+    if (kTakesTurns) pass_turn();
+  }
+
+  __device__ __forceinline__ StageScales read_scales(int stage) const {
+    StageScales scales{};
+    if constexpr (kConfig.block_scaled()) {
+      const uint32_t rows = block_.stage_scales(stage) + 4 * (16 * block_.warp + lane() / 4);
+      const uint32_t cols = block_.stage_scales(stage, false);
+      scales.rows[0] = load_float(rows);
+      scales.rows[1] = load_float(rows + 4 * 8);
+      scales.cols = cols + 8 * (lane() % 4);
+      if constexpr (!kConfig.swapped()) {
+#pragma unroll
+        for (int i = 0; i < StageScales::kSpans; ++i) scales.kept[i] = load_float(cols + 4 * i);
+      }
+      if constexpr (StageScales::kEarly) {
+#pragma unroll
+        for (int i = 0; i < 2 * StageScales::kSpans; ++i) scales.products[i] = scales.rows[i % 2] * scales.kept[i / 2];
+        fence_operands(scales.products);
+      }
+    }
+    return scales;
+  }
+
+  // Waits for the partial sums, with `kPending` later ones still running, and adds them to the totals. The stage is
+  // released as early as its scales allow.
+  template <int kPending, int kPiece>
+  __device__ __forceinline__ void promote(Totals<kConfig>& totals, Partials& partials, const StageScales& scales,
+                                          int stage) const {
+    constexpr bool kReadsStage = kConfig.block_scaled() && kConfig.swapped();
+    wait_for_wgmma<kPending>();
+    if (!kReadsStage && kPiece == kPieces - 1) release(stage);
+    fence_operands(partials);
+#pragma unroll
+    for (int run = 0; run < kPieceWidth / 8; ++run) {
+      const int whole_run = kPiece * kPieceWidth / 8 + run;
+      std::array<float, 4> products{};
+      if constexpr (kConfig.block_scaled()) products = scales.at(whole_run);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& total = totals[4 * whole_run + i];
+        const auto partial = static_cast<float>(partials[4 * run + i]);
+        total = kConfig.block_scaled() ? scaled_sum(partial, products[i], 1, total) : total + partial;
+      }
+    }
+    fence_operands(totals);  // or the additions might be put off past the next start, which overwrites the partial sums
+    if (kReadsStage) release(stage);
+  }
+
+  // A narrow wgmma is mostly latency, which two at once share.
+  __device__ __forceinline__ void multiply_two_stages(Totals<kConfig>& totals) {
+    const int first_stage = next_stage();
+    if constexpr (kConfig.direct()) {
+      start(totals, first_stage, 0, true);
+      const int second_stage = next_stage();
+      start(totals, second_stage, 0, true);
+      wait_for_wgmma<1>();
+      release(first_stage);
+      wait_for_wgmma<0>();
+      release(second_stage);
+    } else {
+      Partials first;
+      Partials second;
+      start(first, first_stage, 0, false);
+      const int second_stage = next_stage();
+      start(second, second_stage, 0, false);
+      const StageScales first_scales = read_scales(first_stage);
+      const StageScales second_scales = read_scales(second_stage);
+      promote<1, 0>(totals, first, first_scales, first_stage);
+      promote<0, 0>(totals, second, second_scales, second_stage);
+    }
+  }
+
+  const Block<kConfig>& block_;
+  int k_blocks_ = block_.k_blocks.count;
+  PipelineState state_;
+  uint32_t rows_;  // where this warpgroup's operands lie in stage 0, as wgmma's descriptors count
+  uint32_t cols_;
+  uint32_t empty_;  // under multicast, lane i signals block i
+  int alone_ = 0;   // 1 while the other warpgroup sits this tile out
+  bool releases_ = lane() < (block_.multicasts() ? 2 : 1);
+};
+
+}  // namespace gemm8::impl::sm90
