@@ -7,6 +7,7 @@
 #include "cuda/common/driver.hpp"
 #include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernels.hpp"
+#include "cuda/experts/sm90/kernels.hpp"
 #include "cuda/sm80/kernels.hpp"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/tier.hpp"
@@ -92,6 +93,8 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend() {
     sm90::add_kernels(table_);
+    sm90::add_kernels(grouped_table_);
+    sm90::add_kernels(expert_table_);
     sm80::add_kernels(table_);
     gpu::add_general_kernel(table_);
     cublaslt::add_kernels(table_);

@@ -1,0 +1,178 @@
+// The swap-AB kernel for groups of few tokens, where streaming the weights is all the time. Its blocks are persistent,
+// and take at most half of a multiprocessor: an expert layer's second product fills its pipeline beside the first.
+// With few tiles, a cluster splits the K of each.
+//
+//   warps 0-7   consumers: multiply 128 channels by the tile's tokens. If gated, the gate's and then the up's.
+//   warp 8      loads the weight
+//   warp 9      gathers the tokens
+//
+// The sums go through shared memory, as [token][channel]. A warp then takes a token, and a lane four of its channels.
+#pragma once
+
+#include "cuda/experts/gate.cuh"
+#include "cuda/experts/sm90/producer_gather.cuh"
+#include "cuda/sm90/epilogue_split_k.cuh"
+
+namespace gemm8::impl::sm90 {
+
+template <Config kConfig>
+class TokenEpilogue {
+ public:
+  static constexpr int kPasses = kConfig.passes();
+
+  __device__ __forceinline__ explicit TokenEpilogue(const Block<kConfig>& block) : block_(block), p_(block.p) {}
+
+  __device__ __forceinline__ void store(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile) const {
+    const int split = p_.schedule.tile.split;
+    block_.sync_consumers();  // they have read the last tile's sums, or under a split the pipeline's stages
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) lay_out_sums<kConfig>(totals[pass], sums() + pass * kCell, block_.warp);
+    if (split > 1) {
+      release_shared_to_cluster();
+      cluster_arrive();
+      cluster_wait();
+    } else {
+      block_.sync_consumers();
+    }
+#pragma unroll 1
+    for (int token = block_.rank.split + split * block_.warp; token < tile.tokens; token += 8 * split) {
+      float results[kPasses][4];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) work_out(results[pass], tile, token, pass * kCell + 4 * lane());
+      if constexpr (kConfig.gated()) {
+        write_hidden(results, tile, token);
+      } else {
+        write(results[0], tile, token);
+      }
+    }
+    block_.meet_if_split();
+  }
+
+ private:
+  using Sum = Total<kConfig>;
+
+  __device__ __forceinline__ Sum* sums() const { return reinterpret_cast<Sum*>(block_.memory() + p_.layout.results); }
+
+  // The parts of a split are added in the order of K, wherever the token lies in its tile.
+  __device__ __forceinline__ void work_out(float (&results)[4], const WorkTile& tile, int token, int index) const {
+    const uint32_t address = shared_address(sums() + token * kConfig.sums_pitch() + index);
+    Sum totals[4]{};
+    const auto add = [&](uint4 bits) {
+      const auto part = bit_cast<std::array<Sum, 4>>(bits);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) totals[i] += part[i];
+    };
+    if (p_.schedule.tile.split == 1) {
+      add(load_shared(address));
+    } else {
+#pragma unroll 2
+      for (int rank = 0; rank < p_.schedule.tile.split; ++rank) add(load_from_cluster(in_block(address, rank)));
+    }
+
+    const Product& product = p_.product;
+    const GroupStrides offsets = block_.offsets(tile);
+    TokenTerms of_token;
+    ChannelTerms of_channels[4];
+    if (kConfig.direct()) of_token.scale = (&product.scale_a.at(tile.token + token))[offsets.scale_a];
+    if (kConfig.direct() || product.bias.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int64_t row = block_.weight_row(tile, index + i);
+        const Vector& bias = product.bias;
+        if (kConfig.direct()) of_channels[i].scale = (&product.scale_w.at(row))[offsets.scale_w];
+        if (bias.data == nullptr) continue;
+        of_channels[i].bias = gpu::from_float_bits(
+            gpu::load_float_bits(bias.data, bias.type, offsets.bias + row * bias.stride), bias.type);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) results[i] = epilogue(totals[i], of_token, of_channels[i]);
+  }
+
+  __device__ __forceinline__ void write(const float (&results)[4], const WorkTile& tile, int token) const {
+    const Matrix& out = p_.product.out;
+    const int channel = tile.channel + 4 * lane();
+    const int64_t offset = block_.offsets(tile).out + out.offset(tile.token + token, channel);
+    if (p_.stores_quads) {
+      if (channel >= out.cols) return;
+      store_quad(advanced(out.data, out.type, offset), out.type, {results[0], results[1], results[2], results[3]});
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (channel + i < out.cols) store_from_float(out.data, out.type, offset + i * out.col_stride, results[i]);
+      }
+    }
+  }
+
+  // The rows of codes are padded to whole tiles.
+  __device__ __forceinline__ void write_hidden(const float (&results)[2][4], const WorkTile& tile, int token) const {
+    const Matrix& out = p_.product.out;
+    const gpu::Gate gate(p_.activation_function);
+    const int channel = tile.channel + 4 * lane();
+    float values[4];
+    uint32_t amax = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[i] = channel + i < out.cols ? gate(results[0][i], results[1][i]) : 0;
+      amax = max(amax, magnitude_bits(values[i]));
+    }
+    const gpu::HiddenQuantizer<kConfig.format> quantizer(__reduce_max_sync(~0U, amax));
+    const int64_t row = tile.token + token;
+    *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
+        quantizer.codes(values[0], values[1], values[2], values[3]);
+    if (lane() == 0) p_.out_scales.at(row, tile.channel / kCell) = quantizer.scale;
+  }
+
+  const Block<kConfig>& block_;
+  const GroupedParameters& p_;
+};
+
+// The ids can be read a microsecond or two before the table. Meanwhile each consumer warp keeps memory busy with the
+// first two stages of some tile that the first slots will need.
+template <Config kConfig>
+__device__ __forceinline__ void prefetch_by_ids(const Block<kConfig>& block) {
+  const GroupedParameters& p = block.p;
+  const unsigned index = block.warp * gridDim.x + blockIdx.x;
+  if (2 * index >= p.early_boxes) return;
+  const unsigned split = p.schedule.tile.split;
+  const unsigned rows = ceil_div(static_cast<unsigned>(p.product.n()), kCell);
+  const unsigned per_token = p.routing.slots();
+  const unsigned slots = per_token * static_cast<unsigned>(p.product.m());
+  const unsigned slot = index / split / rows % slots;
+  const int k_block = p.scheduler.k_blocks[index % split].first + 2 * (index / split / rows / slots);
+  const int expert = p.routing.expert_of(slot / per_token, slot % per_token);
+  if (expert < 0 || !elect_one()) return;
+  for (int step = 0; step < 2; ++step) {
+    prefetch_box<3>(p.weight, {(k_block + step) * kBlockK, static_cast<int>(index / split % rows) * kCell,
+                               p.strides.w != 0 ? expert : 0});
+  }
+}
+
+template <Config kConfig>
+__device__ __forceinline__ void run_grouped_swap_ab(const GroupedParameters& p) {
+  const Block<kConfig> block{p};
+  block.start();
+  if (block.warp >= kConfig.consumer_warps()) {
+    block.warp == kConfig.consumer_warps() ? produce_weight(block) : GatherProducer<kConfig>(block, 0).run();
+    return block.attend_split();
+  }
+  if (kConfig.gated()) prefetch_by_ids(block);
+  Tiles<kConfig> tiles(block);
+  Consumer<kConfig> consumer(block);
+  gpu::wait_for_earlier_kernels();
+  if (tiles.none()) return block.attend_split();
+  do {
+    const WorkTile tile = tiles.current();
+    Totals<kConfig> totals[kConfig.passes()]{};
+#pragma unroll
+    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.swap_ab(totals[pass]);
+    TokenEpilogue<kConfig>(block).store(totals, tile);
+  } while (tiles.advance());
+}
+
+template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
+__global__ void __maxnreg__(kWidth <= 16 ? 64 : 96) grouped_swap_ab(const __grid_constant__ GroupedParameters p) {
+  run_grouped_swap_ab<Config{Family::kSwapAB, kFormat, kAccumulation, 2, kWidth, kForm}>(p);
+}
+
+}  // namespace gemm8::impl::sm90

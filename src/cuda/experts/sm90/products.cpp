@@ -1,0 +1,155 @@
+#include "cuda/experts/sm90/products.hpp"
+
+#include <cmath>
+
+namespace gemm8::impl::sm90 {
+namespace {
+
+// The cost model's constants. They were read off timings of drawn layers on an H100 and an H200.
+struct Costs {
+  double launch_us;
+  double stage_us;
+  double column_us;  // more for each stage and each of wgmma's columns
+  double tile_us;
+  double memory_share;  // of the card's peak bandwidth
+  double token_share;   // of memory's time more, for each token of a tile
+};
+constexpr Costs kSwapAB16{1, 0.33, 0, 0.5, 0.93, 0.006};
+constexpr Costs kSwapAB32{1.6, 0.28, 0, 0.5, 0.925, 0.001};
+constexpr Costs kPromoted{4, 0.1, 0.0028, 0.8, 0.9, 0};
+constexpr Costs kDirect{4, 0.02, 0.0028, 1.2, 0.9, 0};
+constexpr Costs kPingpong{4, 0.04, 0.0027, 0.1, 0.9, 0};
+constexpr double kRereadShare = 0.5;   // of a weight's time, for a group's later tiles, which find it in L2
+constexpr double kSplitUs = 0.1;       // for each block of a split
+constexpr double kSplitBlockUs = 0.6;  // for each block that a multiprocessor starts and ends
+constexpr double kOverlap = 8;         // an exponent: how fully the slower of work and memory hides the other
+
+// Whether two blocks share a multiprocessor. An expert layer's first product leaves the other half to its second.
+bool is_half_size(const Config& config) { return config.swapped() && config.width <= 16; }
+
+// TMA wants each side's stride to span the sides before it.
+bool stacks_for_tma(const Matrix& matrix, int64_t stride) {
+  return matrix.has_aligned_rows() && stride % 16 == 0 && (stride == 0 || stride >= matrix.rows * matrix.row_stride);
+}
+
+// How many tiles of `height` tokens the groups make. A group's size is taken to be Poisson, and its tail normal.
+double expected_tile_rows(const GroupSizes& sizes, int64_t height) {
+  const auto groups = static_cast<double>(sizes.groups);
+  if (sizes.equal) return groups * static_cast<double>(ceil_div(sizes.tokens / sizes.groups, height));
+  const double mean = static_cast<double>(sizes.tokens) / groups;
+  const double spread = std::sqrt(2 * mean);
+  const auto step = static_cast<double>(height);
+  const auto certain = static_cast<int64_t>(std::max((mean - 3 * spread) / step, 0.0));
+  auto rows = static_cast<double>(certain);
+  for (int64_t row = certain; static_cast<double>(row) * step < mean + 3 * spread; ++row) {
+    rows += row == 0 ? 1 - std::pow(1 - 1 / groups, sizes.tokens)
+                     : std::erfc((static_cast<double>(row) * step + 0.5 - mean) / spread) / 2;
+  }
+  return groups * rows;
+}
+
+}  // namespace
+
+int64_t GroupedLaunch::tile_cols(const GroupedProduct& product) const {
+  return ceil_div(product.first.out.cols, variant_.config.gated() ? kCell : variant_.config.channels());
+}
+
+int64_t GroupedLaunch::most_units(const GroupedProduct& product, const GroupSizes& sizes) const {
+  const int64_t rows = sizes.equal ? sizes.groups * ceil_div(sizes.tokens / sizes.groups, cluster_tokens())
+                                   : gpu::BandTable::capacity_for(sizes.tokens, sizes.groups, cluster_tokens());
+  return rows * tile_cols(product);
+}
+
+const char* GroupedLaunch::declines(const GroupedProduct& product, const GroupSizes& sizes,
+                                    const Hardware& hardware) const {
+  const Config& config = variant_.config;
+  const Product& first = product.first;
+  const bool integer = config.format == Type::kInt8;
+  if (hardware.capability != 90) return "needs compute capability 9.0";
+  if (first.w.type != config.format) return "is for the other 8-bit format";
+  if (first.k() == 0) return "K is zero";
+  if (!stacks_for_tma(first.w, product.strides.w)) return "needs stacked weights with aligned rows";
+  if (config.gathering_warps() > 0 ? !first.a.has_aligned_rows() || product.strides.a % 16 != 0 ||
+                                         first.k() % 16 != 0 || first.a.row_stride > INT32_MAX
+                                   : !stacks_for_tma(first.a, product.strides.a)) {
+    return "needs aligned rows of the activation";
+  }
+  const bool takes_any_scales = config.block_scaled() && (config.gated() || (config.swapped() && !integer));
+  if (first.block_scaled() != config.block_scaled() && !takes_any_scales) {
+    return first.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
+  }
+  if (config.direct() && !integer && !first.fast_accum) return "needs fast_accum";
+  if (!config.swapped() && first.scale_w.granularity == Granularity::kGroup)
+    return "takes no group scales on the weight";
+  if (!config.swapped() && config.gated() && first.scale_w.block_scaled() && first.out.cols % kCell != 0) {
+    return "needs the up projection to start at a block of scales";
+  }
+  if (variant_.split > ceil_div(first.k(), kBlockK)) return "K is too short for its split";
+  if (hardware.clusters[variant_.split * variant_.multicast] == 0) return "its cluster does not fit this device";
+  return std::max(most_units(product, sizes), sizes.groups * tile_cols(product)) > (1 << 24) ? "too many tiles"
+                                                                                             : nullptr;
+}
+
+int GroupedLaunch::resident_clusters(const Hardware& hardware) const {
+  const Config& config = variant_.config;
+  const bool two_each = is_half_size(config) && (!config.gated() || variant_.split > 1);
+  return hardware.clusters[variant_.split * variant_.multicast] * (two_each ? 2 : 1);
+}
+
+double GroupedLaunch::microseconds(const GroupedProduct& product, const GroupSizes& sizes,
+                                   const Hardware& hardware) const {
+  const Config& config = variant_.config;
+  const Product& first = product.first;
+  const Costs& costs = config.swapped()    ? (is_half_size(config) ? kSwapAB16 : kSwapAB32)
+                       : config.pingpong() ? kPingpong
+                       : config.direct()   ? kDirect
+                                           : kPromoted;
+  const double tile_rows = expected_tile_rows(sizes, cluster_tokens());
+  const double units = tile_rows * static_cast<double>(tile_cols(product));
+  const double load = units / resident_clusters(hardware);
+  const double waves = sizes.equal || load < 2 ? std::ceil(load) : load + 0.5;
+  const double stages = config.passes() * std::ceil(static_cast<double>(first.k()) / kBlockK / variant_.split);
+  const double work = waves * (stages * (costs.stage_us + costs.column_us * config.width) + costs.tile_us);
+
+  const double touched = expected_tile_rows(sizes, kMaxSide);
+  const double reads = touched + (config.swapped() ? kRereadShare * (tile_rows - touched) : 0);
+  const double memory = reads * static_cast<double>(first.n() * first.k()) *
+                        (1 + costs.token_share * static_cast<double>(sizes.tokens) / tile_rows) /
+                        (costs.memory_share * hardware.memory_bytes_per_us);
+  const double split =
+      variant_.split == 1 ? 0 : variant_.split * (kSplitUs + kSplitBlockUs * units / hardware.multiprocessors);
+  return costs.launch_us + split + std::pow(std::pow(work, kOverlap) + std::pow(memory, kOverlap), 1 / kOverlap);
+}
+
+GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const GroupSizes& sizes,
+                                            const gpu::BandTable& table, const Hardware& hardware) const {
+  const Config& config = variant_.config;
+  const auto k_blocks = static_cast<int>(ceil_div(product.first.k(), kBlockK));
+  const auto units = static_cast<int>(most_units(product, sizes));
+  Schedule schedule{};
+  schedule.tile = {config.tokens(), config.gated() ? kCell : config.channels(), variant_.multicast, variant_.split};
+  schedule.clusters = variant_.split > 1 ? units : std::min(units, resident_clusters(hardware));
+  fit_stages(schedule, config, kMaxStages,
+             is_half_size(config) ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
+  schedule.lead = schedule.stages + 1;
+
+  GroupedParameters p{};
+  // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, and for the short runs of a
+  // split.
+  describe(p, config, schedule, product, variant_.split > 1 || hardware.memory_bytes_per_us > 4e6 ? 128 : 256);
+  // A weight that is read once should not push the activation and the results out of L2.
+  p.weight_policy = config.swapped() ? kEvictFirst : kEvictNormal;
+  const int64_t batch_tile_rows = ceil_div(product.first.m(), cluster_tokens());
+  p.scheduler = {.shape = schedule.tile,
+                 .k_blocks = {k_blocks, variant_.split},
+                 .cols = Divisor(tile_cols(product)),
+                 .table = table,
+                 .batch_tokens = static_cast<int>(product.first.m()),
+                 .batch_tile_rows = Divisor(batch_tile_rows),
+                 .most_units = units};
+  if (table.bands != nullptr && schedule.cluster() == 1) p.scheduler.counter = table.count + (config.gated() ? 1 : 2);
+  p.strides = product.strides;
+  return p;
+}
+
+}  // namespace gemm8::impl::sm90
