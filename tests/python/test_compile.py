@@ -24,6 +24,7 @@ class Block(torch.nn.Module):
             codes, scale = gemm8.quantize(torch.randn(256, 256), dtype, name)
             self.register_buffer(f"w_{name}", codes)
             self.register_buffer(f"scale_{name}", scale)
+        self.register_buffer("ends", torch.tensor([1, 2], dtype=torch.int32))
 
     def forward(self, ids):
         x = gemm8.embedding(ids, self.w_row, self.scale_row, out_dtype=torch.float32)
@@ -32,7 +33,18 @@ class Block(torch.nn.Module):
         gate, up = gemm8.scaled_mm(a, self.w_row, scale, self.scale_row, self.norm).chunk(2, -1)
         h = gemm8.dequantize(*gemm8.silu_mul_quantize(gate, up, self.dtype, "group"), "float16")
         y = gemm8.linear(residual, self.w_block, self.scale_block, amax_limit=5.0)
-        return h, y, *gemm8.quantize(y, "int8", "tensor")
+        return h, y, *gemm8.quantize(y, "int8", "tensor"), *self.stacks(x.reshape(-1, 256), ids.reshape(-1, 1))
+
+    def stacks(self, x, ids):
+        w, scale = self.w_row.view(2, 128, 256), self.scale_row.view(2, 128, 1)
+        w2, scale2 = self.w_block.view(4, 256, 64)[:2], self.scale_block[0]
+        a, scale_a = gemm8.quantize(x, self.dtype)
+        return (
+            gemm8.moe(x, w, scale, w2, scale2, ids % 3, x[:, :1]),
+            gemm8.mlp(x, w[0], scale[0], w2[0], scale2[:1]),
+            gemm8.grouped_mm(a, w, scale_a, scale, self.ends)[:2],
+            gemm8.batched_mm(a.expand(2, -1, -1), w, scale2[:1], scale),
+        )
 
 
 def assert_same_as_eager(compiled, block, ids):
@@ -98,7 +110,7 @@ def test_opcheck(device):
     with Recorder() as recorder:
         graph(ids)
     recorded = {operator.name().removeprefix("gemm8::") for operator in recorder.calls}
-    assert recorded == gemm8._native.SCHEMAS.keys() - {"candidates"}
+    assert recorded == {name for name in gemm8._native.SCHEMAS if not name.endswith("candidates")}
     for operator, arguments in recorder.calls.items():
         torch.library.opcheck(operator, arguments)
 
