@@ -16,12 +16,7 @@ Function* driver_function(const char* name) {
 }
 
 // Names the calling thread's context. A device may have several, and a reset gives it a new one; no id comes twice.
-inline uint64_t current_context_id() {
-  static const auto get_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
-  unsigned long long id = 0;
-  if (get_id(nullptr, &id) != CUDA_SUCCESS) fail(GEMM8_DEVICE_ERROR, "the thread's CUDA context has been destroyed");
-  return id;
-}
+uint64_t current_context_id();
 
 // Loading code or another library may allocate, which a capture in progress on any thread would otherwise forbid.
 class RelaxedCapture {

@@ -48,6 +48,13 @@ void allow_shared_memory(const void* kernel, Function& function, const Hardware&
 
 }  // namespace
 
+uint64_t current_context_id() {
+  static const auto get_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
+  unsigned long long id = 0;
+  if (get_id(nullptr, &id) != CUDA_SUCCESS) fail(GEMM8_DEVICE_ERROR, "the thread's CUDA context has been destroyed");
+  return id;
+}
+
 void allow_shared_memory(const void* kernel, const Hardware& hardware) {
   allow_shared_memory(kernel, loaded(kernel), hardware);
 }
