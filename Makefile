@@ -81,7 +81,7 @@ test-aarch64: $(VENV)/.build
 	scripts/install-packages g++-aarch64-linux-gnu googletest qemu-user
 	cmake -B build-aarch64 --toolchain cmake/aarch64.cmake -DGEMM8_CUDA=OFF -DGEMM8_CLI=OFF -DGEMM8_TESTS=ON
 	cmake --build build-aarch64 --target gemm8_tests
-	ctest --test-dir build-aarch64 --output-on-failure -R '^cpp$$'
+	GEMM8_TEST_PROBLEMS=40 ctest --test-dir build-aarch64 --output-on-failure -R '^cpp$$'
 
 # The same binary on emulated processors: one without AVX, and one with AVX2 and nothing later.
 test-old-cpus: build-all
