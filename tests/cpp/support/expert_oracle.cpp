@@ -55,6 +55,7 @@ double variance_of_quantizing(gemm8_type codes, double value, double amax) {
 ExpectedLayer::ExpectedLayer(const LayerOperands& layer, double accumulation)
     : tokens_(layer.x.rows()),
       hidden_(layer.x.cols()),
+      distinct_columns_(layer.w2.codes.repeats_one_row() ? 1 : hidden_),
       x_(tokens_ * hidden_),
       values_(x_.size()),
       variances_(x_.size()) {
@@ -147,7 +148,7 @@ std::string ExpectedLayer::mismatches(const Tensor& got) const {
       errors += square(got.at(token, col) - value);
       variances += variance;
     }
-    if (!(variances > 0) || hidden_ < kLeastColumns) continue;
+    if (!(variances > 0) || distinct_columns_ < kLeastColumns) continue;
     if (errors > kTokenRatio * variances && text.tellp() < 200) {
       text << "  token " << token << " has " << errors / variances << " times the squared error of quantizing\n";
     }

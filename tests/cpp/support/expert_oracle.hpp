@@ -35,6 +35,7 @@ class ExpectedLayer {
 
   int64_t tokens_ = 0;
   int64_t hidden_ = 0;
+  int64_t distinct_columns_ = 0;  // equal rows of w2 give columns whose errors are one draw
   std::vector<float> x_;
   std::vector<double> values_;
   std::vector<double> variances_;

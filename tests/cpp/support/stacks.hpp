@@ -21,6 +21,7 @@ class Stack {
   gemm8_type type() const { return all_.type(); }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return all_.cols(); }
+  bool repeats_one_row() const { return all_.repeats_one_row(); }
   double at(int64_t index, int64_t row, int64_t col) const { return all_.at(index * pitch_ + row, col); }
 
   // Each element is one of a few thousand that `value` draws, which is much faster than encoding them all.

@@ -53,6 +53,7 @@ class Tensor {
   gemm8_type type() const { return type_; }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return cols_; }
+  bool repeats_one_row() const { return row_stride_ == 0 && rows_ > 1; }
   const std::vector<uint8_t>& image() const { return image_; }
 
   uint64_t bits(int64_t row, int64_t col) const;
