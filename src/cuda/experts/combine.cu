@@ -17,6 +17,7 @@ struct Combine {
   Matrix out;
   Divisor threads_per_token;
   bool stores_vectors;
+  bool discards;
 };
 
 // What has been read leaves L2 first, so the results that were written last may still be found there.
@@ -27,6 +28,17 @@ __device__ __forceinline__ uint4 load_once(const void* from) {
                : "l"(from)
                : "memory");
   return value;
+}
+
+// Results that are dropped from L2 once they are read are never written to memory. Eight lanes have read each line.
+template <int kSlots>
+__device__ __forceinline__ void discard(const Matrix& results, const int (&rows)[kSlots], int channel) {
+  int row = -1;
+#pragma unroll
+  for (int i = 0; i < kSlots; ++i) row = threadIdx.x % 8 == i ? rows[i] : row;
+  __syncwarp(0xFFU << (threadIdx.x & 24));
+  const uint16_t* line = static_cast<const uint16_t*>(results.data) + row * results.row_stride + (channel & ~63);
+  if (row >= 0) asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 template <Type kType>
@@ -84,6 +96,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
         sums[2 * j + 1] = fmaf(weight, pair.y, sums[2 * j + 1]);
       }
     }
+    if (p.discards) discard(p.results, rows, channel);
   } while ((first += kSlots) < slots);
 
   void* to = static_cast<std::byte*>(p.out.data) + p.out.offset(token, channel) * bytes_of(p.out.type);
@@ -106,12 +119,13 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 void combine(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context) {
   const int64_t threads_per_token = ceil_div(layer.hidden(), kChannels);
   const int64_t blocks = ceil_div(layer.tokens() * threads_per_token, kThreads);
+  const bool cached = buffers.results.rows * layer.hidden() * 2 <= context.hardware.cache_bytes / 2;
   launch(
       layer.routing.slots() <= 2 ? combine_kernel<2> : combine_kernel<8>,
       {.blocks = dim3(blocks), .threads = kThreads, .among_products = blocks <= 4 * context.hardware.multiprocessors},
       context,
       Combine{layer.routing, buffers.row_of_slot, buffers.results, layer.out, Divisor(threads_per_token),
-              layer.out.has_aligned_rows() && layer.hidden() % kChannels == 0});
+              layer.out.has_aligned_rows() && layer.hidden() % kChannels == 0, cached && layer.hidden() % 64 == 0});
 }
 
 }  // namespace gemm8::impl::gpu
