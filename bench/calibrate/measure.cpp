@@ -1,12 +1,10 @@
-// Times the Hopper kernels on many shapes, and prints what fit.cpp reads: a line for the card, then one for each
-// timing.
-#include <algorithm>
-#include <iostream>
-#include <random>
+// Times Hopper's dense kernels on drawn problems, and prints the samples that fit.cpp reads.
+#include <chrono>
+#include <iomanip>
 
 #include "core/backend.hpp"
+#include "draw.hpp"
 #include "runtime/selection.hpp"
-#include "samples.hpp"
 
 namespace {
 
@@ -15,16 +13,9 @@ using namespace gemm8::impl;  // NOLINT(google-build-using-namespace)
 constexpr int64_t kColdBytes = 200 << 20;
 constexpr int64_t kPoolBytes = int64_t{4} << 30;
 
-// Sides of real layers: Llama, Qwen, Gemma, Mistral and DeepSeek, whole and sharded.
-constexpr std::array kChannels{512,  768,  1024, 1280, 1536,  2048,  2112,  2560,  3072,  3584,  4096,  4608,
-                               5120, 6144, 7168, 8192, 10240, 12288, 14336, 18944, 24576, 28672, 37888, 51200};
-constexpr std::array kDepths{128, 512, 1024, 1536, 2048, 2560, 3584, 4096, 4096, 5120, 7168, 8192, 8192, 14336, 18944};
-constexpr std::array kTokens{1,   4,   16,  16,  24,  32,  48,  64,   64,   96,   128,  128,  160,  192,
-                             256, 256, 320, 384, 512, 512, 700, 1024, 1024, 1500, 2048, 3000, 4096, 8192};
-
 // Device memory that holds normally distributed values: what the bits are decides the power drawn, and so the clock.
 Buffer random_values(Type type, int64_t bytes, float mean, float deviation) {
-  std::vector<std::byte> pattern(32 << 20);
+  std::vector<std::byte> pattern(1 << 20);
   std::mt19937 random(1);
   std::normal_distribution<float> normal(mean, deviation);
   for (size_t i = 0; i < pattern.size() / bytes_of(type); ++i) {
@@ -38,6 +29,40 @@ Buffer random_values(Type type, int64_t bytes, float mean, float deviation) {
   return buffer;
 }
 
+// The rows with the lowest estimates, and a few of the next ones in case the estimates are far off. Their order is
+// random.
+std::vector<Candidate> rows_to_time(const Product& product, const Hardware& hardware) {
+  constexpr std::ptrdiff_t kOutsiders = 4;
+  std::vector<Candidate> rows = rank(product, cuda_backend().kernels(), hardware);
+  std::erase_if(rows, [](const Candidate& row) {
+    return row.declined != nullptr || row.workspace_bytes > 0 || !row.kernel->name().starts_with("sm90.");
+  });
+  const auto within = [&](double ratio) {
+    return std::ranges::count_if(rows, [&](const Candidate& row) { return row.estimate <= ratio * rows[0].estimate; });
+  };
+  const auto favourites = std::min<std::ptrdiff_t>(within(product.m() <= 512 ? 1.35 : 1.15), 16);
+  std::mt19937 random(product.m() * product.n() + product.k());
+  rows.resize(within(2));
+  std::shuffle(rows.begin() + favourites, rows.end(), random);
+  rows.resize(std::min(std::ssize(rows), favourites + kOutsiders));
+  std::ranges::shuffle(rows, random);
+  return rows;
+}
+
+// Those near the fastest are timed three times: forward, backward and forward, so that a drifting clock favours none.
+std::vector<double> race(const std::vector<std::function<double()>>& watches) {
+  std::vector<double> first(watches.size());
+  std::ranges::transform(watches, first.begin(), [](const auto& watch) { return watch(); });
+  const auto again = [&](size_t i) { return first[i] < 1.15 * std::ranges::min(first) ? watches[i]() : first[i]; };
+  std::vector<double> times(watches.size());
+  for (size_t i = watches.size(); i-- > 0;) times[i] = again(i);
+  for (size_t i = 0; i < watches.size(); ++i) {
+    const double third = again(i);
+    times[i] = std::clamp(third, std::min(first[i], times[i]), std::max(first[i], times[i]));  // the median
+  }
+  return times;
+}
+
 class Bench {
  public:
   const Hardware& hardware = cuda_backend().hardware(0);
@@ -46,27 +71,22 @@ class Bench {
     Product product = problem.product();
     std::byte* codes = product.w.type == Type::kFp8 ? fp8_.get() : int8_.get();
     const int64_t weight_bytes = round_up(problem.n * product.w.row_stride, 512);
-    const int64_t room = (kPoolBytes - problem.m * problem.k) / weight_bytes;
-    const int64_t fewest = problem.m <= 512 ? 16 : 2;  // launches overlap only within a graph
+    const int64_t room = (kPoolBytes - problem.m * product.a.row_stride) / weight_bytes;
+    const int64_t fewest = problem.m <= 512 ? 12 : 2;  // launches overlap only within a graph
     const int64_t calls = std::min({std::max(fewest, ceil_div(kColdBytes, weight_bytes)), int64_t{48}, room});
     product.a.data = codes + calls * weight_bytes;
     product.out.data = out_.get();
     product.scale_w.data = reinterpret_cast<float*>(scales_.get());
     product.scale_a.data = product.scale_w.data + (4 << 20);
     if (product.bias.type != Type::kAbsent) product.bias.data = scales_.get();
+    if (product.has_zero_points()) product.zero_points.data = product.weight_sums.data = int8_.get();
 
-    const Quantization quantization{.x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, problem.k, 1},
-                                    .codes = product.a,
-                                    .scales = product.scale_a};
+    const Quantization quantization{
+        .x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, product.a.row_stride, 1},
+        .codes = product.a,
+        .scales = product.scale_a};
 
-    std::vector<Candidate> rows = rank(product, cuda_backend().kernels(), hardware);
-    const double limit = rows.front().estimate * (problem.m <= 512 ? 1.6 : 1.25);
-    std::erase_if(rows, [&](const Candidate& row) {
-      return row.estimate > limit || row.workspace_bytes > 0 || !row.kernel->name().starts_with("sm90.");
-    });
-    rows.resize(std::min<size_t>(rows.size(), 36));
-    std::ranges::shuffle(rows, std::mt19937(problem.m));
-
+    const std::vector<Candidate> rows = rows_to_time(product, hardware);
     std::vector<std::function<double()>> watches;
     watches.reserve(rows.size());
     for (const Candidate& row : rows) {
@@ -80,14 +100,12 @@ class Bench {
         }
       }));
     }
-    // Forward and then backward, so that a drifting clock favours no row.
-    std::vector<double> times(rows.size());
-    for (size_t i = 0; i < rows.size(); ++i) times[i] += watches[i]();
-    for (size_t i = rows.size(); i-- > 0;) times[i] += watches[i]();
+    const std::vector<double> times = race(watches);
+    std::cout << problem << std::setprecision(4);
     for (size_t i = 0; i < rows.size(); ++i) {
-      std::cout << problem << ' ' << rows[i].kernel->name() << ' ' << times[i] / 2 / static_cast<double>(calls) << '\n';
+      std::cout << ' ' << rows[i].kernel->name() << ' ' << times[i] / static_cast<double>(calls);
     }
-    std::cout.flush();
+    std::cout << '\n' << std::flush;
   }
 
  private:
@@ -101,25 +119,19 @@ class Bench {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 3) {
-    std::cerr << "usage: " << argv[0] << " PROBLEMS SEED > timings\n"
-              << "With 0 problems, they are read from standard input: a line of `KIND M N K` each, such as `fp8 16 "
-                 "4096 4096`.\n";
+  if (argc != 2 && argc != 3) {
+    std::cerr << "usage: " << argv[0] << " SECONDS [SEED] > samples\n"
+              << "Without a seed nothing is drawn: standard input gives lines of KIND M N K, such as fp8 16 512 512.\n";
     return 2;
   }
-  const int count = std::stoi(argv[1]);
-  std::mt19937 random(std::stoul(argv[2]));
-  const auto pick = [&](const auto& values) { return values[random() % values.size()]; };
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(std::stod(argv[1]));
+  const bool drawn = argc == 3;
+  calibrate::Draw draw(drawn ? std::stoul(argv[2]) : 0);
   const Bench bench;
+  if (bench.hardware.capability != 90) throw std::runtime_error(bench.hardware.name + " is not a Hopper card");
   calibrate::write_card(std::cout, bench.hardware);
-  for (calibrate::Problem problem; count == 0 && std::cin >> problem;) bench.measure(problem);
-  for (int done = 0; done < count;) {
-    const calibrate::Problem problem{pick(calibrate::kKinds), pick(kTokens), pick(kChannels), pick(kDepths)};
-    const bool too_slow = problem.m * problem.n * problem.k > int64_t{1} << 38 || problem.n * problem.k > 240 << 20;
-    if (too_slow) continue;
-    if (problem.kind == "fp8-unaligned" && problem.m > 400) continue;  // with so many tokens, a copy pays
-    bench.measure(problem);
-    ++done;
+  for (calibrate::Problem problem; std::chrono::steady_clock::now() < end && (drawn || std::cin >> problem);) {
+    bench.measure(drawn ? draw() : problem);
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -114,6 +114,8 @@ void ProductCall::run() {
   if (is_empty()) return;
   std::byte* workspace = operands_.workspace(args_.queue, offset_ + choice.workspace_bytes);
   if (quantization_) {
+    if (choice.kernel->launch_quantizing(*quantization_, product_, {device_.hardware, args_.queue.stream, nullptr}))
+      return;
     product_.a.data = quantization_->codes.data = workspace;
     product_.follows_quantizer = true;
     if (quantization_->dynamic) {

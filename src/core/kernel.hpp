@@ -74,6 +74,13 @@ class KernelFor {
 
   virtual void launch(const Problem& problem, const Context& context) const = 0;
 
+  // Quantizes the activation and multiplies in one launch, with the bits that two would give. If it cannot, or would be
+  // slower, it does nothing and says so. The codes and dynamic scales are not written.
+  virtual bool launch_quantizing(const Quantization& /*quantization*/, const Problem& /*problem*/,
+                                 const Context& /*context*/) const {
+    return false;
+  }
+
  private:
   std::string name_;
 };

@@ -4,8 +4,8 @@ if(NOT GEMM8_CUDA)
 endif()
 
 gemm8_part(gemm8_cuda backend.cpp common/copy_codes.cu common/device.cu common/general.cu common/launch.cpp
-           common/lookup.cu common/repack.cpp experts/buffers.cpp experts/combine.cu experts/dispatch.cu
-           quantize/cells.cu quantize/quantize.cpp quantize/rows.cu quantize/strided.cu)
+           common/lookup.cu common/repack.cpp common/tensor_map.cpp experts/buffers.cpp experts/combine.cu experts/dispatch.cu
+           mlp/row.cpp quantize/cells.cu quantize/quantize.cpp quantize/rows.cu quantize/strided.cu)
 target_include_directories(gemm8_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(gemm8_impl PRIVATE CUDA::cudart_static)
 add_subdirectory(cublaslt)

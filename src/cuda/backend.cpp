@@ -8,6 +8,7 @@
 #include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernels.hpp"
 #include "cuda/experts/sm90/kernels.hpp"
+#include "cuda/mlp/row.hpp"
 #include "cuda/sm80/kernels.hpp"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/tier.hpp"
@@ -100,6 +101,8 @@ class CudaBackend final : public Backend {
     cublaslt::add_kernels(table_);
     sm80::add_kernels(grouped_table_);
     sm80::add_kernels(expert_table_);
+    sm90::add_fused_mlp(expert_table_, table_);
+    gpu::add_unfused_mlp(expert_table_, table_);
   }
 
   int device_count() const override { return static_cast<int>(devices().size()); }

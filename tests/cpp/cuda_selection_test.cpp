@@ -8,6 +8,7 @@
 #include "core/error.hpp"
 #include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernels.hpp"
+#include "cuda/mlp/row.hpp"
 #include "cuda/sm80/kernels.hpp"
 #include "cuda/sm80/tiles.hpp"
 #include "cuda/sm90/kernels.hpp"
@@ -163,6 +164,20 @@ TEST_P(CudaSelection, ATierCanBeForced) {
   EXPECT_EQ(default_on(hardware, int8, true), "cublaslt.epilogue");
   EXPECT_NE(default_on(hardware, product_of(300, 6144, 4096, Type::kFp8, false), true), "cublaslt");
   EXPECT_THROW(impl::gpu::tier_of(hardware.capability, "tuned"), impl::Error);
+}
+
+TEST_P(CudaSelection, AGatedMlpRunsOnTheDefaultDenseKernels) {
+  if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
+  impl::ExpertKernelTable table;
+  impl::sm80::add_kernels(table);
+  impl::gpu::add_unfused_mlp(table, table_with(true));
+  for (const int64_t m : {1, 64, 4096}) {
+    const Product up = product_of(m, 22016, 4096, Type::kInt8, false);
+    const Product down = product_of(m, 4096, 11008, Type::kInt8, false);
+    const impl::ExpertLayer layer{
+        .x = up.a, .scale_x = up.scale_a, .w13 = {up.w, up.scale_w}, .w2 = {down.w, down.scale_w}, .out = down.out};
+    EXPECT_EQ(impl::rank(layer, table, GetParam()).at(0).kernel->name(), "cuda.mlp.unfused") << m << " tokens";
+  }
 }
 
 TEST_P(CudaSelection, TileSuitsTheNumberOfTokens) {

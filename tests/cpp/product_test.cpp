@@ -117,7 +117,6 @@ TEST_P(Product, LargeUnalignedResults) {
   }
 }
 
-// From 512 tokens on, Hopper can shift each token's channels to where TMA stores them.
 TEST_P(Product, ManyUnalignedRows) {
   if (!on_gpu()) GTEST_SKIP() << "the CPU has no such paths";
   const Layout layouts[] = {Layout::kDense,      Layout::kOddStride, Layout::kOffByOne,
@@ -267,8 +266,12 @@ TEST_P(Linear, EveryWayToQuantize) {
 }
 
 TEST_P(Linear, EqualsQuantizeThenProduct) {
-  for_each_case({{4, 136, 1040}, {140, 72, 400}}, [&](ProductCase problem) {
-    problem.x = GEMM8_BFLOAT16;
+  // Hopper's single launch gives a token from 16 to 256 threads, which hold one or more strips each.
+  std::vector<Shape> shapes{{4, 136, 1040}, {140, 72, 400}};
+  if (on_gpu())
+    shapes.insert(shapes.end(), {{1, 200, 16384}, {2, 8400, 4112}, {7, 4200, 2048}, {150, 2048, 512}, {31, 8000, 208}});
+  for_each_case(shapes, [&](ProductCase problem) {
+    problem.x = problem.seed % 2 == 0 ? GEMM8_BFLOAT16 : GEMM8_FLOAT16;
     problem.codes = Codes::kOrdinary;
     ProductRun fused(*this, problem);
     ProductRun apart(*this, problem);

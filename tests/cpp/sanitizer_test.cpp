@@ -44,6 +44,23 @@ TEST_P(Sanitizer, Products) {
   }
 }
 
+// Hopper quantizes these in the product's own launch.
+TEST_P(Sanitizer, SmallLinearLayers) {
+  const ExactAllocations exact;
+  for (const auto& [m, n] : {std::pair{1, 136}, {29, 8400}}) {
+    const ProductCase plain{.m = m, .n = n, .k = 272, .x = GEMM8_BFLOAT16};
+    std::vector<ProductCase> problems(3, plain);
+    problems[1].type = GEMM8_INT8;
+    problems[2].cell_a = kPerGroup, problems[2].cell_w = kPerBlock;
+    for (const ProductCase& problem : problems) {
+      ProductRun run(*this, problem);
+      for (const std::string& kernel : run.kernels()) {
+        if (kernel.ends_with(".64x16") || kernel.ends_with(".64x16.split2")) run.check(kernel);
+      }
+    }
+  }
+}
+
 // Only from its second tile on does a Hopper block pass results and staging space between its warps.
 TEST_P(Sanitizer, BlocksOfSeveralTiles) {
   if (!on_gpu()) GTEST_SKIP() << "only a GPU has blocks";
@@ -85,7 +102,8 @@ TEST_P(Sanitizer, ExpertLayers) {
                         .ids = Ids::kSkewed};
   const ExpertCase odd{
       .tokens = 9, .top_k = 0, .hidden = 141, .inner = 67, .bias13 = GEMM8_BFLOAT16, .bias2 = GEMM8_FLOAT32};
-  for (const ExpertCase& plain : {few, many, odd}) {
+  const ExpertCase mlp{.tokens = 150, .top_k = 0, .hidden = 272, .inner = 256, .options = GEMM8_FAST_ACCUM};
+  for (const ExpertCase& plain : {few, many, odd, mlp}) {
     for (const ExpertCase& layer : in_each_scheme(plain)) {
       if (layer.cell13.rows == GEMM8_WHOLE) continue;
       check_unseen(ExpertRun(*this, layer), std::string(name_of(layer.type)) + layer.cell13.name, seen);

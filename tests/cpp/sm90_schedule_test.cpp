@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "core/error.hpp"
-#include "cuda/sm90/cost.hpp"
+#include "cuda/cost/model.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -68,16 +68,13 @@ TEST(HopperSchedule, TilesCoverTheResult) {
     for_each_schedule(product, [&](const Config& config, const Schedule& schedule, const Hardware&) {
       const gpu::DenseScheduler scheduler = scheduler_for(config, schedule, product);
       const gpu::TileShape shape = schedule.tile;
-      std::vector<int> owner(product.m(), -1);  // the first token of a tile that holds this token
       std::vector<char> covered(product.m() * product.n());
       for (int block = 0; block < scheduler.count() * shape.multicast; ++block) {
-        const gpu::WorkTile tile = scheduler.at(block / shape.multicast, {block % shape.multicast, 0});
+        const gpu::WorkTile tile = scheduler.at(scheduler.order[block / shape.multicast], {block % shape.multicast, 0});
         ASSERT_TRUE(tile.token >= 0 && tile.tokens > 0 && tile.token + tile.tokens <= product.m());
         ASSERT_TRUE(tile.channel >= 0 && tile.channel < product.n());
         ASSERT_EQ(tile.channel % std::max(8, config.block_scaled() ? config.scale_span() : 1), 0);
         for (int token = tile.token; token < tile.token + tile.tokens; ++token) {
-          ASSERT_TRUE(shape.split == 1 || owner[token] < 0 || owner[token] == tile.token);
-          owner[token] = tile.token;
           std::fill_n(&covered[token * product.n() + tile.channel],
                       std::min<int64_t>(shape.channels, product.n() - tile.channel), 1);
         }
@@ -103,7 +100,7 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
                   schedule.tile.channels <= config.channels());
       // The mainloops wait for a stage before they release the one before it.
       ASSERT_TRUE(schedule.stages >= std::min<int64_t>(2, ceil_div(depth, schedule.tile.split)) &&
-                  schedule.stages <= kMaxStages);
+                  schedule.stages <= config.max_stages());
       ASSERT_LE(schedule.early, schedule.stages);
       // A block that has one tile needs a cluster of its own. Persistent ones are all resident, and share tiles evenly.
       const int64_t units =
@@ -118,6 +115,9 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
 
       const Layout layout = layout_of(config, schedule);
       ASSERT_TRUE(layout.stage_bytes % 1024 == 0 && layout.activation % 1024 == 0 && layout.results % 1024 == 0);
+      // Each strip that a block of a split owns has a barrier of its own.
+      ASSERT_TRUE(schedule.tile.split == 1 ||
+                  ceil_div(config.consumer_warps(), schedule.tile.split) <= config.queued_tiles());
       ASSERT_LE(layout.total, hardware.shared_bytes_per_block / (config.swapped() ? 2 : 1));
 
       const double estimate = microseconds(config, schedule, product, hardware, fitted_costs(config.family));

@@ -44,8 +44,7 @@ struct DenseScheduler {
 
   GEMM8_HOST_DEVICE int count() const { return order.count(); }
 
-  GEMM8_HOST_DEVICE WorkTile at(int unit, ClusterRank rank) const {
-    const TileIndex index = order[unit];
+  GEMM8_HOST_DEVICE WorkTile at(TileIndex index, ClusterRank rank) const {
     const int token = std::min((index.row * shape.multicast + rank.multicast) * shape.tokens, last_token);
     return {0, token, std::min(index.col * shape.channels, last_channel), std::min(shape.tokens, tokens - token),
             k_blocks[rank.split]};

@@ -1,38 +1,14 @@
 // Lays out the workspace of an expert layer, and of a grouped product.
-#include <utility>
-
+#include "cuda/common/workspace.hpp"
 #include "cuda/experts/stages.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {
 
-// Hands out aligned parts. It counts on integers, since a query's workspace is null.
-class Parts {
- public:
-  explicit Parts(std::byte* workspace) : start_(reinterpret_cast<uintptr_t>(workspace)) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    const uintptr_t address = start_ + std::exchange(bytes_, bytes_ + round_up(count * sizeof(T), kWorkspaceAlignment));
-    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  Matrix matrix(Type type, int64_t rows, int64_t cols, int pitch_bytes) {
-    const int64_t pitch = round_up(cols * bytes_of(type), pitch_bytes);
-    return {take<std::byte>(rows * pitch), type, rows, cols, pitch / bytes_of(type), 1};
-  }
-
-  BandTable table(int64_t rows, int64_t groups, int cluster_tokens) {
-    const int64_t capacity = BandTable::capacity_for(rows, groups, cluster_tokens);
-    return {take<Band>(capacity), take<int>(1 + kTileCounters), static_cast<int>(capacity), cluster_tokens};
-  }
-
-  size_t bytes() const { return bytes_; }
-
- private:
-  uintptr_t start_;
-  size_t bytes_ = 0;
-};
+BandTable take_table(Parts& parts, int64_t rows, int64_t groups, int cluster_tokens) {
+  const int64_t capacity = BandTable::capacity_for(rows, groups, cluster_tokens);
+  return {parts.take<Band>(capacity), parts.take<int>(1 + kTileCounters), static_cast<int>(capacity), cluster_tokens};
+}
 
 GroupedProduct product_of(const ExpertLayer& layer, const WeightStack& stack) {
   GroupedProduct product;
@@ -66,7 +42,7 @@ ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* w
   buffers.results = parts.matrix(Type::kBFloat16, rows, layer.hidden(), 16);
   buffers.token_of_row = parts.take<int>(rows);
   buffers.row_of_slot = parts.take<int>(rows);
-  buffers.table = parts.table(rows, layer.routing.experts, cluster_tokens);
+  buffers.table = take_table(parts, rows, layer.routing.experts, cluster_tokens);
   buffers.bytes = parts.bytes();
   return buffers;
 }
@@ -89,7 +65,8 @@ GroupedProduct second_product(const ExpertLayer& layer, const ExpertBuffers& buf
 }
 
 BandTable table_for(const GroupedProduct& product, int cluster_tokens, std::byte* workspace) {
-  return Parts(workspace).table(product.first.m(), product.groups, cluster_tokens);
+  Parts parts(workspace);
+  return take_table(parts, product.first.m(), product.groups, cluster_tokens);
 }
 
 size_t table_bytes(const BandTable& table) {

@@ -51,4 +51,22 @@ struct HiddenQuantizer {
   }
 };
 
+// A warp writes a row's group of codes, and gets its scale. Each lane has the gate's and the up projection's results
+// for four channels, from `channel` on. The rows of codes are padded to whole groups.
+template <Type kFormat>
+__device__ __forceinline__ float write_hidden(const float (&results)[2][4], const Gate& gate, const Matrix& out,
+                                              int64_t row, int channel) {
+  float values[4];
+  uint32_t amax = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    values[i] = channel + i < out.cols ? gate(results[0][i], results[1][i]) : 0;
+    amax = max(amax, magnitude_bits(values[i]));
+  }
+  const HiddenQuantizer<kFormat> quantizer(__reduce_max_sync(~0U, amax));
+  *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
+      quantizer.codes(values[0], values[1], values[2], values[3]);
+  return quantizer.scale;
+}
+
 }  // namespace gemm8::impl::gpu

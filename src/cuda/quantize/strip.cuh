@@ -137,26 +137,38 @@ class Strip {
     produce([](float x) { return kType == Type::kFloat32 ? silu(x) : quick_silu(x); }, up);
   }
 
-  template <class Scaling>
-  __device__ __forceinline__ void encode(const Scaling& quotient, const Matrix& codes, const Spot& spot) const {
+  // Calls store(i, codes) for each vector.
+  template <class Scaling, class Store>
+  __device__ __forceinline__ void encode(const Scaling& quotient, Type type, const Store& store) const {
     float2 values[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) values[i] = {quotient.of(widen(get(i)).x), quotient.of(widen(get(i)).y)};
     uint32_t words[kPairs / 2];
-    if (codes.type == Type::kFp8) {
+    if (type == Type::kFp8) {
 #pragma unroll
       for (int i = 0; i < kPairs / 2; ++i) words[i] = to_fp8x4(values[2 * i], values[2 * i + 1]);
     } else {
 #pragma unroll
       for (int i = 0; i < kPairs / 2; ++i) words[i] = to_int8x4(values[2 * i], values[2 * i + 1]);
     }
-    char* first = static_cast<char*>(codes.data) + spot.row * codes.row_stride + spot.col;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       Bytes<kWidth> vector;
       memcpy(&vector, reinterpret_cast<const char*>(words) + i * kWidth, kWidth);
-      if (holds(spot, i)) reinterpret_cast<Bytes<kWidth>*>(first)[i * kCellLanes] = vector;
+      store(i, vector);
     }
+  }
+
+  template <class Scaling>
+  __device__ __forceinline__ void encode(const Scaling& quotient, const Matrix& codes, const Spot& spot) const {
+    encode(quotient, codes.type, [&](int i, Bytes<kWidth> vector) {
+      char* first = static_cast<char*>(codes.data) + spot.row * codes.row_stride + spot.col;
+      if (holds(spot, i)) reinterpret_cast<Bytes<kWidth>*>(first)[i * kCellLanes] = vector;
+    });
+  }
+
+  static __device__ __forceinline__ bool holds(const Spot& spot, int vector) {
+    return spot.col + vector * kCellLanes * kWidth < spot.end;
   }
 
   // The static scale of the strip's cell, or the dynamic one of its group, which is recorded. The whole warp calls it.
@@ -173,10 +185,6 @@ class Strip {
   using Vector = Bytes<kWidth * bytes_of(kType)>;
   static constexpr int kPairs = kStripLength / 2;
   static constexpr int kVectors = kStripLength / kWidth;
-
-  static __device__ __forceinline__ bool holds(const Spot& spot, int vector) {
-    return spot.col + vector * kCellLanes * kWidth < spot.end;
-  }
 
   __device__ __forceinline__ Pair get(int index) const {
     Pair pair;

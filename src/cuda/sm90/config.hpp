@@ -26,9 +26,11 @@ enum class Accumulation {
 
 enum class Form {
   kDense,
-  kUnaligned,  // dense, with weight rows that may start at any byte
-  kGrouped,    // or batched
-  kGated,      // grouped, with gathered tokens. A tile has 128 gate and 128 up channels, and gives hidden codes.
+  kUnaligned,   // dense, with weight rows that may start at any byte
+  kQuantizing,  // dense, from a few rows of floats
+  kGatedDense,  // dense, with the tile and the epilogue of kGated
+  kGrouped,     // or batched
+  kGated,       // grouped, with gathered tokens. A tile has 128 gate and 128 up channels, and gives hidden codes.
 };
 
 enum class Operand { kActivation, kWeight };
@@ -47,8 +49,9 @@ struct Config {
   constexpr bool direct() const { return accumulation == Accumulation::kDirect; }
   constexpr bool block_scaled() const { return accumulation == Accumulation::kBlockScaled; }
   constexpr bool realigns() const { return form == Form::kUnaligned; }
+  constexpr bool quantizes() const { return form == Form::kQuantizing; }
   constexpr bool grouped() const { return form >= Form::kGrouped; }
-  constexpr bool gated() const { return form == Form::kGated; }
+  constexpr bool gated() const { return form == Form::kGated || form == Form::kGatedDense; }
   constexpr bool persistent() const { return !swapped() || grouped(); }
 
   constexpr int height() const { return 64 * warpgroups; }
@@ -60,11 +63,18 @@ struct Config {
   constexpr int consumer_warps() const { return 4 * warpgroups; }
   constexpr int warps_on_a_tile() const { return pingpong() ? 4 : consumer_warps(); }
   // setmaxnreg, which swap-AB does not need, works on whole warpgroups.
-  constexpr int producer_warps() const { return swapped() ? 2 : 4; }
+  constexpr int producer_warps() const { return quantizes() ? 1 : swapped() ? 2 : 4; }
   // Of those, the ones that load the activation row by row, in place of TMA.
-  constexpr int gathering_warps() const { return swapped() && grouped() ? 1 : gated() ? 2 : 0; }
-  constexpr int realigning_warps() const { return realigns() ? consumer_warps() : 0; }
-  constexpr int threads() const { return 32 * (consumer_warps() + producer_warps() + realigning_warps()); }
+  constexpr int gathering_warps() const { return !grouped() ? 0 : swapped() ? 1 : gated() ? 2 : 0; }
+  // More warps, which write an operand themselves: they realign the weight, or quantize the activation.
+  constexpr int writing_warps() const { return realigns() ? consumer_warps() : quantizes() ? 8 : 0; }
+  constexpr int threads() const { return 32 * (consumer_warps() + producer_warps() + writing_warps()); }
+
+  // Whether a persistent block leaves a quarter of the registers to a quantizer. Then neither's launch waits for the
+  // other to end.
+  constexpr bool leaves_room() const {
+    return family == Family::kCooperative && form == Form::kDense && width <= 128 && (format == Type::kFp8 || direct());
+  }
 
   // ---- Mainloop ----
 
@@ -84,20 +94,19 @@ struct Config {
 
   // ---- Epilogue ----
 
-  // Whether a block has one tile, whose sums then go through the pipeline's space. Beside wide raw lines there is no
+  // Whether a block has one tile, whose results then go through the pipeline's space. Beside wide raw lines there is no
   // other space for them.
   constexpr bool has_one_tile(int split) const { return !persistent() || (realigns() && width > 128) || split > 1; }
 
-  // Floats from one token's sums to the next in shared memory, padded so that writing fragments has no bank conflicts.
-  constexpr int sums_pitch() const { return passes() * channels() + (swapped() ? 4 : 8); }
+  constexpr int strip_bytes() const { return 4 * 16 * width; }  // of a warp's sums
+
+  // Floats from one token's sums to the next under grouped swap-AB, padded against bank conflicts.
+  constexpr int sums_pitch() const { return passes() * channels() + 4; }
 
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && direct() && width > 192; }
 
-  // The other widths would spill registers.
-  constexpr bool takes_zero_points() const {
-    return format == Type::kInt8 && direct() && !grouped() && width <= 192 && width != 176;
-  }
+  constexpr bool takes_zero_points() const { return format == Type::kInt8 && direct() && form < Form::kQuantizing; }
 
   // Whether spare warps issue a tile's stores, so that the tensor cores need not wait for that.
   constexpr bool has_store_warps() const { return family == Family::kCooperative && !holds_results() && !gated(); }
@@ -110,8 +119,8 @@ struct Config {
 
   // ---- Shared memory before the stages ----
 
-  // A grouped kernel has a queue of tiles in the place of more barriers.
-  constexpr int max_stages() const { return grouped() ? 8 : kMaxStages; }
+  // The spare barriers serve a grouped kernel's queue of tiles, and a dense one's split-K.
+  constexpr int max_stages() const { return grouped() ? 8 : kMaxStages - 4; }
   constexpr int queued_tiles() const { return kMaxStages - max_stages(); }
   constexpr int header_bytes() const { return round_up(16 * (kMaxStages + 3) + 8 * channels() + 4 * tokens(), 1024); }
   // Cache lines of each of the weight's rows that wait to be realigned.

@@ -1,8 +1,9 @@
-// Brings a tile's scales and bias into shared memory, while the tile is being multiplied.
+// Brings a tile's scales, bias and zero points to its consumers, while the tile is being multiplied.
 #pragma once
 
 #include "cuda/common/convert.cuh"
 #include "cuda/sm90/pipeline.cuh"
+#include "cuda/sm90/wgmma.cuh"
 #include "numeric/epilogue.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -11,70 +12,88 @@ namespace gemm8::impl::sm90 {
 template <Config kConfig, class Sum>
 __device__ __forceinline__ float result_of(Sum sum, float token_scale, const ChannelPair& pair, int channel) {
   return epilogue(sum, {kConfig.block_scaled() ? 1 : token_scale},
-                  {kConfig.block_scaled() && !kConfig.grouped() ? 1 : pair.scale[channel], pair.bias[channel]});
+                  {kConfig.block_scaled() && kConfig.swapped() ? 1 : pair.scale[channel], pair.bias[channel]});
 }
 
-// The terms for zero points, of wgmma's rows 16 x `strip` on. Shared memory has no room for them.
+// In bf16. Adding -0 changes no bit, so with block scales a kernel is free to skip the addition.
 template <Config kConfig>
-class ZeroPoints {
+inline constexpr uint32_t kNoBias = kConfig.block_scaled() ? 0x8000 : 0;
+
+// A term for each of wgmma's columns, spread over a warp's lanes: it takes no shared memory, and few registers.
+template <class T, int kWidth>
+class ColumnTerms {
  public:
-  __device__ __forceinline__ ZeroPoints(const Block<kConfig>& block, const WorkTile& tile, int strip)
-      : block_(block), tile_(tile) {
-    for (int i = 0; i < 2; ++i) rows_[i] = term(16 * strip + lane_ / 4 + 8 * i, !kConfig.swapped());
+  template <class Read>
+  __device__ __forceinline__ void request(const Read& read) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) cols_[i] = col(i);
+    for (int i = 0; i < kHeld; ++i) held_[i] = read(64 * (i / 2) + 2 * fresh_lane() + i % 2);
   }
 
-  __device__ __forceinline__ void remove_from(int32_t (&sums)[kConfig.width / 2]) const {
-#pragma unroll
-    for (int i = 0; i < kConfig.width / 4; ++i) {
-      const int32_t of_col = i < kHeld ? cols_[i] : col(i);
-      for (int j = 0; j < 2; ++j)
-        sums[i / 2 * 4 + 2 * j + i % 2] = without_zero_point(sums[i / 2 * 4 + 2 * j + i % 2], rows_[j], of_col);
-    }
+  // Of this thread's column `i` of two, in a run of eight.
+  __device__ __forceinline__ T at(int run, int i) const {
+    return bit_cast<T>(from_quad(bit_cast<uint32_t>(held_[run / 8 * 2 + i]), run % 8));
   }
 
  private:
-  static constexpr int kHeld = kConfig.pingpong() || kConfig.realigns() ? 4 : kConfig.width / 4;  // as registers allow
-
-  __device__ __forceinline__ int32_t col(int i) const {
-    return term(i / 2 * 8 + lane_ % 4 * 2 + i % 2, kConfig.swapped());
-  }
-  __device__ __forceinline__ int32_t term(int index, bool of_token) const {
-    const Product& product = block_.p.product;
-    if (of_token) return product.zero_points.int32_at(block_.activation_row(tile_, index));
-    const int channels = block_.rank.split == 0 ? static_cast<int>(product.n()) - tile_.channel : 0;
-    return index < channels ? (static_cast<const int32_t*>(product.weight_sums.data) + tile_.channel)[index] : 0;
-  }
-
-  const Block<kConfig>& block_;
-  WorkTile tile_;
-  int lane_ = fresh_lane();
-  int32_t rows_[2], cols_[kHeld];
+  static constexpr int kHeld = 2 * ceil_div(kWidth, 64);
+  T held_[kHeld];
 };
 
-// `kThreads` threads work together. The values wait in their registers from `request` until `deliver`. Where those are
-// too few, the scales go by cp.async at the end, which takes a tenth of a microsecond longer.
-template <Config kConfig, int kThreads>
+// A consumer warp's terms for zero points. A tile's sums start from them, while its first stage lands.
+template <Config kConfig>
+class ZeroPoints {
+ public:
+  __device__ __forceinline__ void request(const Block<kConfig>& block, const WorkTile& tile) {
+    const auto term = [&](int index, bool of_token) {
+      const Product& product = block.p.product;
+      return of_token ? product.zero_points.int32_at(block.activation_row(tile, index))
+                      : product.weight_sums.int32_at(block.weight_row(tile, index));
+    };
+    const int first = 16 * (block.warp % kConfig.warps_on_a_tile()) + fresh_lane() / 4;
+    for (int i = 0; i < 2 * kHalves && block.rank.split == 0; ++i) {
+      rows_[i] = term(first + 64 * (i / 2) + 8 * (i % 2), !kConfig.swapped());
+    }
+    cols_.request([&](int index) { return term(index, kConfig.swapped()); });
+  }
+
+  // Ping-pong has two halves of a tile. Under split-K, only the first block's sums have the term.
+  __device__ __forceinline__ void start(int32_t (&sums)[kConfig.width / 2], int half = 0) const {
+#pragma unroll
+    for (int i = 0; i < kConfig.width / 4; ++i) {
+      const int32_t of_col = cols_.at(i / 2, i % 2);
+      for (int row = 0, sum = i / 2 * 4 + i % 2; row < 2; ++row, sum += 2) {
+        sums[sum] = without_zero_point(0, rows_[2 * half + row], of_col);
+      }
+    }
+    fence_operands(sums);
+  }
+
+ private:
+  static constexpr int kHalves = kConfig.pingpong() ? 2 : 1;
+  int32_t rows_[2 * kHalves]{};
+  ColumnTerms<int32_t, kConfig.width> cols_;
+};
+
+// For a warp that works ahead of the consumers. The values wait in its registers until their space is free. Where those
+// are too few, the scales go by cp.async at the end, which takes a tenth of a microsecond longer.
+template <Config kConfig>
 class TermLoader {
  public:
   __device__ __forceinline__ TermLoader(const Block<kConfig>& block, const WorkTile& tile)
       : block_(block), product_(block.p.product), tile_(tile) {}
 
-  __device__ __forceinline__ void request() {
+  __device__ __forceinline__ void produce(uint32_t parity) {
     const Vector& bias = product_.bias;
     const auto read = [&](const auto* from) {
       from += block_.offsets(tile_).bias;
       for_each<kChannels>([&](int i, int index) { bias_[i] = from[block_.weight_row(tile_, index) * bias.stride]; });
     };
     if constexpr (kHoldsScales) for_each_scale([&](int i, float& /*to*/, const float* from) { scales_[i] = *from; });
-    for_each<kChannels>([&](int i, int /*index*/) { bias_[i] = kNoBias; });
+    for_each<kChannels>([&](int i, int /*index*/) { bias_[i] = kNoBias<kConfig>; });
     if (bias.type == Type::kFloat32) read(static_cast<const uint32_t*>(bias.data));
     if (bias.type > Type::kFloat32) read(static_cast<const uint16_t*>(bias.data));
-  }
 
-  // A barrier must follow.
-  __device__ __forceinline__ void deliver() const {
+    wait_for_phase(block_.terms_empty(), parity);
     for_each_scale([&](int i, float& to, const float* from) {
       kHoldsScales ? void(to = scales_[i]) : copy_float(shared_address(&to), from);
     });
@@ -82,30 +101,21 @@ class TermLoader {
       Block<kConfig>::header().channels[index / 2].bias[index % 2] = gpu::from_float_bits(bias_[i], product_.bias.type);
     });
     if (!kHoldsScales) wait_for_copies();
-  }
-
-  // For a warp that works ahead of the consumers.
-  __device__ __forceinline__ void produce(uint32_t parity) {
-    request();
-    wait_for_phase(block_.terms_empty(), parity);
-    deliver();
     arrive(block_.terms_full());
   }
 
  private:
   static constexpr int kChannels = kConfig.channels();
-  static constexpr int kPerThread = ceil_div(kChannels, kThreads);
+  static constexpr int kPerThread = ceil_div(kChannels, 32);
   static constexpr bool kHoldsScales = !kConfig.grouped() && kChannels <= 192;
-  // In bf16. Adding -0 changes no bit, so with block scales a kernel is free to skip the addition.
-  static constexpr uint32_t kNoBias = kConfig.block_scaled() ? 0x8000 : 0;
 
   // Calls work(i, index) for this thread's share of the indices up to kCount.
   template <int kCount, class Work>
   __device__ __forceinline__ static void for_each(const Work& work) {
-    const int first = kThreads == 32 ? fresh_lane() : static_cast<int>(threadIdx.x % kThreads);
+    const int first = fresh_lane();
 #pragma unroll
-    for (int i = 0; i < ceil_div(kCount, kThreads); ++i) {
-      if ((i + 1) * kThreads <= kCount || first + i * kThreads < kCount) work(i, first + i * kThreads);
+    for (int i = 0; i < ceil_div(kCount, 32); ++i) {
+      if ((i + 1) * 32 <= kCount || first + i * 32 < kCount) work(i, first + i * 32);
     }
   }
 
@@ -114,7 +124,7 @@ class TermLoader {
   __device__ __forceinline__ void for_each_scale(const Work& work) const {
     SharedHeader<kConfig>& header = Block<kConfig>::header();
     const GroupStrides offsets = block_.offsets(tile_);
-    for_each<kConfig.block_scaled() && !kConfig.grouped() ? 0 : kChannels>([&](int i, int index) {
+    for_each<kChannels>([&](int i, int index) {
       const int64_t offset = offsets.scale_w + block_.weight_row(tile_, index) * product_.scale_w.row_stride;
       const float* from = block_.scales_channels_last() ? product_.scale_w.data + offset : &unit_scale;
       work(i, header.channels[index / 2].scale[index % 2], from);
@@ -129,7 +139,7 @@ class TermLoader {
   const Product& product_;
   WorkTile tile_;
   uint32_t bias_[kPerThread];  // as stored
-  float scales_[kPerThread + ceil_div(kConfig.tokens(), kThreads)];
+  float scales_[kPerThread + ceil_div(kConfig.tokens(), 32)];
 };
 
 // A consumer's view of them, for tokens on wgmma's rows.

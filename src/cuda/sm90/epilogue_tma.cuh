@@ -271,9 +271,6 @@ class TmaEpilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int strip = 4 * half + block_.warp % 4;
-      if constexpr (kConfig.zero_points) {  // without a branch, the loads move up among the sums and spill
-        if (p_.product.has_zero_points()) ZeroPoints<kConfig>(block_, tile, strip).remove_from(halves[half]);
-      }
       terms_.read_tokens(strip);
       Results results;
       work_out(results, halves[half]);
@@ -292,8 +289,9 @@ class TmaEpilogue {
   static constexpr int kSubtiles = Strip::kSubtiles;
   static constexpr int kStaged = Strip::kStaged;
   // Runs of eight channels whose terms there are registers for, beside wgmma's.
+  static constexpr int kRoomyRuns = kConfig.zero_points ? 4 : kConfig.width > 224 ? 9 : kConfig.leaves_room() ? 12 : 14;
   static constexpr int kReadEarly =
-      kConfig.direct() && !kConfig.pingpong() ? std::min(kConfig.width / 8, kConfig.zero_points ? 4 : 14) : 0;
+      kConfig.direct() && !kConfig.pingpong() ? std::min(kConfig.width / 8, kRoomyRuns) : 0;
 
   __device__ __forceinline__ Type out_type() const { return p_.product.out.type; }
 

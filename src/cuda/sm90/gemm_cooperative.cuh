@@ -8,9 +8,9 @@
 //   8 more        load the weight instead, if its rows are unaligned
 #pragma once
 
-#include "cuda/sm90/epilogue_split_k.cuh"
 #include "cuda/sm90/epilogue_tma.cuh"
 #include "cuda/sm90/producer_unaligned.cuh"
+#include "cuda/sm90/split_k.cuh"
 
 namespace gemm8::impl::sm90 {
 
@@ -19,26 +19,30 @@ __device__ __forceinline__ void consume_cooperatively(const Block<kConfig>& bloc
   TmaEpilogue<kConfig> epilogue(block);
   Tiles<kConfig> tiles(block);
   Consumer<kConfig> consumer(block);
+  ZeroPoints<kConfig> zero_points;
   gpu::wait_for_earlier_kernels();
+  if constexpr (kConfig.zero_points) zero_points.request(block, tiles.current());
   for (bool more = !tiles.none(); more; tiles.advance()) {
     more = !tiles.is_last();
     WorkTile tile{};  // a dense one is not needed where a store warp does all the storing
     if (kConfig.grouped() || !kConfig.has_store_warps() || !more || !block.p.stores_by_tma) tile = tiles.current();
     Totals<kConfig> totals;
-    if constexpr (kConfig.zero_points) {  // their loads are under way in the mainloop
-      const ZeroPoints<kConfig> zero_points(block, tiles.current(), block.warp);
-      consumer.cooperative(totals, tile, epilogue);
-      zero_points.remove_from(totals);
-    } else if (!consumer.cooperative(totals, tile, epilogue)) {
+    if constexpr (kConfig.zero_points) {
+      zero_points.start(totals);
+      if (more) zero_points.request(block, tiles.current(1));
+    }
+    if (!consumer.cooperative(totals, tile, epilogue)) {
       epilogue.skip(more);
       continue;
     }
-    if (kConfig.grouped()) tile = tiles.current();  // so that it takes no registers in the mainloop
-    if constexpr (!kConfig.grouped()) {
-      if (kConfig.has_one_tile(block.p.schedule.tile.split)) {
-        SplitKEpilogue<kConfig>(block, tile).store(totals);
-        break;
-      }
+    if constexpr (kConfig.grouped()) {
+      tile = tiles.current();  // so that it takes no registers in the mainloop
+    } else if (kConfig.has_one_tile(block.p.schedule.tile.split)) {
+      if (kConfig.has_one_tile(1)) block.sync_consumers();  // the staging space is the pipeline's
+      SplitK<kConfig> split(block);
+      split.prepare();
+      block.meet_if_split();
+      if (!split.reduce(totals)) break;
     }
     epilogue.store(totals, tile, more);
   }
@@ -52,13 +56,13 @@ __device__ __forceinline__ void assist_epilogue(const Block<kConfig>& block, int
   StripStore<kConfig> strips(block);
   Tiles<kConfig> tiles(block);
   if (tiles.none()) return;
-  TermLoader<kConfig, 32> first(block, tiles.current());
+  TermLoader<kConfig> first(block, tiles.current());
   gpu::wait_for_earlier_kernels();
   uint32_t parity = 1;
   if (index == 0) first.produce(parity);
   while (tiles.advance()) {
     parity ^= 1;
-    if (index == 0) TermLoader<kConfig, 32>(block, tiles.current()).produce(parity);
+    if (index == 0) TermLoader<kConfig>(block, tiles.current()).produce(parity);
     if constexpr (kConfig.has_store_warps()) {
       // With TMA one warp is enough, and the stores are better spread out.
       const int end = !block.delegates_stores() ? 0 : block.p.stores_by_tma ? 2 * index : index + 1;
@@ -70,7 +74,8 @@ __device__ __forceinline__ void assist_epilogue(const Block<kConfig>& block, int
   }
 }
 
-// Three warpgroups start with 168 registers a thread, and five with 96. Shares that add up to more hang.
+// Three warpgroups start with 168 registers a thread, or 128 if they leave room, and five with 96. Shares that add up
+// to more hang.
 template <Config kConfig, class Consume>
 __device__ __forceinline__ void run_persistent(const Block<kConfig>& block, const Consume& consume) {
   constexpr int kProducerRegisters = kConfig.grouped() && kConfig.block_scaled() ? 56 : 40;
@@ -91,16 +96,18 @@ __device__ __forceinline__ void run_persistent(const Block<kConfig>& block, cons
     }
     block.attend_split();
   } else {
-    claim_registers<kConfig.realigns() ? 152 : (504 - kProducerRegisters) / 2>();
+    claim_registers<kConfig.realigns() ? 152 : kConfig.leaves_room() ? 168 : (504 - kProducerRegisters) / 2>();
     consume();
   }
 }
+
+constexpr int threads_with_room(const Config& config) { return config.threads() + (config.leaves_room() ? 128 : 0); }
 
 template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
 inline constexpr Config kCooperative{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm};
 
 template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm, bool kZeroPoints = false>
-__global__ void __launch_bounds__(kCooperative<kFormat, kAccumulation, kWidth, kForm>.threads(), 1)
+__global__ void __launch_bounds__(threads_with_room(kCooperative<kFormat, kAccumulation, kWidth, kForm>), 1)
     gemm_cooperative(const __grid_constant__ ParametersOf<kForm> p) {
   const Block<Config{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm, kZeroPoints}> block{p};
   run_persistent(block, [&] { consume_cooperatively(block); });

@@ -17,24 +17,34 @@ __device__ __forceinline__ void consume_in_turn(const Block<kConfig>& block) {
   gpu::wait_for_earlier_kernels();
   if (tiles.none()) return;
   int owner = 0;
+  bool is_first = true;
   // They come from different code, so each waits at a barrier of its own. Two pairs of these are used in turn.
-  const auto meet = [&] {
-    arrive_named(2 + 2 * owner + (warpgroup ^ 1), 256);
-    sync_named(2 + 2 * owner + warpgroup, 256);
-  };
+  const auto signal = [&] { arrive_named(2 + 2 * owner + (warpgroup ^ 1), 256); };
+  const auto wait_at = [&](int pair) { sync_named(2 + 2 * pair + warpgroup, 256); };
   do {
     if (owner == warpgroup) {
+      const WorkTile tile = tiles.current();
       Totals<kConfig> halves[2];
+      if constexpr (kConfig.zero_points) {  // before this warpgroup's turn
+        ZeroPoints<kConfig> zero_points;
+        zero_points.request(block, tile);
+        zero_points.start(halves[0], 0);
+        zero_points.start(halves[1], 1);
+        if (!is_first) wait_at(owner ^ 1);
+      }
       consumer.pingpong(halves, [&] {
         wait_for_phase(block.terms_full(), warpgroup);
-        meet();
+        signal();
+        wait_at(owner);
       });
-      epilogue.store_halves(halves, tiles.current());
+      epilogue.store_halves(halves, kConfig.grouped() ? tiles.current() : tile);
     } else {
       consumer.skip_tile();
-      meet();
+      signal();
+      if (!kConfig.zero_points || tiles.is_last()) wait_at(owner);
     }
     owner ^= 1;
+    is_first = false;
   } while (tiles.advance());
 }
 

@@ -1,15 +1,54 @@
 // The swap-AB kernel, for few tokens, where streaming the weight is all the time. A block has one tile and at most half
 // of a multiprocessor, so the next launch fits beside it and keeps memory busy while this one ends.
 //
-//   4 or 8 warps   consumers: multiply 64 or 128 channels by all tokens, and run the split-K epilogue
+//   4 or 8 warps   consumers: multiply 64 or 128 channels by all tokens, and run the epilogue
 //   2 warps        producers: the weight, and the activation
 //   4 or 8 more    load the weight instead, if its rows are unaligned
 #pragma once
 
-#include "cuda/sm90/epilogue_split_k.cuh"
+#include "cuda/sm90/epilogue_swap_ab.cuh"
 #include "cuda/sm90/producer_unaligned.cuh"
+#include "cuda/sm90/split_k.cuh"
 
 namespace gemm8::impl::sm90 {
+
+// A split's cluster meets before the mainloop if its parts have space of their own, and else after it.
+template <Config kConfig>
+__device__ __forceinline__ bool meets_early(const Block<kConfig>& block) {
+  return SwapEpilogue<kConfig>::kEarly && block.p.layout.parts != kConfig.stages_offset();
+}
+
+// A producer must not arrive long before the consumers do: that hangs under compute-sanitizer.
+template <Config kConfig, class Produce>
+__device__ __forceinline__ void produce_swapped(const Block<kConfig>& block, const Produce& produce) {
+  if (meets_early(block)) block.join_split();
+  produce();
+  if (!meets_early(block)) block.join_split();
+  block.leave_split();
+}
+
+template <Config kConfig>
+__device__ __forceinline__ void consume_swapped(const Block<kConfig>& block) {
+  const WorkTile tile = Tiles<kConfig>(block).current();
+  Consumer<kConfig> consumer(block);
+  SwapEpilogue<kConfig> epilogue(block, tile);
+  SplitK<kConfig> split(block);
+  constexpr bool kEarly = SwapEpilogue<kConfig>::kEarly;
+  const bool has_space = meets_early(block);
+  if (kEarly) split.prepare(), epilogue.aim();
+  if (has_space) block.meet_if_split();
+  gpu::wait_for_earlier_kernels();
+  if (kEarly) epilogue.request();
+  Totals<kConfig> totals{};
+  if constexpr (kConfig.takes_zero_points()) {
+    ZeroPoints<kConfig> zero_points;
+    if (block.p.product.has_zero_points()) zero_points.request(block, tile), zero_points.start(totals);
+  }
+  consumer.swap_ab(totals);
+  if (!kEarly) split.prepare();
+  if (!has_space) block.meet_if_split();
+  if (split.reduce(totals)) epilogue.store(totals);
+}
 
 template <Config kConfig>
 __device__ __forceinline__ void run_swap_ab(const DenseParameters& p) {
@@ -17,35 +56,29 @@ __device__ __forceinline__ void run_swap_ab(const DenseParameters& p) {
   block.start();
   const int producer = block.warp - kConfig.consumer_warps();
   if (producer >= 0) {
-    if (kConfig.realigns() && producer >= kConfig.producer_warps()) {
-      produce_unaligned_weight(block);
-    } else if (producer == 1) {
-      produce_activation(block);
-    } else if (!kConfig.realigns() || kConfig.block_scaled()) {
-      produce_weight(block);
-    }
-    return block.attend_split();
+    return produce_swapped(block, [&] {
+      if (kConfig.realigns() && producer >= kConfig.producer_warps()) {
+        produce_unaligned_weight(block);
+      } else if (producer == 1) {
+        produce_activation(block);
+      } else if (!kConfig.realigns() || kConfig.block_scaled()) {
+        produce_weight(block);
+      }
+    });
   }
-
-  const WorkTile tile = Tiles<kConfig>(block).current();
-  Consumer<kConfig> consumer(block);
-  TermLoader<kConfig, Block<kConfig>::kConsumerThreads> terms(block, tile);
-  const SplitKEpilogue<kConfig> epilogue(block, tile);
-  gpu::wait_for_earlier_kernels();
-  terms.request();
-  Totals<kConfig> totals{};
-  if constexpr (kConfig.takes_zero_points()) {  // while the first stage lands
-    if (p.product.has_zero_points()) ZeroPoints<kConfig>(block, tile, block.warp).remove_from(totals);
-  }
-  consumer.swap_ab(totals);
-  terms.deliver();
-  epilogue.store(totals);
+  consume_swapped(block);
 }
+
+// Two blocks fit a multiprocessor. If their sums allow, so does a quantizer's between them, with 8K registers.
+template <int kWarpgroups, int kWidth, Form kForm>
+inline constexpr int kMostRegisters =
+    (kWidth <= 64 && kForm == Form::kDense ? 57344 : 65536) /
+    16 / Config{Family::kSwapAB, Type::kFp8, Accumulation::kDirect, kWarpgroups, kWidth, kForm}.threads() * 8;
 
 // nvcc cannot launch a kernel whose template argument is a struct, so the configuration is spelled out.
 template <Type kFormat, Accumulation kAccumulation, int kWarpgroups, int kWidth, Form kForm>
-__global__ void __launch_bounds__(Config{Family::kSwapAB, kFormat, kAccumulation, kWarpgroups, kWidth, kForm}.threads(),
-                                  2) gemm_swap_ab(const __grid_constant__ DenseParameters p) {
+__global__ void __maxnreg__((kMostRegisters<kWarpgroups, kWidth, kForm>))
+    gemm_swap_ab(const __grid_constant__ DenseParameters p) {
   run_swap_ab<Config{Family::kSwapAB, kFormat, kAccumulation, kWarpgroups, kWidth, kForm}>(p);
 }
 

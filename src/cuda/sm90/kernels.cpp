@@ -3,7 +3,8 @@
 
 #include "core/error.hpp"
 #include "cuda/common/repack.hpp"
-#include "cuda/sm90/cost.hpp"
+#include "cuda/cost/model.hpp"
+#include "cuda/linear/launch.hpp"
 #include "cuda/sm90/parameters.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -18,48 +19,22 @@ class Row final : public gpu::AlignedKernel {
   bool realigns_weight() const override { return variant_.config.realigns(); }
 
   const char* declines_aligned(const Product& product, const Hardware& hardware) const override {
-    const Config& config = variant_.config;
-    if (hardware.capability != 90) return "needs compute capability 9.0";
-    if (product.w.type != config.format) return "is for the other 8-bit format";
-    if (product.has_zero_points() && !config.takes_zero_points()) return "has no registers for zero points";
-    if (product.has_zero_points() && product.weight_sums.stride != 1) return "needs contiguous weight sums";
-    if (config.realigns() && product.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
-    if (product.block_scaled() != config.block_scaled()) {
-      return product.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
-    }
-    if (config.format == Type::kFp8 && config.direct() && !product.fast_accum) return "needs fast_accum";
-    const Granularity weight = product.scale_w.granularity;
-    if (config.scale_span() > 1 && product.block_scaled() &&
-        (weight == Granularity::kRow || weight == Granularity::kGroup)) {
-      return "needs block or tensor scales on the weight";
-    }
-    if (variant_.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";
-    if (variant_.split > ceil_div(product.k(), kBlockK)) return "K is too short for its split";
-    if (hardware.clusters[variant_.split * variant_.multicast] == 0) {
-      return "its cluster does not fit this device";
-    }
-    const int64_t tiles = ceil_div(product.m(), config.tokens()) * ceil_div(product.n(), config.channels());
-    return tiles > (1 << 27) ? "too many tiles" : nullptr;
+    return sm90::declines(variant_, product, hardware);
   }
 
   double estimate_aligned(const Product& product, const Hardware& hardware) const override {
-    // A near tie goes to the tile without a split, whose time varies less from card to card.
-    const double doubt = !variant_.config.swapped() && variant_.split > 1 ? 1.02 : 1;
-    return doubt * microseconds(variant_.config, schedule_for(variant_, product, hardware), product, hardware,
-                                fitted_costs(variant_.config.family));
+    return microseconds(variant_.config, schedule_for(variant_, product, hardware), product, hardware,
+                        fitted_costs(variant_.config.family));
   }
 
   void launch_aligned(const Product& product, const Context& context) const override {
     const Schedule schedule = schedule_for(variant_, product, context.hardware);
-    DenseParameters p{};
-    // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
-    describe(p, variant_.config, schedule, {.first = product, .strides = {}, .offsets = {}},
-             variant_.config.swapped() ? 128 : 256);
-    // A weight that is read once should not push the activation and the results out of L2.
-    p.weight_policy = product.m() <= schedule.tile.cluster_tokens() ? kEvictFirst : kEvictNormal;
-    p.scheduler = scheduler_for(variant_.config, schedule, product);
-    p.token_shares = {schedule.tile.tokens, schedule.tile.split};
-    sm90::launch(instance_, p, context);
+    sm90::launch(instance_, dense_parameters(variant_.config, schedule, product), context);
+  }
+
+  bool launch_quantizing(const Quantization& quantization, const Product& product,
+                         const Context& context) const override {
+    return launch_linear(variant_, quantization, product, context);
   }
 
   Instance instance_;
@@ -84,6 +59,29 @@ std::vector<Variant> variants_of(const Config& config) {
 }
 
 }  // namespace
+
+const char* declines(const Variant& variant, const Product& product, const Hardware& hardware) {
+  const Config& config = variant.config;
+  if (hardware.capability != 90) return "needs compute capability 9.0";
+  if (product.w.type != config.format) return "is for the other 8-bit format";
+  if (config.realigns() && product.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
+  if (product.block_scaled() != config.block_scaled()) {
+    return product.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
+  }
+  if (config.format == Type::kFp8 && config.direct() && !product.fast_accum) return "needs fast_accum";
+  const Granularity weight = product.scale_w.granularity;
+  // Scales by channel are applied last here, and with every stage under swap-AB, which rounds differently.
+  const bool by_channel = weight == Granularity::kGroup || (weight == Granularity::kRow && product.batch_invariant);
+  if (!config.swapped() && config.block_scaled() && by_channel) return "needs block or tensor scales on the weight";
+  if (variant.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";
+  if (variant.split > ceil_div(product.k(), kBlockK)) return "K is too short for its split";
+  if (hardware.clusters[variant.split * variant.multicast] == 0) {
+    return "its cluster does not fit this device";
+  }
+  const int64_t rows = ceil_div(product.m(), config.tokens());
+  const int64_t cols = ceil_div(product.n(), config.channels());
+  return rows * cols > (1 << 27) || (config.swapped() && std::max(rows, cols) > 65535) ? "too many tiles" : nullptr;
+}
 
 std::string name_of(const Variant& variant) {
   constexpr std::array<const char*, kFamilies> kNames{"swap_ab", "cooperative", "pingpong"};

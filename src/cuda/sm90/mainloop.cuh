@@ -15,7 +15,8 @@ namespace gemm8::impl::sm90 {
 // and only the activation's has to wait for the kernel before. That makes it the one to hurry, so the weight's producer
 // announces the bytes of both.
 
-// Loads one operand's tiles by TMA, and its block scales by cp.async, which takes any strides.
+// Loads one operand's tiles by TMA, and its block scales by cp.async. That takes any strides, and unlike TMA it cannot
+// overtake a consumer's last reads of the scales.
 template <Config kConfig, Operand kOperand>
 class Producer {
  public:
@@ -24,13 +25,18 @@ class Producer {
         p_(block.p),
         map_(kIsWeight ? p_.weight : p_.activation),
         scales_(kIsWeight ? p_.product.scale_w : p_.product.scale_a),
-        half_(kIsWeight ? block.rank.multicast * (p_.schedule.tile.channels / 2) : 0) {}
+        half_(kIsWeight ? block.rank.multicast * (kConfig.channels() / 2) : 0) {}
 
   __device__ __forceinline__ void aim_at(const WorkTile& tile) {
     const GroupStrides offsets = block_.offsets(tile);
-    corner_ = {tile.k_blocks.first * kBlockK, (kIsWeight ? tile.channel : tile.token) + half_,
+    const int half = kConfig.gated() && half_ > 0 ? static_cast<int>(p_.product.n() / 2) : half_;
+    corner_ = {tile.k_blocks.first * kBlockK, (kIsWeight ? tile.channel : tile.token) + half,
                (kIsWeight ? offsets.w : offsets.a) != 0 ? tile.group : 0};
-    tokens_ = !kConfig.grouped() ? p_.schedule.tile.tokens : kGathered ? 0 : tile.tokens > 64 ? 128 : 64;
+    tokens_ = kConfig.quantizes()  ? 0
+              : !kConfig.grouped() ? p_.schedule.tile.tokens
+              : kGathered          ? 0
+              : tile.tokens > 64   ? 128
+                                   : 64;
 #pragma unroll
     for (int i = 0; i < ceil_div(kScales, 32); ++i) {
       const int index = 32 * i + lane();
@@ -99,7 +105,7 @@ class Producer {
       if (kUsesTma && elect_one()) {
         if (kIsWeight || kConfig.realigns()) arrive_expecting(full, bytes);
         load_box<kSides, kMulticast>(to, map_, corner_, full, policy);
-        if (kIsWeight && kConfig.gated() && !kConfig.swapped()) {  // the up projection's rows
+        if (kIsWeight && kConfig.gated() && !kConfig.swapped() && !kMulticast) {  // the up projection's rows
           load_box<kSides>(to + kCell * kBlockK, map_, corner_.below(p_.product.n() / 2), full, policy);
         } else if (!kIsWeight && kConfig.grouped() && tokens_ > 64) {
           load_box<kSides>(to + 64 * kBlockK, map_, corner_.below(64), full, policy);
@@ -204,24 +210,14 @@ class Consumer {
 
   // Memory is the limit, so a stage is released at once. It adds to `totals`.
   __device__ __forceinline__ void swap_ab(Totals<kConfig>& totals) {
-    int step = 0;
-    if constexpr (kConfig.width <= 32) {
+    int left = k_blocks_;
+    if constexpr (kConfig.width <= 32 || (kConfig.width == 64 && kConfig.warpgroups == 1 && !kConfig.realigns())) {
+      constexpr int kTogether = kConfig.grouped() ? 2 : 4;
 #pragma unroll 1
-      for (; step + 2 <= k_blocks_; step += 2) multiply_two_stages(totals);
+      for (; left >= kTogether; left -= kTogether) multiply_stages<kTogether>(totals);
     }
 #pragma unroll 1
-    for (; step < k_blocks_; ++step) {
-      const int stage = next_stage();
-      if constexpr (kConfig.direct()) {
-        start(totals, stage, 0, true);
-        wait_for_wgmma<0>();
-        release(stage);
-      } else {
-        Partials partials;
-        start(partials, stage, 0, false);
-        promote<0, 0>(totals, partials, read_scales(stage), stage);
-      }
-    }
+    for (; left > 0; --left) multiply_stages<1>(totals);
     fence_operands(totals);
   }
 
@@ -248,8 +244,8 @@ class Consumer {
   template <class HandOver>
   __device__ __forceinline__ void pingpong(Totals<kConfig> (&halves)[2], const HandOver& hand_over) {
     int previous = next_stage();
-    start(halves[0], previous, 0, false);
-    start(halves[1], previous, 0, false, 1);
+    start(halves[0], previous, 0, kConfig.zero_points);
+    start(halves[1], previous, 0, kConfig.zero_points, 1);
 #pragma unroll 1
     for (int step = 1; step < k_blocks_; ++step) {
       const int stage = next_stage();
@@ -280,23 +276,34 @@ class Consumer {
   static constexpr int kPieceWidth = kConfig.width / kPieces;
   using Partials = Partial<kConfig>[kPieceWidth / 2];
 
-  // A stage's block scales for this thread. Swap-AB has too many column scales to keep in registers.
+  // A stage's block scales for this thread. Two warpgroups under swap-AB have no registers for those of the columns.
   struct StageScales {
-    static constexpr int kSpan = kConfig.scale_span();
-    static constexpr int kSpans = kConfig.swapped() ? 1 : kConfig.width / kSpan;
-    // Whether they are multiplied out while wgmma runs. A narrow tile's is over before they have been read.
-    static constexpr bool kEarly = !kConfig.swapped() && kConfig.width >= 128;
+    static constexpr int kSpan = kConfig.swapped() ? 4 : kConfig.scale_span();  // columns for each that a thread needs
+    static constexpr bool kKept =
+        !kConfig.swapped() || (kConfig.warpgroups == 1 && kConfig.width <= 64 && !kConfig.realigns());
+    static constexpr int kSpans = kKept ? kConfig.width / kSpan : 1;
     float rows[2];
     uint32_t cols;
-    float kept[kSpans];
+    float kept[round_up(kSpans, 4)];
     float products[2 * kSpans];
+
+    // While wgmma runs.
+    __device__ __forceinline__ void multiply_out() {
+      if constexpr (kConfig.block_scaled() && !kConfig.swapped()) {
+#pragma unroll
+        for (int i = 0; i < 2 * kSpans; ++i) products[i] = rows[i % 2] * kept[i / 2];
+        fence_operands(products);
+      }
+    }
 
     // For this thread's four sums in a run of eight columns.
     __device__ __forceinline__ std::array<float, 4> at(int run) const {
-      const int span = kConfig.swapped() ? 0 : 8 * run / kSpan;
-      if (kEarly) return {products[2 * span], products[2 * span], products[2 * span + 1], products[2 * span + 1]};
-      const float2 pair = kConfig.swapped() ? load_floats(cols + 32 * run) : float2{kept[span], kept[span]};
-      return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
+      if constexpr (kConfig.swapped()) {
+        const float2 pair = kKept ? float2{kept[2 * run], kept[2 * run + 1]} : load_floats(cols + 32 * run);
+        return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
+      }
+      const int span = 8 * run / kSpan;
+      return {products[2 * span], products[2 * span], products[2 * span + 1], products[2 * span + 1]};
     }
   };
 
@@ -304,7 +311,7 @@ class Consumer {
   __device__ __forceinline__ void accumulate(Totals<kConfig>& totals, Epilogue& epilogue) {
     // Outside the loop, the compiler can see that the first step overwrites the totals, which frees their registers.
     int previous = next_stage();
-    start(totals, previous, 0, false);
+    start(totals, previous, 0, kConfig.zero_points);
     epilogue.after_start();
 #pragma unroll 1
     for (int step = 1; step < k_blocks_; ++step) {
@@ -332,9 +339,13 @@ class Consumer {
     epilogue.after_start();
 #pragma unroll
     for (float& total : totals) total = 0;
+    // A narrow wgmma is over before its scales could be read, so they are read a stage ahead.
+    constexpr bool kReadsAhead = kConfig.width < 128;
+    StageScales upcoming = kReadsAhead ? read_scales(stage) : StageScales{};
 #pragma unroll 1
     for (int left = k_blocks_ - 1;; --left) {
-      const StageScales scales = read_scales(stage);
+      StageScales scales = kReadsAhead ? upcoming : read_scales(stage);
+      scales.multiply_out();
       if constexpr (kPieces == 2) {
         promote<0, 0>(totals, partials, scales, stage);
         start(partials, stage, kPieceWidth, false);
@@ -344,6 +355,7 @@ class Consumer {
         return promote<0, kPieces - 1>(totals, partials, scales, stage);
       }
       const int next = next_stage();
+      if (kReadsAhead) upcoming = read_scales(next);
       promote<0, kPieces - 1>(totals, partials, scales, stage);
       stage = next;
       start(partials, stage, 0, false);
@@ -377,19 +389,22 @@ class Consumer {
   __device__ __forceinline__ StageScales read_scales(int stage) const {
     StageScales scales{};
     if constexpr (kConfig.block_scaled()) {
-      const uint32_t rows = block_.stage_scales(stage) + 4 * (16 * block_.warp + lane() / 4);
-      const uint32_t cols = block_.stage_scales(stage, false);
+      const uint32_t rows = row_scales_ + stage * kConfig.stage_scale_bytes();
+      const uint32_t cols = col_scales_ + stage * kConfig.stage_scale_bytes();
       scales.rows[0] = load_float(rows);
       scales.rows[1] = load_float(rows + 4 * 8);
-      scales.cols = cols + 8 * (lane() % 4);
-      if constexpr (!kConfig.swapped()) {
+      scales.cols = cols;
 #pragma unroll
-        for (int i = 0; i < StageScales::kSpans; ++i) scales.kept[i] = load_float(cols + 4 * i);
-      }
-      if constexpr (StageScales::kEarly) {
-#pragma unroll
-        for (int i = 0; i < 2 * StageScales::kSpans; ++i) scales.products[i] = scales.rows[i % 2] * scales.kept[i / 2];
-        fence_operands(scales.products);
+      for (int i = 0; StageScales::kKept && i < StageScales::kSpans; i += kConfig.swapped() ? 2 : 4) {
+        if constexpr (kConfig.swapped()) {
+          const float2 pair = load_floats(scales.cols + 16 * i);
+          scales.kept[i] = pair.x, scales.kept[i + 1] = pair.y;
+        } else if constexpr (StageScales::kSpans == 1) {
+          scales.kept[i] = load_float(cols);
+        } else {
+          const uint4 four = load_shared(cols + 4 * i);
+          memcpy(scales.kept + i, &four, sizeof four);
+        }
       }
     }
     return scales;
@@ -400,7 +415,7 @@ class Consumer {
   template <int kPending, int kPiece>
   __device__ __forceinline__ void promote(Totals<kConfig>& totals, Partials& partials, const StageScales& scales,
                                           int stage) const {
-    constexpr bool kReadsStage = kConfig.block_scaled() && kConfig.swapped();
+    constexpr bool kReadsStage = kConfig.block_scaled() && !StageScales::kKept;
     wait_for_wgmma<kPending>();
     if (!kReadsStage && kPiece == kPieces - 1) release(stage);
     fence_operands(partials);
@@ -420,28 +435,36 @@ class Consumer {
     if (kReadsStage) release(stage);
   }
 
-  // A narrow wgmma is mostly latency, which two at once share.
-  __device__ __forceinline__ void multiply_two_stages(Totals<kConfig>& totals) {
-    const int first_stage = next_stage();
-    if constexpr (kConfig.direct()) {
-      start(totals, first_stage, 0, true);
-      const int second_stage = next_stage();
-      start(totals, second_stage, 0, true);
-      wait_for_wgmma<1>();
-      release(first_stage);
-      wait_for_wgmma<0>();
-      release(second_stage);
-    } else {
-      Partials first;
-      Partials second;
-      start(first, first_stage, 0, false);
-      const int second_stage = next_stage();
-      start(second, second_stage, 0, false);
-      const StageScales first_scales = read_scales(first_stage);
-      const StageScales second_scales = read_scales(second_stage);
-      promote<1, 0>(totals, first, first_scales, first_stage);
-      promote<0, 0>(totals, second, second_scales, second_stage);
+  // A narrow wgmma is mostly latency, so each starts before the one before it has ended. None may still be running when
+  // a loop turns, or the compiler waits for every one.
+  template <int kStages>
+  __device__ __forceinline__ void multiply_stages(Totals<kConfig>& totals) {
+    Partials partials[2];
+    int stages[2];
+    const auto begin = [&](int i) {
+      stages[i] = next_stage();
+      if constexpr (kConfig.direct()) {
+        start(totals, stages[i], 0, true);
+      } else {
+        start(partials[i], stages[i], 0, false);
+      }
+    };
+    const auto end = [&]<int kPending>(int i, const StageScales& scales) {
+      if constexpr (kConfig.direct()) {
+        wait_for_wgmma<kPending>();
+        release(stages[i]);
+      } else {
+        promote<kPending, 0>(totals, partials[i], scales, stages[i]);
+      }
+    };
+    begin(0);
+#pragma unroll
+    for (int i = 1; i < kStages; ++i) {
+      const StageScales scales = read_scales(stages[(i - 1) % 2]);  // or their latency holds up the next wgmma
+      begin(i % 2);
+      end.template operator()<1>((i - 1) % 2, scales);
     }
+    end.template operator()<0>((kStages - 1) % 2, read_scales(stages[(kStages - 1) % 2]));
   }
 
   const Block<kConfig>& block_;
@@ -451,7 +474,10 @@ class Consumer {
   uint32_t cols_;
   uint32_t empty_;  // under multicast, lane i signals block i
   int alone_ = 0;   // 1 while the other warpgroup sits this tile out
-  bool releases_ = lane() < (block_.multicasts() ? 2 : 1);
+  // Of stage 0. They are opaque to the compiler, which would work them out again for every stage.
+  uint32_t row_scales_ = block_.stage_scales(0) + 4 * (16 * block_.warp + fresh_lane() / 4);
+  uint32_t col_scales_ = uniform(block_.stage_scales(0, false)) + (kConfig.swapped() ? 8 * (fresh_lane() % 4) : 0);
+  bool releases_ = fresh_lane() < (block_.multicasts() ? 2 : 1);
 };
 
 }  // namespace gemm8::impl::sm90

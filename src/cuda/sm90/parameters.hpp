@@ -29,16 +29,19 @@ struct CommonParameters {
   bool table_is_ready;     // a grouped product may read it before the wait for earlier kernels, and its weights too
   uint64_t weight_policy;  // for L2's evictions
   Scheduler scheduler;
-  Shares token_shares;  // of a dense tile's results, among the blocks of a split
+  Divisor split_divisor{1};
   Product product;
 };
 
 using DenseParameters = CommonParameters<gpu::DenseScheduler>;
 
-struct GroupedParameters;  // the grouped kernels add to these
+struct GatedParameters;  // these two add to them
+struct GroupedParameters;
 
 template <Form kForm>
-using ParametersOf = std::conditional_t<kForm >= Form::kGrouped, GroupedParameters, DenseParameters>;
+using ParametersOf =
+    std::conditional_t<kForm >= Form::kGrouped, GroupedParameters,
+                       std::conditional_t<kForm == Form::kGatedDense, GatedParameters, DenseParameters>>;
 
 template <Config kConfig>
 using Parameters = ParametersOf<kConfig.form>;
@@ -62,12 +65,17 @@ template <class Scheduler>
 void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule,
               const GroupedProduct& product, int fetch_bytes);
 
+DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const Product& product);
+
 template <class Scheduler>
 void launch(const Instance& instance, const CommonParameters<Scheduler>& p, const Context& context) {
   const int cluster = p.schedule.cluster();
+  const gpu::TileShape& tile = p.schedule.tile;
+  const dim3 blocks = instance.config.persistent()
+                          ? dim3(p.schedule.clusters * cluster)
+                          : dim3(cluster, ceil_div(p.product.m(), tile.tokens), ceil_div(p.product.n(), tile.channels));
   gpu::launch_untyped(p.product.has_zero_points() && instance.twin != nullptr ? instance.twin : instance.kernel,
-                      {dim3(p.schedule.clusters * cluster), instance.config.threads(), p.layout.total, cluster},
-                      context, &p);
+                      {blocks, instance.config.threads(), p.layout.total, cluster}, context, &p);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -2,12 +2,11 @@
 //
 //   full[stage]   completes when both operands' bytes have landed, and their block scales if there are any.
 //   empty[stage]  completes when every consumer warp that reads the stage is done: in both blocks, under multicast.
-//   queue_full[place]   completes when a grouped kernel's next tile has been written there.
+//   spare_barrier[place]   completes when a grouped kernel's next tile has been queued, or a split's sums are in.
 //   terms_full, terms_empty   do the same for a tile's scales and bias, except under swap-AB.
 //   staged_full[warpgroup], staged_empty[warpgroup]   pass staged results to a store warp, and their space back.
 //
-// A cluster meets at its start under multicast. Under split-K it meets when the partial sums are written, and again
-// when they have been read.
+// A cluster meets at its start under multicast. Under split-K it meets when there is space for the partial sums.
 #pragma once
 
 #include "cuda/common/dependency.cuh"
@@ -68,7 +67,7 @@ struct Block {
   Share k_blocks = p.scheduler.k_blocks[rank.split];  // of each of its tiles
 
   __device__ __forceinline__ bool multicasts() const {
-    return !kConfig.swapped() && !kConfig.gated() && p.schedule.tile.multicast > 1;
+    return !kConfig.swapped() && kConfig.form != Form::kGated && p.schedule.tile.multicast > 1;
   }
   __device__ __forceinline__ bool delegates_stores() const { return kConfig.delegates_stores(p.product.out.type); }
 
@@ -79,7 +78,7 @@ struct Block {
   __device__ __forceinline__ static Header& header() { return *reinterpret_cast<Header*>(memory()); }
   __device__ __forceinline__ uint32_t full(int stage) const { return base + offsetof(Header, full) + 8 * stage; }
   __device__ __forceinline__ uint32_t empty(int stage) const { return base + offsetof(Header, empty) + 8 * stage; }
-  __device__ __forceinline__ uint32_t queue_full(int place) const { return full(kConfig.max_stages() + place); }
+  __device__ __forceinline__ uint32_t spare_barrier(int place) const { return full(kConfig.max_stages() + place); }
   __device__ __forceinline__ uint32_t queued_tile(int place) const { return empty(kConfig.max_stages() + place); }
   __device__ __forceinline__ uint32_t terms_full() const { return base + offsetof(Header, terms_full); }
   __device__ __forceinline__ uint32_t terms_empty() const { return base + offsetof(Header, terms_empty); }
@@ -116,33 +115,33 @@ struct Block {
   }
   __device__ __forceinline__ int activation_row(const WorkTile& tile, int index) const {
     const int row = tile.token + min(index, tile.tokens - 1);
-    if constexpr (kConfig.gated()) return p.token_of_row[row];
+    if constexpr (kConfig.form == Form::kGated) return p.token_of_row[row];
     return row;
   }
 
   // A weight's scales by channel are left to the epilogue where a stage has no room for them.
   __device__ __forceinline__ bool scales_channels_last() const {
     if (!kConfig.block_scaled()) return true;
-    return kConfig.grouped() && !kConfig.swapped() && p.product.scale_w.granularity == Granularity::kRow;
+    return !kConfig.swapped() && p.product.scale_w.granularity == Granularity::kRow;
   }
 
   __device__ __forceinline__ void start() const {
-    constexpr int kActivationLanes = kConfig.gathering_warps() > 0
-                                         ? 32 * kConfig.gathering_warps()
-                                         : std::min(32, kConfig.staged_scales(Operand::kActivation));
-    constexpr int kCopyingLanes = std::min(32, kConfig.staged_scales(Operand::kWeight)) + kActivationLanes;
+    constexpr int kGatherers = 32 * kConfig.gathering_warps();
+    constexpr int kTokenScales = kConfig.quantizes() ? 0 : kConfig.staged_scales(Operand::kActivation);
+    constexpr int kCopyingLanes = std::min(32, kConfig.staged_scales(Operand::kWeight)) +
+                                  (kGatherers > 0 ? kGatherers : std::min(32, kTokenScales));
     // Barriers are set up one by one whatever the lanes do, so several warps share the work.
     if (warp < 4 && elect_one()) {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
-        init_barrier(full(stage), 1 + kConfig.realigning_warps() + kCopyingLanes);
-        init_barrier(empty(stage), kConfig.warps_on_a_tile() * p.schedule.tile.multicast);
+        init_barrier(full(stage), 1 + kConfig.writing_warps() + kCopyingLanes);
+        init_barrier(empty(stage), kConfig.warps_on_a_tile() * (multicasts() ? 2 : 1));
       }
       publish_barriers();
     }
     if (warp == kConfig.consumer_warps() && elect_one()) {
       if (!kConfig.realigns()) prefetch_map(p.weight);
-      if (kConfig.gathering_warps() == 0) prefetch_map(p.activation);
+      if (kConfig.gathering_warps() == 0 && !kConfig.quantizes()) prefetch_map(p.activation);
       if constexpr (!kConfig.swapped()) {
         init_barrier(terms_full(), 32);
         init_barrier(terms_empty(), 32 * kConfig.warps_on_a_tile());
@@ -153,7 +152,7 @@ struct Block {
       init_barrier(staged_empty(warp % 2), 1);
     }
     if (kConfig.grouped() && warp >= 6 && warp < 8 && lane() < kConfig.queued_tiles() / 2) {
-      init_barrier(queue_full(2 * lane() + warp % 2), 1);
+      init_barrier(spare_barrier(2 * lane() + warp % 2), 1);
     }
     __syncthreads();
     if (multicasts()) {
@@ -164,17 +163,22 @@ struct Block {
 
   __device__ __forceinline__ static void sync_consumers() { sync_named(1, kConsumerThreads); }
 
-  __device__ __forceinline__ void meet_if_split() const {
-    if (p.schedule.tile.split == 1) return;
+  // The cluster's barrier counts every warp, whether it takes part in a split's sum or not.
+  __device__ __forceinline__ void join_split() const {
     __syncwarp();
-    cluster_arrive();
-    cluster_wait();
+    if (p.schedule.tile.split > 1) cluster_arrive();
   }
-
-  // For the warps that take no part in a split's sum.
+  __device__ __forceinline__ void leave_split() const {
+    __syncwarp();
+    if (p.schedule.tile.split > 1) cluster_wait();
+  }
+  __device__ __forceinline__ void meet_if_split() const {
+    join_split();
+    leave_split();
+  }
   __device__ __forceinline__ void attend_split() const {
     meet_if_split();
-    meet_if_split();
+    if (kConfig.grouped()) meet_if_split();  // their sums are read from afar, so no block may end before that
   }
 };
 
@@ -188,9 +192,11 @@ class Tiles {
   __device__ __forceinline__ bool is_last() const { return !exists(unit_ + p_.schedule.clusters); }
   __device__ __forceinline__ bool advance() { return exists(unit_ += p_.schedule.clusters); }
 
-  // Or the one before it.
+  // Or a neighbour of it. A swap-AB block's place in the grid is its tile's, which takes no division.
   __device__ __forceinline__ WorkTile current(int offset = 0) const {
-    return p_.scheduler.at(unit_ + offset * p_.schedule.clusters, block_.rank);
+    const TileIndex place{static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z)};
+    const int unit = unit_ + offset * p_.schedule.clusters;
+    return p_.scheduler.at(kConfig.persistent() ? p_.scheduler.order[unit] : place, block_.rank);
   }
 
  private:
@@ -198,7 +204,7 @@ class Tiles {
 
   const Block<kConfig>& block_;
   const DenseParameters& p_;
-  int unit_ = cluster_index();
+  int unit_ = kConfig.persistent() ? cluster_index() : 0;
 };
 
 }  // namespace gemm8::impl::sm90

@@ -51,7 +51,7 @@ class UnalignedProducer {
   static constexpr int kLine = 128;
   static constexpr int kAhead = kConfig.raw_lines() - 1;
   static constexpr int kRawBytes = kConfig.raw_lines() * kLine;
-  static constexpr int kRowsApart = 4 * kConfig.realigning_warps();
+  static constexpr int kRowsApart = 4 * kConfig.writing_warps();
   static constexpr int kRows = ceil_div(kConfig.channels(), kRowsApart);  // of a thread
   static_assert(kRowsApart % 16 == 0, "so that a thread's rows are misaligned alike, and swizzled alike");
 

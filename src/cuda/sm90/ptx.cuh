@@ -75,6 +75,16 @@ __device__ __forceinline__ uint4 load_from_cluster(uint32_t address) {
   return value;
 }
 
+// Writes four sums to any block of the cluster, and counts their bytes on a barrier there.
+template <class Sum>
+__device__ __forceinline__ void send(uint32_t to, uint32_t barrier, const Sum* sums) {
+  const auto bits = [&](int i) { return bit_cast<uint32_t>(sums[i]); };
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to),
+      "r"(barrier), "r"(bits(0)), "r"(bits(1)), "r"(bits(2)), "r"(bits(3))
+      : "memory");
+}
+
 // ---- Barriers ----
 
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
@@ -207,6 +217,18 @@ __device__ __forceinline__ void fence_before_tma() { asm volatile("fence.proxy.a
 
 __device__ __forceinline__ void arrive_when_copied(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// What this lane's counterpart among lanes 4 x `quad` to 4 x `quad` + 3 holds.
+__device__ __forceinline__ uint32_t from_quad(uint32_t value, int quad) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x031f, 0xffffffff;" : "+r"(value) : "r"(4 * quad));
+  return value;
+}
+
+// Of an 8x8 matrix of 16-bit elements, each of whose rows lies in four lanes.
+__device__ __forceinline__ uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row.

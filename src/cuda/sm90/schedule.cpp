@@ -73,7 +73,7 @@ int band_for(const Schedule& schedule, const Config& config, const Product& prod
 
 }  // namespace
 
-Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware) {
+Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware, int most_tokens) {
   const Config& config = variant.config;
   Schedule schedule{};
   schedule.tile.split = variant.split;
@@ -81,11 +81,13 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
 
   const int resident = hardware.clusters[schedule.cluster()];
   // Tokens are shared out evenly, so that few rows lie past the edge. A warp that stores its own takes 16.
-  const int64_t token_tiles = round_up(ceil_div(product.m(), config.tokens()), variant.multicast);
-  const int granule = config.has_one_tile(variant.split) ? 1 : 16;
+  const int64_t token_tiles =
+      round_up(ceil_div(product.m(), most_tokens > 0 ? most_tokens : config.tokens()), variant.multicast);
+  const int granule = config.swapped() ? 1 : 16;
   schedule.tile.tokens = static_cast<int>(round_up(ceil_div(product.m(), token_tiles), granule));
-  schedule.tile.channels =
-      config.swapped() ? even_channels(variant, token_tiles, product.n(), resident) : config.channels();
+  schedule.tile.channels = config.swapped() ? even_channels(variant, token_tiles, product.n(), resident)
+                           : config.gated() ? kCell
+                                            : config.channels();
 
   // The fewest clusters that need no more waves: idle multiprocessors leave their power to the others.
   const auto units = static_cast<int>(units_of(schedule, product));
@@ -108,16 +110,15 @@ void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int bu
 gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const Product& product) {
   const gpu::TileShape& tile = schedule.tile;
   const auto m = static_cast<int>(product.m());
-  const auto n = static_cast<int>(product.n());
+  const auto n = static_cast<int>(product.out.cols);
   const int rows = ceil_div(m, tile.cluster_tokens());
   // Stores stay aligned, and no staged scale comes to span two blocks of the weight.
-  const int granule = std::max(16, config.block_scaled() ? config.scale_span() : 1);
+  const int granule = std::max(config.gated() ? kCell : 16, config.block_scaled() ? config.scale_span() : 1);
   return {.shape = tile,
           .k_blocks = {static_cast<int>(ceil_div(product.k(), kBlockK)), tile.split},
           .order = {rows, ceil_div(n, tile.channels), std::min(schedule.band, rows)},
           .tokens = m,
-          // Under split-K, a token's place in its tile decides the order of its additions, and so its bits.
-          .last_token = tile.split > 1 ? m : std::max(m - tile.tokens, 0),
+          .last_token = std::max(m - tile.tokens, 0),
           .last_channel = round_up(std::max(n - tile.channels, 0), granule)};
 }
 

@@ -28,7 +28,8 @@ struct Schedule {
   constexpr int cluster() const { return tile.multicast * tile.split; }
 };
 
-Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware);
+// A tile has as many tokens as the kernel takes, unless `most_tokens` is given.
+Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware, int most_tokens = 0);
 
 // Two such blocks, one of each launch, leave a multiprocessor enough for a quantizer's block between them.
 inline int half_multiprocessor_bytes(const Hardware& card) { return card.shared_bytes_per_multiprocessor / 2 - 4096; }
@@ -37,7 +38,7 @@ inline int half_multiprocessor_bytes(const Hardware& card) { return card.shared_
 void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int budget);
 
 inline int64_t units_of(const Schedule& schedule, const Product& product) {
-  return ceil_div(product.m(), schedule.tile.cluster_tokens()) * ceil_div(product.n(), schedule.tile.channels);
+  return ceil_div(product.m(), schedule.tile.cluster_tokens()) * ceil_div(product.out.cols, schedule.tile.channels);
 }
 
 gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const Product& product);
@@ -53,11 +54,16 @@ GEMM8_HOST_DEVICE int rows_copied_by_consumers(int64_t k_blocks) { return k_bloc
 
 inline constexpr int kSubtileBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
 
+// Of each strip that a block of a split owns.
+GEMM8_HOST_DEVICE int received_parts(int split) { return split > 2 ? split : split - 1; }
+
 // Byte offsets into a block's shared memory, which holds: the barriers and the epilogue's terms; any raw lines; the
-// stages, each a weight tile and then an activation tile; space for results; and each stage's block scales.
+// stages, each a weight tile and then an activation tile; space for results, or a split's parts; and each stage's block
+// scales.
 struct Layout {
   int stage_bytes;
   int activation;  // within a stage
+  int parts;
   int results;
   int results_per_warp;  // where each warp stages its own
   int stage_scales;
@@ -66,14 +72,20 @@ struct Layout {
 
 constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
   Layout layout{};
-  layout.activation = (config.grouped() ? config.channels() : schedule.tile.channels) * kBlockK;
+  layout.activation = (config.persistent() ? config.channels() : schedule.tile.channels) * kBlockK;
   layout.stage_bytes =
       layout.activation + (config.swapped() ? round_up(schedule.tile.tokens, 8) : config.tokens()) * kBlockK;
   const int stages_end = config.stages_offset() + schedule.stages * layout.stage_bytes;
 
-  int result_bytes = 4 * config.tokens() * config.sums_pitch();
-  layout.results = config.has_one_tile(schedule.tile.split) ? config.stages_offset() : stages_end;
-  if (!config.has_one_tile(schedule.tile.split) && !config.swapped()) {
+  // Small parts have space of their own, so that they are sent without waiting for their owner's mainloop to end.
+  const int split = schedule.tile.split;
+  const int part_bytes =
+      config.grouped() ? 0 : ceil_div(config.consumer_warps(), split) * received_parts(split) * config.strip_bytes();
+  const bool apart = !config.has_one_tile(split) || (config.swapped() && !config.grouped() && part_bytes <= 8192);
+  layout.parts = apart ? stages_end : config.stages_offset();
+  layout.results = layout.parts + part_bytes;
+  int result_bytes = config.grouped() ? 4 * config.tokens() * config.sums_pitch() : 0;
+  if (!config.swapped()) {
     layout.results_per_warp = config.holds_results() ? 2 * kSubtileBytes : round_up(32 * config.width, 1024);
     result_bytes = (config.gated() ? 0 : config.shares_staging() ? 4 : 8) * layout.results_per_warp;
   }

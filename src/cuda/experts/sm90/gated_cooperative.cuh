@@ -101,10 +101,22 @@ class GatedEpilogue {
   }
 
   const Block<kConfig>& block_;
-  const GroupedParameters& p_;
+  const Parameters<kConfig>& p_;
   TermReader<kConfig> terms_;
   uint32_t parity_ = 0;
 };
+
+template <Config kConfig>
+__device__ __forceinline__ void consume_gated(const Block<kConfig>& block) {
+  GatedEpilogue<kConfig> epilogue(block);
+  Tiles<kConfig> tiles(block);
+  Consumer<kConfig> consumer(block);
+  for (bool more = !tiles.none(); more; more = tiles.advance()) {
+    Totals<kConfig> totals;
+    consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current()) : epilogue.skip();
+  }
+  consumer.finish();
+}
 
 template <Config kConfig>
 __device__ __forceinline__ void run_gated_cooperative(const GroupedParameters& p) {
@@ -122,15 +134,7 @@ __device__ __forceinline__ void run_gated_cooperative(const GroupedParameters& p
     }
   } else {
     claim_registers<216>();
-    GatedEpilogue<kConfig> epilogue(block);
-    Tiles<kConfig> tiles(block);
-    Consumer<kConfig> consumer(block);
-    for (bool more = !tiles.none(); more; more = tiles.advance()) {
-      Totals<kConfig> totals;
-      consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current())
-                                                              : epilogue.skip();
-    }
-    consumer.finish();
+    consume_gated(block);
   }
 }
 

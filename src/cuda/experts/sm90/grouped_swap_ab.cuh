@@ -11,9 +11,18 @@
 
 #include "cuda/experts/gate.cuh"
 #include "cuda/experts/sm90/producer_gather.cuh"
-#include "cuda/sm90/epilogue_split_k.cuh"
+#include "cuda/sm90/epilogue_terms.cuh"
+#include "cuda/sm90/mainloop.cuh"
 
 namespace gemm8::impl::sm90 {
+
+template <Config kConfig>
+__device__ __forceinline__ void lay_out_sums(const Totals<kConfig>& totals, Total<kConfig>* sums, int warp) {
+  constexpr int kPitch = kConfig.sums_pitch();
+  auto* mine = sums + 2 * (lane() % 4) * kPitch + 16 * warp + lane() / 4;
+#pragma unroll
+  for (int i = 0; i < kConfig.width / 2; ++i) mine[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = totals[i];
+}
 
 template <Config kConfig>
 class TokenEpilogue {
@@ -40,7 +49,10 @@ class TokenEpilogue {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) work_out(results[pass], tile, token, pass * kCell + 4 * lane());
       if constexpr (kConfig.gated()) {
-        write_hidden(results, tile, token);
+        const int64_t row = tile.token + token;
+        const float scale = gpu::write_hidden<kConfig.format>(results, gpu::Gate(p_.activation_function),
+                                                              p_.product.out, row, tile.channel + 4 * lane());
+        if (lane() == 0) p_.out_scales.at(row, tile.channel / kCell) = scale;
       } else {
         write(results[0], tile, token);
       }
@@ -102,25 +114,6 @@ class TokenEpilogue {
         if (channel + i < out.cols) store_from_float(out.data, out.type, offset + i * out.col_stride, results[i]);
       }
     }
-  }
-
-  // The rows of codes are padded to whole tiles.
-  __device__ __forceinline__ void write_hidden(const float (&results)[2][4], const WorkTile& tile, int token) const {
-    const Matrix& out = p_.product.out;
-    const gpu::Gate gate(p_.activation_function);
-    const int channel = tile.channel + 4 * lane();
-    float values[4];
-    uint32_t amax = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      values[i] = channel + i < out.cols ? gate(results[0][i], results[1][i]) : 0;
-      amax = max(amax, magnitude_bits(values[i]));
-    }
-    const gpu::HiddenQuantizer<kConfig.format> quantizer(__reduce_max_sync(~0U, amax));
-    const int64_t row = tile.token + token;
-    *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
-        quantizer.codes(values[0], values[1], values[2], values[3]);
-    if (lane() == 0) p_.out_scales.at(row, tile.channel / kCell) = quantizer.scale;
   }
 
   const Block<kConfig>& block_;

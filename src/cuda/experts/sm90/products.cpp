@@ -2,11 +2,13 @@
 
 #include <cmath>
 
+#include "cuda/cost/model.hpp"
+
 namespace gemm8::impl::sm90 {
 namespace {
 
 // The cost model's constants. They were read off timings of drawn layers on an H100 and an H200.
-struct Costs {
+struct GroupedCosts {
   double launch_us;
   double stage_us;
   double column_us;  // more for each stage and each of wgmma's columns
@@ -14,11 +16,11 @@ struct Costs {
   double memory_share;  // of the card's peak bandwidth
   double token_share;   // of memory's time more, for each token of a tile
 };
-constexpr Costs kSwapAB16{1, 0.33, 0, 0.5, 0.93, 0.006};
-constexpr Costs kSwapAB32{1.6, 0.28, 0, 0.5, 0.925, 0.001};
-constexpr Costs kPromoted{4, 0.1, 0.0028, 0.8, 0.9, 0};
-constexpr Costs kDirect{4, 0.02, 0.0028, 1.2, 0.9, 0};
-constexpr Costs kPingpong{4, 0.04, 0.0027, 0.1, 0.9, 0};
+constexpr GroupedCosts kSwapAB16{1, 0.33, 0, 0.5, 0.93, 0.006};
+constexpr GroupedCosts kSwapAB32{1.6, 0.28, 0, 0.5, 0.925, 0.001};
+constexpr GroupedCosts kPromoted{4, 0.1, 0.0028, 0.8, 0.9, 0};
+constexpr GroupedCosts kDirect{4, 0.02, 0.0028, 1.2, 0.9, 0};
+constexpr GroupedCosts kPingpong{4, 0.04, 0.0027, 0.1, 0.9, 0};
 constexpr double kRereadShare = 0.5;   // of a weight's time, for a group's later tiles, which find it in L2
 constexpr double kSplitUs = 0.1;       // for each block of a split
 constexpr double kSplitBlockUs = 0.6;  // for each block that a multiprocessor starts and ends
@@ -26,11 +28,6 @@ constexpr double kOverlap = 8;         // an exponent: how fully the slower of w
 
 // Whether two blocks share a multiprocessor. An expert layer's first product leaves the other half to its second.
 bool is_half_size(const Config& config) { return config.swapped() && config.width <= 16; }
-
-// TMA wants each side's stride to span the sides before it.
-bool stacks_for_tma(const Matrix& matrix, int64_t stride) {
-  return matrix.has_aligned_rows() && stride % 16 == 0 && (stride == 0 || stride >= matrix.rows * matrix.row_stride);
-}
 
 // How many tiles of `height` tokens the groups make. A group's size is taken to be Poisson, and its tail normal.
 double expected_tile_rows(const GroupSizes& sizes, int64_t height) {
@@ -100,10 +97,10 @@ double GroupedLaunch::microseconds(const GroupedProduct& product, const GroupSiz
                                    const Hardware& hardware) const {
   const Config& config = variant_.config;
   const Product& first = product.first;
-  const Costs& costs = config.swapped()    ? (is_half_size(config) ? kSwapAB16 : kSwapAB32)
-                       : config.pingpong() ? kPingpong
-                       : config.direct()   ? kDirect
-                                           : kPromoted;
+  const GroupedCosts& costs = config.swapped()    ? (is_half_size(config) ? kSwapAB16 : kSwapAB32)
+                              : config.pingpong() ? kPingpong
+                              : config.direct()   ? kDirect
+                                                  : kPromoted;
   const double tile_rows = expected_tile_rows(sizes, cluster_tokens());
   const double units = tile_rows * static_cast<double>(tile_cols(product));
   const double load = units / resident_clusters(hardware);
@@ -118,7 +115,7 @@ double GroupedLaunch::microseconds(const GroupedProduct& product, const GroupSiz
                         (costs.memory_share * hardware.memory_bytes_per_us);
   const double split =
       variant_.split == 1 ? 0 : variant_.split * (kSplitUs + kSplitBlockUs * units / hardware.multiprocessors);
-  return costs.launch_us + split + std::pow(std::pow(work, kOverlap) + std::pow(memory, kOverlap), 1 / kOverlap);
+  return costs.launch_us + split + smooth_max(work, memory, kOverlap);
 }
 
 GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const GroupSizes& sizes,

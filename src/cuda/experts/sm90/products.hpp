@@ -21,6 +21,11 @@ void add_grouped_swap_ab(std::vector<Instance>& list);
 void add_gated(std::vector<Instance>& list);
 void add_grouped(std::vector<Instance>& list);
 
+// TMA wants each side's stride to span the sides before it.
+inline bool stacks_for_tma(const Matrix& matrix, int64_t stride) {
+  return matrix.has_aligned_rows() && stride % 16 == 0 && (stride == 0 || stride >= matrix.rows * matrix.row_stride);
+}
+
 // What the host can say of the groups' sizes.
 struct GroupSizes {
   int64_t tokens;  // in all groups, at most

@@ -29,7 +29,7 @@ class Tiles<kConfig, true> {
   static constexpr unsigned kLength = kConfig.queued_tiles();
 
   __device__ __forceinline__ int token(unsigned index) const {
-    wait_for_phase(block_.queue_full(index % kLength), index / kLength % 2);
+    wait_for_phase(block_.spare_barrier(index % kLength), index / kLength % 2);
     return word(index, 0);
   }
 
@@ -55,7 +55,7 @@ requires(kConfig.grouped()) __device__ __forceinline__ void produce_weight(const
     const unsigned place = dealt++ % kConfig.queued_tiles();
     if (elect_one()) {
       store_shared(block.queued_tile(place), __int_as_float(token), __int_as_float(rest));
-      arrive(block.queue_full(place));
+      arrive(block.spare_barrier(place));
     }
   };
   deal();

@@ -1,0 +1,90 @@
+// The constants of model.cpp. `make costs` replaces this file.
+#pragma once
+
+#include "cuda/cost/model.hpp"
+
+namespace gemm8::impl::sm90 {
+
+inline constexpr Costs kSwapABCosts{
+    .launch_us = 0.8,
+    .step_us = 0.045,
+    .multiply_us = 0.383,
+    .block_scaled_area_us = 0.181,
+    .block_scaled_scale_us = 0.000436,
+    .realign_step_us = 0.128,
+    .realign_us = 0.16,
+    .power_share = 0.0261,
+    .cache_us = 0.0555,
+    .tile_end_us = 0.862,
+    .store_us = 1.37,
+    .unaligned_us = 4.83,
+    .split_block_us = 0.0441,
+    .uneven_split_us = 0.232,
+    .exchange_us = 3.8,
+    .packing_us = 0.212,
+    .second_block_us = 0.228,
+    .coarseness_us = 1.46,
+    .bandwidth_factor = 1.1,
+    .stream_us = 0.226,
+    .reread_share = 1.12,
+    .split_crowd_us = 0.207,
+    .idle_share = 0.175,
+    .tail_share = 0.98,
+    .tall_share = 0.0756,
+    .drift_share = 0.0875,
+    .neighbour_share = 1.06,
+    .overlap_exponent = 2.88,
+};
+
+inline constexpr Costs kCooperativeCosts{
+    .launch_us = 1.85,
+    .step_us = 0.0223,
+    .multiply_us = 0.234,
+    .promoted_step_us = 0.0299,
+    .block_scaled_step_us = 0.0687,
+    .block_scaled_scale_us = 0.00174,
+    .realign_step_us = 0.204,
+    .realign_us = 0.122,
+    .power_share = 0.0572,
+    .load_us = 0.00529,
+    .cache_us = 0.0435,
+    .multicast_us = 0.434,
+    .tile_end_us = 0.723,
+    .wide_tile_us = 0.195,
+    .store_us = 0.589,
+    .drain_us = 0.126,
+    .unaligned_us = 0.545,
+    .delegated_unaligned_us = 0.636,
+    .split_block_us = 0.196,
+    .exchange_us = 2.4,
+    .bandwidth_factor = 1.05,
+    .reread_share = 0.876,
+    .result_share = 0.162,
+    .split_crowd_us = 0.61,
+    .idle_share = 0.399,
+    .tall_share = 0.0895,
+    .neighbour_share = 0.401,
+    .overlap_exponent = 3.67,
+};
+
+inline constexpr Costs kPingpongCosts{
+    .launch_us = 2.26,
+    .step_us = 0.0101,
+    .multiply_us = 0.166,
+    .power_share = 0.179,
+    .load_us = 0.0254,
+    .cache_us = 0.0537,
+    .multicast_us = 0.597,
+    .hand_over_us = 0.857,
+    .zero_point_us = 0.267,
+    .tile_end_us = 0.264,
+    .store_us = 0.925,
+    .unaligned_us = 0.427,
+    .stream_us = 0.21,
+    .reread_share = 0.989,
+    .idle_share = 0.535,
+    .tall_share = 0.117,
+    .overlap_exponent = 4.65,
+};
+
+}  // namespace gemm8::impl::sm90
