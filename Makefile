@@ -5,6 +5,7 @@
 #   make quick   the tests that take seconds, and every linter but clang-tidy
 #   make lint    clang-format, clang-tidy, ruff and mypy
 #   make build   the library and command in build/, the Python package in build/python/
+#   make costs   refit the Hopper kernels' cost model to bench/calibrate/samples; needs nvcc, and no GPU
 #   make wheel   a manylinux wheel for every card, in dist/; needs nvcc, and micromamba, mamba or conda
 #   make test-sanitizers, test-aarch64, test-old-cpus, test-package, test-engines    what else CI runs
 
@@ -34,8 +35,8 @@ HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
 
 PYTEST = pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test quick lint lint-quick build build-all wheel test-sanitizers test-aarch64 test-old-cpus test-package \
-  test-engines clean
+.PHONY: demo test quick lint lint-quick build build-all costs wheel test-sanitizers test-aarch64 test-old-cpus \
+  test-package test-engines clean
 
 demo: $(VENV)/.demo build
 	python examples/python/demo.py
@@ -67,6 +68,11 @@ build-all: build
 	scripts/install-packages libgtest-dev
 	cmake -B build -DGEMM8_TESTS=ON -DGEMM8_BENCH=ON
 	cmake --build build
+
+costs: build-all
+	scripts/install-packages xz-utils
+	set -o pipefail; xzcat bench/calibrate/samples/*.xz | build/bench/gemm8_fit fit > build/fitted.hpp
+	mv build/fitted.hpp src/cuda/cost/fitted.hpp
 
 wheel: $(VENV)/.wheel
 	scripts/build-wheel $(CMAKE_FLAGS)
