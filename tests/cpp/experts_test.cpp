@@ -40,7 +40,26 @@ TEST_P(Experts, LayersOfRealSize) {
   }
 }
 
+// Hopper leaves so few slots unsorted, and a cluster shares out the blocks of K of all of a token's slots.
+TEST_P(Experts, FewTokensWithEveryOption) {
+  for (const auto& [tokens, top_k] : {std::pair{1, 32}, {2, 5}, {4, 1}}) {
+    ExpertCase layer{.tokens = tokens, .experts = 7, .top_k = top_k, .hidden = 1168, .inner = 144, .ids = Ids::kShard};
+    layer.x = layer.out = GEMM8_FLOAT16;
+    check_schemes(*this, layer);
+    layer.bias13 = GEMM8_BFLOAT16, layer.bias2 = layer.out = GEMM8_FLOAT32;
+    layer.gelu = layer.nan_tokens = true;
+    for (const Input input : {Input::kStatic, Input::kCodes}) {
+      layer.input = input;
+      check_schemes(*this, layer);
+    }
+  }
+  ExpertRun(*this, {.tokens = 1, .experts = 2, .top_k = 2, .hidden = 8192, .inner = 128}).check_all();
+}
+
 TEST_P(Experts, GatedMlp) {
+  if (on_gpu()) {  // blocks take several tiles, with the gate in their epilogue
+    check_schemes(*this, {.tokens = 1100, .top_k = 0, .hidden = 272, .inner = 2176, .options = GEMM8_FAST_ACCUM});
+  }
   for (const int64_t tokens : {1, 48, 300}) {
     check_schemes(*this, {.tokens = tokens, .top_k = 0, .hidden = 256, .inner = 384});
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/experts/sm90/products.hpp"
+#include "cuda/experts/sm90/unsorted.hpp"
 #include "cuda/experts/stages.hpp"
 #include "cuda/sm90/kernels.hpp"
 
@@ -163,6 +164,7 @@ void add_kernels(ExpertKernelTable& table) {
   for (const GroupedLaunch& first : launches_of(Form::kGated)) {
     table.push_back(std::make_unique<ExpertRow>(first, seconds));
   }
+  add_unsorted_rows(table);
 }
 
 }  // namespace gemm8::impl::sm90
