@@ -211,6 +211,12 @@ def test_a_fused_mlp_may_be_one_call(scheme, device, monkeypatch):
     assert typical_error(logits(model), plain) < (0.02 if scheme == "int8" else 0.06)
     assert calls == ["silu"] * 2
 
+    first, second = (layer.mlp.down_proj for layer in model.model.layers)
+    first.batch_invariant = True
+    second.__class__ = type("Subclass", (type(second),), {})
+    assert typical_error(logits(model), plain) < (0.02 if scheme == "int8" else 0.06)
+    assert len(calls) == 2
+
 
 @pytest.mark.parametrize("compile_layers", [False, True])
 @pytest.mark.parametrize("make", [tiny_llama, tiny_moe])

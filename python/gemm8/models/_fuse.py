@@ -18,7 +18,7 @@ from gemm8.nn._product import result_type
 ARCHITECTURES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 
 # Where a gated MLP is one call of gemm8.mlp. Elsewhere it is two products with a quantizer between them.
-_MLP_DEVICES: tuple[str, ...] = ()
+_MLP_DEVICES = ("cuda",)
 
 
 def decoder_layers(model: torch.nn.Module) -> dict[str, Any]:
@@ -127,12 +127,14 @@ def _mlp(layer: Any, x: torch.Tensor, h: torch.Tensor) -> torch.Tensor:
     """The MLP of x + h. That sum overwrites h, which is attention's result and ours: the caller may still hold x."""
     down, whole = layer.mlp.down_proj, layer.gate_up.whole
     quantized = _normalize(layer.post_attention_layernorm, x, layer.gate_up.layers[0], h)
-    # gemm8.mlp quantizes the hidden values dynamically, in the way that the weight's scales suggest.
+    # gemm8.mlp quantizes the hidden values dynamically, in the way that the weight's scales suggest. It would bypass
+    # a subclass's own product.
     usual = (
         down.granularity_a == ("group" if down.granularity_w in ("group", "block") else "row") and not down.amax_limit
     )
     alike = whole is not None and (whole.weight.dtype, whole.granularity_a) == (down.weight.dtype, down.granularity_a)
-    if x.device.type in _MLP_DEVICES and alike and usual and down.symmetric and whole.symmetric:
+    faster = x.device.type in _MLP_DEVICES and not down.batch_invariant  # which keeps it off the dense kernels
+    if faster and type(down) is Linear and alike and usual and down.symmetric and whole.symmetric:
         first, second = (whole.weight, whole.weight_scale, whole.bias), (down.weight, down.weight_scale, down.bias)
         return gated(*quantized, *first, *second, None, None, "silu", 0, x.dtype, down.fast_accum, down.batch_invariant)
     gate, up = layer.gate_up.multiply(quantized, x.dtype)
