@@ -22,7 +22,7 @@ import transformers
 from model_contenders import LLAMA_3_8B, TINY, build, random_llama
 
 LIBRARIES = ("bf16", "_scaled_mm", "gemm8")
-TREATMENTS = ("stock", "fused")
+TREATMENTS = ("unfused", "fused")
 ROUNDS = 5
 TURN_SECONDS = 0.04
 

@@ -25,7 +25,7 @@ def bmm_fp8(
     batch_invariant: bool = False,
     bias: Array | None = None,
 ) -> Array:
-    """``(A * A_scale) @ (B * B_scale) + bias``, a launch for each entry. Every ``backend`` means gemm8's choice."""
+    """``(A * A_scale) @ (B * B_scale) + bias``, in one launch. Every ``backend`` means gemm8's choice."""
     function = "bmm_fp8"
     if backend not in _BACKENDS:
         raise ValueError(f"{function}: backend is {backend!r}: expected one of {', '.join(_BACKENDS)}")
