@@ -101,6 +101,7 @@ __device__ __forceinline__ void run_persistent(const Block<kConfig>& block, cons
   }
 }
 
+// For the launch bounds only: a warpgroup that is never launched makes the compiler leave its registers free.
 constexpr int threads_with_room(const Config& config) { return config.threads() + (config.leaves_room() ? 128 : 0); }
 
 template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
