@@ -126,6 +126,22 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
   }
 }
 
+TEST(HopperSchedule, PairsDivideTheGridAndLeaveNoMultiprocessorEmpty) {
+  for (const int64_t m : {1, 100, 256, 384, 3000}) {
+    for_each_schedule(product_of(m, 2688, 2048), [&](const Config& config, const Schedule& schedule, const Hardware&) {
+      if (schedule.pair == 1) return;
+      ASSERT_EQ(schedule.cluster(), 1);
+      ASSERT_GT(m, schedule.tile.tokens);
+      ASSERT_EQ((config.swapped() ? ceil_div(m, schedule.tile.tokens) : schedule.clusters) % schedule.pair, 0);
+    });
+  }
+  const Variant plain = variants().at("sm90.cooperative.fp8.128x64");
+  EXPECT_EQ(schedule_for(plain, product_of(256, 2688, 2048), kCard).pair, 2);
+  Hardware uneven = kCard;
+  --uneven.clusters[2];
+  EXPECT_EQ(schedule_for(plain, product_of(256, 2688, 2048), uneven).pair, 1);
+}
+
 TEST(HopperSchedule, LoadsNoWeightEarlyWithoutThePromise) {
   for_each_schedule(product_of(16, 4096, 4096, false),
                     [](const Config&, const Schedule& schedule, const Hardware&) { ASSERT_EQ(schedule.early, 0); });

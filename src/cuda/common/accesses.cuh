@@ -29,6 +29,13 @@ __device__ __forceinline__ void copy_float(uint32_t to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// It takes no branch, which would slow a producer's loop.
+__device__ __forceinline__ void copy_float_if(bool condition, uint32_t to, const float* from) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(to),
+               "l"(from), "r"(static_cast<int>(condition))
+               : "memory");
+}
+
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Written in C++, these accesses come out four bytes wide where branches merge.

@@ -69,8 +69,8 @@ void launch_untyped(const void* kernel, const Grid& grid, const Context& context
     attributes[count].id = id;
     return attributes[count++].val;
   };
-  if (grid.cluster > 1) {
-    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  if (grid.cluster.x * grid.cluster.y > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster.x, grid.cluster.y, 1};
   }
   if (function.waits) {
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;

@@ -21,7 +21,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  int cluster = 1;  // along x
+  dim3 cluster{};
   // A small kernel between two products keeps their split of L1 and shared memory: only an idle multiprocessor can
   // change it. The price is a small L1, which would slow a long stream.
   bool among_products = false;

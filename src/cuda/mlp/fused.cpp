@@ -1,6 +1,7 @@
 #include "cuda/mlp/fused.hpp"
 
 #include "cuda/cost/model.hpp"
+#include "cuda/experts/sm90/products.hpp"
 #include "cuda/mlp/row.hpp"
 #include "cuda/sm90/kernels.hpp"
 
@@ -18,9 +19,7 @@ class Fused final : public gpu::MlpRow {
   const char* declines_gated(const gpu::GatedProduct& gated, const Hardware& hardware) const override {
     const Product& product = gated.first;
     if (!product.a.has_aligned_rows() || !product.w.has_aligned_rows()) return "needs aligned rows";
-    if (product.scale_w.block_scaled() && product.out.cols % kCell != 0) {
-      return "needs the up projection to start at a block of scales";
-    }
+    if (const char* reason = declines_gated_tile(product)) return reason;
     return sm90::declines(variant_, product, hardware);
   }
 

@@ -80,6 +80,11 @@ struct Config {
 
   // A wide tile's totals leave no registers for a second set as wide, so it is promoted in two halves.
   constexpr int pieces() const { return width > (realigns() ? 128 : 192) ? 2 : 1; }
+  // Whether a narrow tile has a second set of partial sums, so that one is promoted while wgmma writes the other.
+  constexpr bool double_buffers() const {
+    if (swapped()) return width <= 32 || (width == 64 && warpgroups == 1 && !realigns());
+    return accumulation == Accumulation::kPromoted && form == Form::kDense && width <= 80;
+  }
   // Under swap-AB the gate's channels and the up projection's go through K one after the other.
   constexpr int passes() const { return swapped() && gated() ? 2 : 1; }
 

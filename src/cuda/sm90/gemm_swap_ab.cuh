@@ -44,7 +44,7 @@ __device__ __forceinline__ void consume_swapped(const Block<kConfig>& block) {
     ZeroPoints<kConfig> zero_points;
     if (block.p.product.has_zero_points()) zero_points.request(block, tile), zero_points.start(totals);
   }
-  consumer.swap_ab(totals);
+  consumer.stream(totals);
   if (!kEarly) split.prepare();
   if (!has_space) block.meet_if_split();
   if (split.reduce(totals)) epilogue.store(totals);

@@ -41,21 +41,19 @@ class Row final : public gpu::AlignedKernel {
   Variant variant_;
 };
 
-std::vector<Instance> all_instances() {
+// The more sums a tile has, the fewer blocks it pays to add them up across.
+template <class Visit>
+void for_each_row(const Visit& visit) {
   std::vector<Instance> instances;
   for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_block_scaled, add_unaligned}) add(instances);
-  return instances;
-}
-
-// The more sums a tile has, the fewer blocks it pays to add them up across.
-std::vector<Variant> variants_of(const Config& config) {
-  const int most = config.swapped() ? (config.width <= 64 ? kMaxCluster : 2) : (config.width <= 128 ? 4 : 2);
-  std::vector<Variant> variants;
-  for (const int split : {1, 2, 3, 4, 6, 8}) {
-    if (split <= (config.pingpong() ? 1 : most)) variants.push_back({config, split, 1});
+  for (const Instance& instance : instances) {
+    const Config& config = instance.config;
+    const int most = config.swapped() ? (config.width <= 64 ? kMaxCluster : 2) : (config.width <= 128 ? 4 : 2);
+    for (const int split : {1, 2, 3, 4, 6, 8}) {
+      if (split <= (config.pingpong() ? 1 : most)) visit(instance, Variant{config, split, 1});
+    }
+    if (!config.swapped() && !config.realigns()) visit(instance, Variant{config, 1, 2});
   }
-  if (!config.swapped() && !config.realigns()) variants.push_back({config, 1, 2});
-  return variants;
 }
 
 }  // namespace
@@ -75,9 +73,7 @@ const char* declines(const Variant& variant, const Product& product, const Hardw
   if (!config.swapped() && config.block_scaled() && by_channel) return "needs block or tensor scales on the weight";
   if (variant.split > 1 && product.batch_invariant) return "a split of K would change the bits with the batch";
   if (variant.split > ceil_div(product.k(), kBlockK)) return "K is too short for its split";
-  if (hardware.clusters[variant.split * variant.multicast] == 0) {
-    return "its cluster does not fit this device";
-  }
+  if (hardware.clusters[variant.split * variant.multicast] == 0) return "its cluster does not fit this device";
   const int64_t rows = ceil_div(product.m(), config.tokens());
   const int64_t cols = ceil_div(product.n(), config.channels());
   return rows * cols > (1 << 27) || (config.swapped() && std::max(rows, cols) > 65535) ? "too many tiles" : nullptr;
@@ -95,18 +91,12 @@ std::string name_of(const Variant& variant) {
 
 std::map<std::string, Variant> variants() {
   std::map<std::string, Variant> named;
-  for (const Instance& instance : all_instances()) {
-    for (const Variant& variant : variants_of(instance.config)) named.emplace(name_of(variant), variant);
-  }
+  for_each_row([&](const Instance& /*instance*/, const Variant& variant) { named.emplace(name_of(variant), variant); });
   return named;
 }
 
 void add_kernels(KernelTable& table) {
-  for (const Instance& instance : all_instances()) {
-    for (const Variant& variant : variants_of(instance.config)) {
-      table.push_back(std::make_unique<Row>(instance, variant));
-    }
-  }
+  for_each_row([&](const auto&... row) { table.push_back(std::make_unique<Row>(row...)); });
 }
 
 }  // namespace gemm8::impl::sm90

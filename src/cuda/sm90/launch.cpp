@@ -19,6 +19,8 @@ void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedu
   p.stores_by_tma = !config.swapped() && suits_tma(out) && strides.out % 8 == 0 &&
                     (strides.out == 0 || strides.out >= out.rows * out.row_stride);
   p.stores_quads = out.has_aligned_rows(quad_bytes) && out.cols % 4 == 0 && strides.out % 4 == 0;
+  p.scale_mask = scale_mask_for(product.first.scale_w, config.gated() ? out.cols : 8);
+  p.weight_policy = schedule.reads_once ? kEvictFirst : kEvictNormal;
   p.product = product.first;
 
   if (config.gathering_warps() == 0 && !config.quantizes()) {  // a group's last tile may need only one warpgroup's rows
@@ -37,10 +39,8 @@ void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedu
 DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const Product& product) {
   DenseParameters p{};
   // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
-  const bool streams = config.swapped() || product.m() <= config.tokens();
+  const bool streams = config.swapped() || product.m() <= 3 * config.tokens();
   describe(p, config, schedule, {.first = product, .strides = {}, .offsets = {}}, streams ? 128 : 256);
-  // A weight that is read once should not push the activation and the results out of L2.
-  p.weight_policy = product.m() <= schedule.tile.cluster_tokens() ? kEvictFirst : kEvictNormal;
   p.scheduler = scheduler_for(config, schedule, product);
   p.split_divisor = Divisor(schedule.tile.split);
   return p;

@@ -115,14 +115,17 @@ class Producer {
     }
   }
 
+  // Only swap-AB gains by having no branch here. A persistent block's weight would run ahead of its activation.
   __device__ __forceinline__ void copy_scales(uint32_t full) {
-    const uint32_t to = block_.stage_scales(state_.stage, kIsWeight == kConfig.swapped());
+    const uint32_t to = first_scale_ + state_.stage * kConfig.stage_scale_bytes();
+    const bool copies = lane() < kScales && (!kIsWeight || (lane() & block_.scale_mask()) == 0);
 #pragma unroll
     for (int i = 0; i < ceil_div(kScales, 32); ++i) {
-      if (32 * i + lane() < kScales) copy_float(to + 4 * (32 * i + lane()), scale_[i]);
+      if (kConfig.swapped()) copy_float_if(copies, to + 4 * 32 * i, scale_[i]);
+      if (!kConfig.swapped() && copies) copy_float(to + 4 * 32 * i, scale_[i]);
       scale_[i] += scales_.group_stride;
     }
-    if (lane() < kScales) arrive_when_copied(full);
+    if (kConfig.swapped() || copies) arrive_when_copied(full);
   }
 
   const Block<kConfig>& block_;
@@ -134,6 +137,7 @@ class Producer {
   Corner corner_{};
   int tokens_ = 0;  // that TMA loads
   uint32_t due_ = kPaced ? nanoseconds() : 0;
+  uint32_t first_scale_ = kScales > 0 ? block_.stage_scales(0, kIsWeight == kConfig.swapped()) + 4 * fresh_lane() : 0;
   const float* scale_[std::max(ceil_div(kScales, 32), 1)];
 };
 
@@ -204,14 +208,14 @@ class Consumer {
     const uint32_t activation = weight + block.p.layout.activation / 16;
     rows_ = (kConfig.swapped() ? weight : activation) + (kConfig.pingpong() ? 0 : block.warp / 4 * k64RowsOver16);
     cols_ = kConfig.swapped() ? activation : weight;
-    empty_ = in_block(block.empty(0), block.multicasts() ? lane() % 2 : block.rank.split);
+    empty_ = block.multicasts() ? in_block(block.empty(0), lane() % 2) : block.empty(0);
     if (kTakesTurns && block.warp >= 4) pass_turn();
   }
 
-  // Memory is the limit, so a stage is released at once. It adds to `totals`.
-  __device__ __forceinline__ void swap_ab(Totals<kConfig>& totals) {
+  // Loading is the limit, so a stage is released at once. It adds to `totals`.
+  __device__ __forceinline__ void stream(Totals<kConfig>& totals) {
     int left = k_blocks_;
-    if constexpr (kConfig.width <= 32 || (kConfig.width == 64 && kConfig.warpgroups == 1 && !kConfig.realigns())) {
+    if constexpr (kConfig.double_buffers()) {
       constexpr int kTogether = kConfig.grouped() ? 2 : 4;
 #pragma unroll 1
       for (; left >= kTogether; left -= kTogether) multiply_stages<kTogether>(totals);
@@ -234,8 +238,12 @@ class Consumer {
     }
     if constexpr (kConfig.direct()) {
       accumulate(totals, epilogue);
-    } else {
+    } else if constexpr (kTakesTurns) {
       alternate(totals, epilogue);
+    } else {
+      for (float& total : totals) total = 0;
+      stream(totals);
+      epilogue.before_end();
     }
     return true;
   }
@@ -270,7 +278,7 @@ class Consumer {
   }
 
  private:
-  static constexpr bool kTakesTurns = !kConfig.swapped() && !kConfig.direct();
+  static constexpr bool kTakesTurns = !kConfig.swapped() && !kConfig.direct() && !kConfig.double_buffers();
   static constexpr int k64RowsOver16 = 64 * kBlockK / 16;
   static constexpr int kPieces = kConfig.pieces();
   static constexpr int kPieceWidth = kConfig.width / kPieces;
@@ -382,8 +390,11 @@ class Consumer {
   __device__ __forceinline__ void start(Sums& sums, int stage, int first_col, bool add, int half = 0) const {
     const uint32_t offset = stage * (block_.stage_bytes() >> 4);
     if (kTakesTurns) take_turn();
-    start_wgmma(sums, rows_ + offset + half * k64RowsOver16, cols_ + offset + first_col * (kBlockK / 16), add);
-    if (kTakesTurns) pass_turn();
+    // A narrow wgmma would be over before the other warpgroup had woken.
+    start_wgmma(sums, rows_ + offset + half * k64RowsOver16, cols_ + offset + first_col * (kBlockK / 16), add, [&] {
+      if (kTakesTurns && kConfig.width < 128) pass_turn();
+    });
+    if (kTakesTurns && kConfig.width >= 128) pass_turn();
   }
 
   __device__ __forceinline__ StageScales read_scales(int stage) const {
@@ -475,7 +486,7 @@ class Consumer {
   uint32_t empty_;  // under multicast, lane i signals block i
   int alone_ = 0;   // 1 while the other warpgroup sits this tile out
   // Of stage 0. They are opaque to the compiler, which would work them out again for every stage.
-  uint32_t row_scales_ = block_.stage_scales(0) + 4 * (16 * block_.warp + fresh_lane() / 4);
+  uint32_t row_scales_ = block_.stage_scales(0) + 4 * (16 * block_.warp + (fresh_lane() / 4 & ~block_.scale_mask()));
   uint32_t col_scales_ = uniform(block_.stage_scales(0, false)) + (kConfig.swapped() ? 8 * (fresh_lane() % 4) : 0);
   bool releases_ = fresh_lane() < (block_.multicasts() ? 2 : 1);
 };

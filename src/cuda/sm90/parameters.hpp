@@ -27,6 +27,7 @@ struct CommonParameters {
   bool stores_by_tma;
   bool stores_quads;       // four channels of a token can be written at once
   bool table_is_ready;     // a grouped product may read it before the wait for earlier kernels, and its weights too
+  int scale_mask;          // rows of the weight that differ only in these bits share a staged scale
   uint64_t weight_policy;  // for L2's evictions
   Scheduler scheduler;
   Divisor split_divisor{1};
@@ -59,6 +60,11 @@ void add_int8(std::vector<Instance>& list);
 void add_block_scaled(std::vector<Instance>& list);
 void add_unaligned(std::vector<Instance>& list);
 
+// Each lane's copy of a scale takes time, so where eight rows share one, the first row's copy serves them all.
+inline int scale_mask_for(const Scales& scales, int64_t tile_granule) {
+  return (scales.row_stride == 0 || scales.granularity == Granularity::kBlock) && tile_granule % 8 == 0 ? 7 : 0;
+}
+
 // Fills in the tensor maps, the layout and the product. A dense product is one group.
 // L2 fetches the weight 128 or 256 bytes at a time.
 template <class Scheduler>
@@ -69,11 +75,11 @@ DenseParameters dense_parameters(const Config& config, const Schedule& schedule,
 
 template <class Scheduler>
 void launch(const Instance& instance, const CommonParameters<Scheduler>& p, const Context& context) {
-  const int cluster = p.schedule.cluster();
+  const dim3 cluster(p.schedule.cluster(), p.schedule.pair);
   const gpu::TileShape& tile = p.schedule.tile;
-  const dim3 blocks = instance.config.persistent()
-                          ? dim3(p.schedule.clusters * cluster)
-                          : dim3(cluster, ceil_div(p.product.m(), tile.tokens), ceil_div(p.product.n(), tile.channels));
+  const dim3 blocks = instance.config.persistent() ? dim3(p.schedule.clusters / cluster.y * cluster.x, cluster.y)
+                                                   : dim3(cluster.x, ceil_div(p.product.m(), tile.tokens),
+                                                          ceil_div(p.product.n(), tile.channels));
   gpu::launch_untyped(p.product.has_zero_points() && instance.twin != nullptr ? instance.twin : instance.kernel,
                       {blocks, instance.config.threads(), p.layout.total, cluster}, context, &p);
 }

@@ -69,6 +69,7 @@ struct Block {
   __device__ __forceinline__ bool multicasts() const {
     return !kConfig.swapped() && kConfig.form != Form::kGated && p.schedule.tile.multicast > 1;
   }
+  __device__ __forceinline__ int scale_mask() const { return kConfig.swapped() ? p.scale_mask : 0; }
   __device__ __forceinline__ bool delegates_stores() const { return kConfig.delegates_stores(p.product.out.type); }
 
   __device__ __forceinline__ static std::byte* memory() {
@@ -126,10 +127,9 @@ struct Block {
   }
 
   __device__ __forceinline__ void start() const {
-    constexpr int kGatherers = 32 * kConfig.gathering_warps();
-    constexpr int kTokenScales = kConfig.quantizes() ? 0 : kConfig.staged_scales(Operand::kActivation);
-    constexpr int kCopyingLanes = std::min(32, kConfig.staged_scales(Operand::kWeight)) +
-                                  (kGatherers > 0 ? kGatherers : std::min(32, kTokenScales));
+    constexpr int kScaling = kConfig.block_scaled() ? 32 : 0;
+    constexpr int kCopyingLanes = (kConfig.swapped() ? kScaling : kConfig.staged_scales(Operand::kWeight)) +
+                                  std::max(32 * kConfig.gathering_warps(), kConfig.quantizes() ? 0 : kScaling);
     // Barriers are set up one by one whatever the lanes do, so several warps share the work.
     if (warp < 4 && elect_one()) {
 #pragma unroll 1

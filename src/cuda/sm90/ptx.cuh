@@ -35,16 +35,17 @@ __device__ __forceinline__ void claim_registers() {
 
 // ---- Clusters ----
 
+// Blocks work together along x. The two of a pair lie along y, and each counts as a cluster of its own here.
 // Volatile, so that each role reads it anew: a register that is kept across setmaxnreg may be spilled.
 __device__ __forceinline__ int cluster_index() {
   int index;
   asm volatile("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
+  return static_cast<int>(index * gridDim.y + blockIdx.y);
 }
 
 __device__ __forceinline__ int rank_in_cluster() {
   int rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  asm("mov.u32 %0, %%cluster_ctaid.x;" : "=r"(rank));
   return rank;
 }
 
@@ -60,20 +61,6 @@ __device__ __forceinline__ void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 __device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// Makes this thread's writes to its own block's shared memory visible to the cluster after the next barrier.
-__device__ __forceinline__ void release_shared_to_cluster() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-}
-
-__device__ __forceinline__ uint4 load_from_cluster(uint32_t address) {
-  uint4 value;
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "r"(address)
-               : "memory");
-  return value;
-}
 
 // Writes four sums to any block of the cluster, and counts their bytes on a barrier there.
 template <class Sum>

@@ -67,7 +67,7 @@ void plan_overlap(Schedule& schedule, const Config& config, const Product& produ
 // But in one wave of narrow tiles the activation is the greater load, if the weight is multicast or small.
 int band_for(const Schedule& schedule, const Config& config, const Product& product) {
   const bool one_wave = !config.swapped() && units_of(schedule, product) == schedule.clusters;
-  const bool cheap_weight = schedule.tile.multicast > 1 || product.n() <= 2 * product.m();
+  const bool cheap_weight = schedule.tile.multicast > 1 || 2 * product.n() <= 3 * product.m();
   return one_wave && schedule.tile.channels < schedule.tile.tokens && cheap_weight ? 1 : 16 / schedule.tile.multicast;
 }
 
@@ -93,7 +93,14 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
   const auto units = static_cast<int>(units_of(schedule, product));
   const int units_each = config.has_one_tile(variant.split) ? 1 : ceil_div(units, resident);
   schedule.clusters = ceil_div(units, units_each);
+  if (units_each > 1 && variant.multicast == 1) schedule.clusters = std::min(round_up(schedule.clusters, 2), resident);
   schedule.band = band_for(schedule, config, product);
+  const bool large = product.n() * product.k() >= 4 << 20;  // a smaller weight may stay in L2 from call to call
+  const bool can_pair = config.swapped() ? token_tiles == 2 && large : token_tiles > 1 && schedule.clusters % 2 == 0;
+  schedule.pair = pair_if(can_pair, schedule, hardware);
+  const bool together =
+      config.swapped() ? schedule.pair > 1 : variant.split == 1 && (token_tiles <= 6 || units_each == 1);
+  schedule.reads_once = token_tiles == variant.multicast || (large && together);
 
   fit_stages(schedule, config, ceil_div(ceil_div(product.k(), kBlockK), variant.split) * units_each,
              config.swapped() ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);

@@ -17,7 +17,9 @@ struct Variant {
 struct Schedule {
   gpu::TileShape tile;  // it may fill wgmma's shape only in part: the rest of the result is garbage, and is dropped
   int clusters;
-  int band;  // of the tile order
+  int pair = 1;     // 2 if independent blocks start as clusters of two, so that their tile is in one half of L2
+  int band;         // of the tile order
+  bool reads_once;  // a weight tile's readers all run together, so L2 should keep the activation and the results
   int stages;
   // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
   int early;
@@ -33,6 +35,11 @@ Schedule schedule_for(const Variant& variant, const Product& product, const Hard
 
 // Two such blocks, one of each launch, leave a multiprocessor enough for a quantizer's block between them.
 inline int half_multiprocessor_bytes(const Hardware& card) { return card.shared_bytes_per_multiprocessor / 2 - 4096; }
+
+// Every block must still find a multiprocessor.
+inline int pair_if(bool helps, const Schedule& schedule, const Hardware& card) {
+  return helps && schedule.cluster() == 1 && 2 * card.clusters[2] == card.multiprocessors ? 2 : 1;
+}
 
 // Sets the most stages that fit so many bytes, up to `wanted`.
 void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int budget);

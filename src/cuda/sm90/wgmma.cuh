@@ -83,12 +83,13 @@ __device__ __forceinline__ uint64_t descriptor(uint32_t address_over_16) {
 }
 
 // Starts multiplying 128 of K, as one group. Unless `add`, the sums start from zero.
-template <class Sum, int kCount>
-__device__ __forceinline__ void start_wgmma(Sum (&sums)[kCount], uint32_t rows_over_16, uint32_t cols_over_16,
-                                            bool add) {
+template <class Sum, int kCount, class Halfway>
+__device__ __forceinline__ void start_wgmma(Sum (&sums)[kCount], uint32_t rows_over_16, uint32_t cols_over_16, bool add,
+                                            const Halfway& halfway) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
+    if (step == 2) halfway();
     wgmma(sums, descriptor(rows_over_16 + 2 * step), descriptor(cols_over_16 + 2 * step), add || step > 0);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

@@ -16,6 +16,20 @@
 
 namespace gemm8::impl::sm90 {
 
+// Makes this thread's writes to its own block's shared memory visible to the cluster after the next barrier.
+__device__ __forceinline__ void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ uint4 load_from_cluster(uint32_t address) {
+  uint4 value;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(address)
+               : "memory");
+  return value;
+}
+
 template <Config kConfig>
 __device__ __forceinline__ void lay_out_sums(const Totals<kConfig>& totals, Total<kConfig>* sums, int warp) {
   constexpr int kPitch = kConfig.sums_pitch();
@@ -158,7 +172,7 @@ __device__ __forceinline__ void run_grouped_swap_ab(const GroupedParameters& p) 
     const WorkTile tile = tiles.current();
     Totals<kConfig> totals[kConfig.passes()]{};
 #pragma unroll
-    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.swap_ab(totals[pass]);
+    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
     TokenEpilogue<kConfig>(block).store(totals, tile);
   } while (tiles.advance());
 }

@@ -86,7 +86,7 @@ class GatherProducer {
       const uint32_t scales = block_.stage_scales(state_.stage, !kConfig.swapped()) + 4 * (first_row_ + lane());
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
-        if (32 * i + lane() < kRows) copy_float(scales + 4 * 32 * i, scales_[i]);
+        copy_float_if(32 * i + lane() < kRows, scales + 4 * 32 * i, scales_[i]);
         scales_[i] += p_.product.scale_a.group_stride;
       }
     }

@@ -78,9 +78,7 @@ const char* GroupedLaunch::declines(const GroupedProduct& product, const GroupSi
   if (config.direct() && !integer && !first.fast_accum) return "needs fast_accum";
   if (!config.swapped() && first.scale_w.granularity == Granularity::kGroup)
     return "takes no group scales on the weight";
-  if (!config.swapped() && config.gated() && first.scale_w.block_scaled() && first.out.cols % kCell != 0) {
-    return "needs the up projection to start at a block of scales";
-  }
+  if (const char* reason = !config.swapped() && config.gated() ? declines_gated_tile(first) : nullptr) return reason;
   if (variant_.split > ceil_div(first.k(), kBlockK)) return "K is too short for its split";
   if (hardware.clusters[variant_.split * variant_.multicast] == 0) return "its cluster does not fit this device";
   return std::max(most_units(product, sizes), sizes.groups * tile_cols(product)) > (1 << 24) ? "too many tiles"
@@ -126,6 +124,8 @@ GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const
   Schedule schedule{};
   schedule.tile = {config.tokens(), config.gated() ? kCell : config.channels(), variant_.multicast, variant_.split};
   schedule.clusters = variant_.split > 1 ? units : std::min(units, resident_clusters(hardware));
+  schedule.pair = pair_if(!config.swapped() && schedule.clusters % 2 == 0, schedule, hardware);
+  schedule.reads_once = config.swapped();
   fit_stages(schedule, config, kMaxStages,
              is_half_size(config) ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
   schedule.lead = schedule.stages + 1;
@@ -134,8 +134,6 @@ GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const
   // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, and for the short runs of a
   // split.
   describe(p, config, schedule, product, variant_.split > 1 || hardware.memory_bytes_per_us > 4e6 ? 128 : 256);
-  // A weight that is read once should not push the activation and the results out of L2.
-  p.weight_policy = config.swapped() ? kEvictFirst : kEvictNormal;
   const int64_t batch_tile_rows = ceil_div(product.first.m(), cluster_tokens());
   p.scheduler = {.shape = schedule.tile,
                  .k_blocks = {k_blocks, variant_.split},

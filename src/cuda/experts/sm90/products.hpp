@@ -26,6 +26,12 @@ inline bool stacks_for_tma(const Matrix& matrix, int64_t stride) {
   return matrix.has_aligned_rows() && stride % 16 == 0 && (stride == 0 || stride >= matrix.rows * matrix.row_stride);
 }
 
+// A cooperative tile stages one scale for the gate's channels, and one for the up projection's.
+inline const char* declines_gated_tile(const Product& product) {
+  const bool straddles = product.scale_w.block_scaled() && product.out.cols % kCell != 0;
+  return straddles ? "needs the up projection to start at a block of scales" : nullptr;
+}
+
 // What the host can say of the groups' sizes.
 struct GroupSizes {
   int64_t tokens;  // in all groups, at most

@@ -197,7 +197,8 @@ class UnsortedBlock {
         }
 #pragma unroll
         for (int i = 0; i < kCell / 32; ++i) {
-          copy_float(shared_address(&header().weight_scales[state.stage][32 * i + lane()]), scales[i]);
+          copy_float_if((lane() & p_.scale_mask) == 0,
+                        shared_address(&header().weight_scales[state.stage][32 * i + lane()]), scales[i]);
           scales[i] += stack.scales.group_stride;
         }
         arrive_when_copied(full(state.stage));
@@ -243,7 +244,7 @@ class UnsortedBlock {
         Partial sums[8];
         wait_for_phase(full(state.stage), state.parity);
         multiply(sums, weight + state.stage * (kUnsortedStageBytes / 16), first_codes + cell * (kBlockK / 16));
-        const uint32_t scales = shared_address(&header().weight_scales[state.stage][channel]);
+        const uint32_t scales = shared_address(&header().weight_scales[state.stage][channel & ~p_.scale_mask]);
         const float scale = load_float(shared_address(code_scales() + cell));
         const float products[2]{scale * load_float(scales), scale * load_float(scales + 4 * 8)};
         wait_for_wgmma<0>();

@@ -26,6 +26,7 @@ struct UnsortedParameters {
   int stages;
   int split;
   int cells;  // of 128 codes, that shared memory has room for
+  int scale_mask;
   Divisor k_blocks{1};
   Divisor rows{1};  // of tiles: slots in the first product, and tokens in the second
   Divisor slots{1};

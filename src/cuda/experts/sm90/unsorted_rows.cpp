@@ -74,6 +74,7 @@ class UnsortedRow final : public ExpertKernel {
     first.rows = Divisor(rows_of(layer));
     first.a = layer.x;
     first.scale_a = layer.scale_x;
+    first.scale_mask = scale_mask_for(layer.w13.scales, layer.inner());
     first.out = buffers.hidden;
     first.out_scales = buffers.hidden_scales;
 
@@ -82,6 +83,7 @@ class UnsortedRow final : public ExpertKernel {
     second.rows = Divisor(layer.tokens());
     second.a = buffers.hidden;
     second.scale_a = buffers.hidden_scales;
+    second.scale_mask = scale_mask_for(layer.w2.scales, kCell);
     second.out = layer.out;
     start(first, true, context);
     start(second, false, context);
@@ -119,7 +121,8 @@ class UnsortedRow final : public ExpertKernel {
     p.stages = std::min(kUnsortedStages, (half_multiprocessor_bytes(context.hardware) - rest) / kUnsortedStageBytes);
     const int64_t blocks = p.rows.value() * ceil_div(p.out.cols, kCell) * p.split;
     gpu::launch_untyped(unsorted_kernel(format_, gated),
-                        {dim3(blocks), kUnsortedThreads, p.stages * kUnsortedStageBytes + rest, p.split}, context, &p);
+                        {dim3(blocks), kUnsortedThreads, p.stages * kUnsortedStageBytes + rest, dim3(p.split)}, context,
+                        &p);
   }
 
   Type format_;
