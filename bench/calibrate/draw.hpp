@@ -55,7 +55,7 @@ class Draw {
 
   // Most layers' sides lie in the usual range, and are multiples of some larger power of two.
   int64_t side(double usual_low, double usual_high, double most) {
-    const double length = chance(0.7) ? log_uniform(usual_low, usual_high) : log_uniform(64, most);
+    const double length = chance(0.85) ? log_uniform(usual_low, usual_high) : log_uniform(64, most);
     const double granule = std::min(pick(std::array{64.0, 128.0, 256.0, 512.0, 1024.0}), std::exp2(std::ilogb(length)));
     return std::lround(std::round(length / granule) * granule);
   }

@@ -136,7 +136,7 @@ void add_gradient(ByTerm& gradient, const Case& entry, const Model& model, doubl
 // Stochastic gradient descent with Adam's steps, which shrink to nothing. The errors alone guide the first ones.
 Model descend(const std::vector<Case>& cases) {
   constexpr int kSteps = 3000;
-  constexpr int kBatch = 32;
+  constexpr int kBatch = 64;
   constexpr double kRate = 0.05;
   Model model;
   for (sm90::Costs& costs : model) {
