@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import experts
+import foreign
 import grouped
 import host
+import mlp
 import operators
 import peers
 import products
@@ -24,7 +26,19 @@ from timing import TURN_MS, Row, use_gpu
 
 import gemm8
 
-SECTIONS = ("products", "experts", "grouped", "operators", "host", "ratios", "tuning", "tiers", "zero_points")
+HOPPER_SECTIONS = ("products", "foreign")
+SECTIONS = (
+    *HOPPER_SECTIONS,
+    "mlp",
+    "experts",
+    "grouped",
+    "operators",
+    "host",
+    "ratios",
+    "tuning",
+    "tiers",
+    "zero_points",
+)
 
 
 def count(text: str) -> int:
@@ -88,6 +102,8 @@ def main() -> int:
     if args.build_only:
         if "products" in args.sections:
             peers.build(args.peers, args.suites)
+        if "foreign" in args.sections:
+            peers.build(args.peers, foreign.SUITE_NAMES)
         if "experts" in args.sections:
             vllm_wheel.fetch(args.peers)
         return 0
@@ -103,6 +119,8 @@ def main() -> int:
     groups = {"custom": args.shapes} if args.shapes else {name: GROUPS[name] for name in args.groups}
     sections: dict[str, Callable[[], Iterator[Row]]] = {
         "products": lambda: products.run(peers.Peers(args.peers, args.suites), args.suites, groups, args.turn_ms),
+        "foreign": lambda: foreign.run(peers.Peers(args.peers, foreign.SUITE_NAMES)),
+        "mlp": mlp.run,
         "experts": run_experts,
         "grouped": lambda: grouped.run(args.grouped_suites),
         "operators": operators.run,
@@ -116,8 +134,8 @@ def main() -> int:
     print(*(f"{key} {value}" for key, value in setting.items()), sep=", ")
     rows = []
     for name in args.sections:
-        if name == "products" and not hopper:
-            print("\n== products: skipped, since the peers are Hopper's")
+        if name in HOPPER_SECTIONS and not hopper:
+            print(f"\n== {name}: skipped, since the peers are Hopper's")
             continue
         print(f"\n== {name}", flush=True)
         rows += [row | {"section": name} for row in sections[name]()]
