@@ -41,13 +41,13 @@ class Row final : public gpu::AlignedKernel {
   Variant variant_;
 };
 
-// The more sums a tile has, the fewer blocks it pays to add them up across.
 template <class Visit>
 void for_each_row(const Visit& visit) {
   std::vector<Instance> instances;
   for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_block_scaled, add_unaligned}) add(instances);
   for (const Instance& instance : instances) {
     const Config& config = instance.config;
+    // The more sums a tile has, the fewer blocks it pays to add them up across.
     const int most = config.swapped() ? (config.width <= 64 ? kMaxCluster : 2) : (config.width <= 128 ? 4 : 2);
     for (const int split : {1, 2, 3, 4, 6, 8}) {
       if (split <= (config.pingpong() ? 1 : most)) visit(instance, Variant{config, split, 1});

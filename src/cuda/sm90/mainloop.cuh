@@ -78,6 +78,7 @@ class Producer {
   static constexpr bool kGathered = kConfig.gathering_warps() > 0;
   static constexpr bool kPaced = kIsWeight && kUsesTma && !kConfig.persistent();
   static constexpr int kScales = kConfig.staged_scales(kOperand);
+  static_assert(kScales < 32 || kScales % 32 == 0, "a lane copies in every round of copy_scales, or in none");
   static constexpr int kSides = kConfig.grouped() ? 3 : 2;
 
   // Until the first stage is complete, which shows that the kernels before have ended.
