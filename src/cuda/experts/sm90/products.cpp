@@ -11,16 +11,17 @@ namespace {
 struct GroupedCosts {
   double launch_us;
   double stage_us;
-  double column_us;  // more for each stage and each of wgmma's columns
+  double unicast_us;  // more for each stage without multicast
+  double column_us;   // more for each stage and each of wgmma's columns
   double tile_us;
   double memory_share;  // of the card's peak bandwidth
   double token_share;   // of memory's time more, for each token of a tile
 };
-constexpr GroupedCosts kSwapAB16{1, 0.33, 0, 0.5, 0.93, 0.006};
-constexpr GroupedCosts kSwapAB32{1.6, 0.28, 0, 0.5, 0.925, 0.001};
-constexpr GroupedCosts kPromoted{4, 0.1, 0.0028, 0.8, 0.9, 0};
-constexpr GroupedCosts kDirect{4, 0.02, 0.0028, 1.2, 0.9, 0};
-constexpr GroupedCosts kPingpong{4, 0.04, 0.0027, 0.1, 0.9, 0};
+constexpr GroupedCosts kSwapAB16{1, 0.33, 0, 0, 0.5, 0.93, 0.006};
+constexpr GroupedCosts kSwapAB32{1.6, 0.28, 0, 0, 0.5, 0.925, 0.001};
+constexpr GroupedCosts kPromoted{4, 0.1, 0, 0.0028, 0.8, 0.9, 0};
+constexpr GroupedCosts kDirect{4, 0.02, 0, 0.0028, 1.2, 0.9, 0};
+constexpr GroupedCosts kPingpong{4, 0.075, 0.045, 0.0023, 0.1, 0.9, 0};
 constexpr double kRereadShare = 0.5;   // of a weight's time, for a group's later tiles, which find it in L2
 constexpr double kSplitUs = 0.1;       // for each block of a split
 constexpr double kSplitBlockUs = 0.6;  // for each block that a multiprocessor starts and ends
@@ -104,7 +105,9 @@ double GroupedLaunch::microseconds(const GroupedProduct& product, const GroupSiz
   const double load = units / resident_clusters(hardware);
   const double waves = sizes.equal || load < 2 ? std::ceil(load) : load + 0.5;
   const double stages = config.passes() * std::ceil(static_cast<double>(first.k()) / kBlockK / variant_.split);
-  const double work = waves * (stages * (costs.stage_us + costs.column_us * config.width) + costs.tile_us);
+  const double stage_us =
+      costs.stage_us + (variant_.multicast > 1 ? 0 : costs.unicast_us) + costs.column_us * config.width;
+  const double work = waves * (stages * stage_us + costs.tile_us);
 
   const double touched = expected_tile_rows(sizes, kMaxSide);
   const double reads = touched + (config.swapped() ? kRereadShare * (tile_rows - touched) : 0);
