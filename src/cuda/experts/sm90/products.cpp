@@ -27,6 +27,8 @@ constexpr double kSplitUs = 0.1;       // for each block of a split
 constexpr double kSplitBlockUs = 0.6;  // for each block that a multiprocessor starts and ends
 constexpr double kOverlap = 8;         // an exponent: how fully the slower of work and memory hides the other
 
+constexpr int kSmallGroupRows = 80;  // on average
+
 // Whether two blocks share a multiprocessor. An expert layer's first product leaves the other half to its second.
 bool is_half_size(const Config& config) { return config.swapped() && config.width <= 16; }
 
@@ -128,15 +130,18 @@ GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const
   schedule.tile = {config.tokens(), config.gated() ? kCell : config.channels(), variant_.multicast, variant_.split};
   schedule.clusters = variant_.split > 1 ? units : std::min(units, resident_clusters(hardware));
   schedule.pair = pair_if(!config.swapped() && schedule.clusters % 2 == 0, schedule, hardware);
-  schedule.reads_once = config.swapped();
+  // Where most groups fit one tile, L2 should keep the results. A gated product gains nothing by that.
+  const bool small_groups = !config.swapped() && !config.gated() && sizes.tokens <= kSmallGroupRows * sizes.groups;
+  schedule.reads_once = config.swapped() || small_groups;
   fit_stages(schedule, config, kMaxStages,
              is_half_size(config) ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
   schedule.lead = schedule.stages + 1;
 
   GroupedParameters p{};
-  // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, and for the short runs of a
-  // split.
-  describe(p, config, schedule, product, variant_.split > 1 || hardware.memory_bytes_per_us > 4e6 ? 128 : 256);
+  // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, for the short runs of a
+  // split, and where results fill L2: it would evict the second half of an evict-first fetch before that is read.
+  const bool short_fetches = hardware.memory_bytes_per_us > 4e6 || variant_.split > 1 || small_groups;
+  describe(p, config, schedule, product, short_fetches ? 128 : 256);
   const int64_t batch_tile_rows = ceil_div(product.first.m(), cluster_tokens());
   p.scheduler = {.shape = schedule.tile,
                  .k_blocks = {k_blocks, variant_.split},
