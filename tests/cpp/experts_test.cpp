@@ -40,6 +40,17 @@ TEST_P(Experts, LayersOfRealSize) {
   }
 }
 
+// Hopper's blocks claim the next tile in steps between the last stages of K, and a short K has too few of those.
+TEST_P(Experts, ManyWavesOfShortOrLongTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU's blocks take several tiles";
+  for (const int64_t hidden : {48, 400, 1168}) {
+    ExpertCase layer{.tokens = 400, .experts = 1200, .top_k = 8, .hidden = hidden, .inner = 16};
+    ExpertRun(*this, layer).check_all();
+    layer.type = GEMM8_INT8;
+    ExpertRun(*this, layer).check_all();
+  }
+}
+
 // Hopper leaves so few slots unsorted, and a cluster shares out the blocks of K of all of a token's slots.
 TEST_P(Experts, FewTokensWithEveryOption) {
   for (const auto& [tokens, top_k] : {std::pair{1, 32}, {2, 5}, {4, 1}}) {

@@ -47,6 +47,16 @@ TEST_P(Grouped, ProductsOfRealSize) {
   check_schemes(*this, {.m = 260, .n = 768, .k = 384, .batch = 8, .options = GEMM8_CONSTANT_WEIGHT});
 }
 
+// Only in many waves do Hopper's blocks take their tiles from a counter.
+TEST_P(Grouped, ManyWaves) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU's blocks take several tiles";
+  for (const int64_t k : {128, 1152}) {
+    GroupedCase problem{.m = 3000, .n = 8, .k = k, .options = GEMM8_FAST_ACCUM};
+    for (int group = 1; group <= 1200; ++group) problem.ends.push_back(group + group / 200 * 300);
+    check_schemes(*this, problem);
+  }
+}
+
 TEST_P(Grouped, OffsetsMayHoldAnything) {
   for (const std::vector<int32_t>& ends : std::vector<std::vector<int32_t>>{{100, 20, 140, 3},
                                                                             {50, 151, 9999, 200},

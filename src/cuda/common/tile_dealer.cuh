@@ -1,7 +1,8 @@
 // Deals a grouped product's tiles to one persistent block, in one warp.
 //
-// Blocks with many tiles take them from a counter. Dealt in a fixed order they drift apart, until those that share a
-// weight tile no longer meet in L2. The counter and the table are each read a tile ahead, so nothing waits for them.
+// Blocks with many tiles take them from a counter. Dealt in a fixed order they drift apart, until those that share an
+// operand no longer meet in L2. A tile takes three calls, `claim`, `look_up` and `tile`, so that the block need not
+// wait for the counter or the table.
 #pragma once
 
 #include "cuda/common/tile_scheduler.hpp"
@@ -10,7 +11,9 @@ namespace gemm8::impl::gpu {
 
 class TileDealer {
  public:
-  __device__ __forceinline__ TileDealer(const GroupedScheduler& scheduler, int cluster, int clusters)
+  // It looks up the block's first tile. With under `fewest_waves`, all are dealt in order.
+  __device__ __forceinline__ TileDealer(const GroupedScheduler& scheduler, int cluster, int clusters,
+                                        unsigned fewest_waves)
       : scheduler_(scheduler),
         unit_(cluster),
         step_(clusters),
@@ -18,39 +21,39 @@ class TileDealer {
         band_(scheduler.band_of(cluster)) {
     const auto count = static_cast<unsigned>(count_);
     const unsigned waves = ceil_div(count, static_cast<unsigned>(clusters));
-    counts_ = scheduler.counter != nullptr && waves >= kFewestWaves;
+    counts_ = scheduler.counter != nullptr && waves >= fewest_waves;
     // Or else the fewest clusters that need no more waves, so that all end together.
     if (!counts_ && waves > 1) step_ = ceil_div(count, waves);
     if (unit_ >= step_) count_ = 0;
-    claimed_ = unit_ - step_;
   }
 
-  // The next tile, packed; or a negative first word.
-  __device__ __forceinline__ std::array<int, 2> next(ClusterRank rank) {
-    if (unit_ >= count_) return {-1, 0};
-    const std::array<int, 2> tile = scheduler_.packed(scheduler_.at(unit_, band_, rank));
-    unit_ = counts_ ? 2 * step_ + __shfl_sync(~0U, claimed_, 0) : unit_ + step_;
-    if (unit_ < count_) {
-      band_ = scheduler_.band_of(unit_);
-      if (counts_ && threadIdx.x % 32 == 0) {
-        asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;"
-                     : "=r"(claimed_)
-                     : "l"(scheduler_.counter));
-      }
+  __device__ __forceinline__ void claim() {
+    if (counts_ && unit_ < count_ && threadIdx.x % 32 == 0) {
+      asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;" : "=r"(claimed_) : "l"(scheduler_.counter));
     }
-    return tile;
+  }
+
+  // Moves on to the next tile. So many waves are dealt in order, before the first claim is used.
+  __device__ __forceinline__ void look_up(int fixed_waves) {
+    const bool fixed = !counts_ || unit_ < (fixed_waves - 1) * step_;
+    unit_ = fixed ? unit_ + step_ : fixed_waves * step_ + __shfl_sync(~0U, claimed_, 0);
+    if (unit_ < count_) band_ = scheduler_.band_of(unit_);
+  }
+
+  // Packed; or a negative first word.
+  __device__ __forceinline__ std::array<int, 2> tile(ClusterRank rank) const {
+    if (unit_ >= count_) return {-1, 0};
+    return scheduler_.packed(scheduler_.at(unit_, band_, rank));
   }
 
  private:
-  static constexpr unsigned kFewestWaves = 8;  // with fewer, one tile more on some block costs too much
-
   const GroupedScheduler& scheduler_;
   int unit_;
   int step_;
   int count_;
   Band band_;
   bool counts_;
-  int claimed_;  // the unit after this one, less two waves
+  int claimed_ = 0;
 };
 
 }  // namespace gemm8::impl::gpu

@@ -87,6 +87,8 @@ struct Config {
   }
   // Under swap-AB the gate's channels and the up projection's go through K one after the other.
   constexpr int passes() const { return swapped() && gated() ? 2 : 1; }
+  // Whether a block claims its next tile only as the loads of this one end.
+  constexpr bool claims_late() const { return grouped() && gated() && !swapped(); }
 
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
   constexpr int scale_span() const { return swapped() ? 1 : std::gcd(width, kCell); }

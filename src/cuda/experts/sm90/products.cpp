@@ -135,7 +135,7 @@ GroupedParameters GroupedLaunch::parameters(const GroupedProduct& product, const
   schedule.reads_once = config.swapped() || small_groups;
   fit_stages(schedule, config, kMaxStages,
              is_half_size(config) ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
-  schedule.lead = schedule.stages + 1;
+  schedule.lead = config.claims_late() ? 0 : schedule.stages + 1;  // it cannot know sooner which tile is its last
 
   GroupedParameters p{};
   // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, for the short runs of a
