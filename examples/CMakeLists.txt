@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(gemm8_examples C CXX)
 
-find_package(gemm8 0.1 REQUIRED)
+find_package(gemm8 0.3 REQUIRED)
 
 set(CMAKE_C_STANDARD 99)
 set(CMAKE_CXX_STANDARD 17)

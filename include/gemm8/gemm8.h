@@ -14,7 +14,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GEMM8_VERSION "0.2.0"
+#define GEMM8_VERSION "0.3.0"
 #define GEMM8_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
