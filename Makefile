@@ -99,12 +99,17 @@ test-old-cpus: build-all
 test-package: $(VENV)/.wheel $(VENV)/.test build
 	scripts/check-package
 
-# The wheel, on the apache-tvm-ffi that vLLM pins, in vLLM's layers and TensorRT's plugin classes.
-test-engines: $(VENV)/.engines $(VENV)/engines/.done build
+# The wheel, on the apache-tvm-ffi that vLLM pins, in TensorRT's plugin classes and the two newest releases of vLLM.
+VLLM_RELEASES = 0.35.0 0.36.0
+ENGINES_PATH = $(CURDIR)/build-engines/site:$(abspath $(VENV))/engines
+test-engines: export OMP_WAIT_POLICY := passive
+test-engines: $(VENV)/.engines $(VENV)/engines/.done $(VLLM_RELEASES:%=$(VENV)/vllm-%/.done) build
 	rm -rf build-engines/site
 	CMAKE_ARGS="$(CMAKE_FLAGS)" python -m pip install --quiet --no-deps --no-build-isolation \
 	  -C build-dir=build-engines --target build-engines/site .
-	PYTHONPATH=$(CURDIR)/build-engines/site:$(abspath $(VENV))/engines OMP_WAIT_POLICY=passive pytest -q tests/engines
+	PYTHONPATH=$(ENGINES_PATH) pytest -q tests/engines/test_tensorrt.py
+	for release in $(VLLM_RELEASES); do \
+	  PYTHONPATH=$(ENGINES_PATH):$(abspath $(VENV))/vllm-$$release pytest -q tests/engines/test_vllm_*.py || exit; done
 
 clean:
 	rm -rf build build-* dist
@@ -125,4 +130,9 @@ $(addprefix $(VENV)/.,wheel demo test lint engines): | $(VENV)/.build
 $(VENV)/engines/.done: pyproject.toml | $(VENV)/.build
 	rm -rf $(@D)
 	$(VENV)/bin/pip install --quiet --no-deps --no-compile --target $(@D) --group engines-alone
+	touch $@
+
+$(VENV)/vllm-%/.done: | $(VENV)/.build
+	rm -rf $(@D)
+	$(VENV)/bin/pip install --quiet --no-deps --no-compile --target $(@D) vllm==$*
 	touch $@

@@ -6,27 +6,37 @@ off, it loads neither the native library nor PyTorch.
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("vllm.gemm8")
 
 
-def switched_on(variable: str) -> bool:
+def switched_on(variable: str, default: bool = False) -> bool:
     value = os.environ.get(variable, "")
     if value not in ("", "0", "1"):
         raise ValueError(f"{variable} is {value!r}: expected 0 or 1")
-    return value == "1"
+    return value == "1" if value else default
+
+
+@contextmanager
+def going_without(part: str) -> Iterator[None]:
+    """A vLLM that has changed may raise anything. It then goes on serving, without this part of the plugin."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning(
+            "vLLM runs without gemm8's %s. The plugin is written for vLLM 0.35 and 0.36, and met %s: %s",
+            part,
+            type(error).__name__,
+            error,
+        )
 
 
 def register() -> None:
     """The entry point in ``vllm.general_plugins``: with ``GEMM8_VLLM=1``, puts gemm8's kernels before vLLM's."""
-    if not switched_on("GEMM8_VLLM"):
-        return
-    try:
-        from ._hooks import install
+    if switched_on("GEMM8_VLLM"):
+        with going_without("plugin"):
+            from ._hooks import install
 
-        install()
-    except Exception as error:  # a changed vLLM may raise anything, and must go on serving
-        logging.getLogger("vllm.gemm8").warning(
-            "GEMM8_VLLM=1 is ignored, and vLLM runs its own kernels: gemm8's plugin, which is written for vLLM 0.35, "
-            "could not be installed (%s: %s)",
-            type(error).__name__,
-            error,
-        )
+            install()

@@ -3,16 +3,14 @@
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat, FusedMoEExpertsModular
-from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
-from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
 import gemm8
 
-from ._policy import Verdict, device_refusal, log_taken, options, verdict
+from ._policy import device_refusal, options
+from ._report import Verdict, verdict
+from ._vllm import ActivationFormat, AlreadyReduced, ModularExperts, TritonExperts, current_config, keys
 
-_ACTIVATIONS: dict[MoEActivation, Any] = {MoEActivation.SILU: "silu", MoEActivation.GELU_TANH: "gelu_tanh"}
+_ACTIVATIONS = "silu", "gelu_tanh"
 # How the activations are quantized for each kind of weight.
 _SCHEMES = {
     keys.kFp8Static128BlockSym: keys.kFp8Dynamic128Sym,
@@ -21,30 +19,45 @@ _SCHEMES = {
     keys.kInt8StaticChannelSym: keys.kInt8DynamicTokenSym,
 }
 _FP8_BY_TENSOR = (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)
+# These models weight and sum the experts' results themselves, through a hook in the second GEMM of vLLM's kernels.
+_OWN_COMBINE = "ergo", "muse_spark"
 
 
 def _refusal(config: Any) -> str | None:
     """What vLLM's own checks of an experts class do not ask about."""
     if config.moe_backend not in ("auto", "gemm8"):
         return f"--moe-backend is {config.moe_backend}"
+    model = getattr(current_config(), "model_config", None)
+    if model is not None and model.hf_text_config.model_type.startswith(_OWN_COMBINE):
+        return "the model combines the experts' results itself"
     if config.swiglu_limit is not None or config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
         return "it has no clamped, scaled or shifted SwiGLU"
     return device_refusal()
 
 
-class Gemm8Experts(FusedMoEExpertsModular):
+class Gemm8Experts(ModularExperts):
     """Gated experts with FP8 weights by block, channel or tensor, or INT8 weights by channel."""
+
+    def __new__(cls, moe_config: Any, quant_config: Any, **keywords: Any) -> Any:
+        """vLLM's weight-only INT8 asks for a kernel with quantized activations, and only now says that they are not."""
+        if quant_config.quant_dtype is None:
+            verdict(moe_config, "their activations are to stay in 16 bits")
+            return TritonExperts(moe_config, quant_config, **keywords)
+        return super().__new__(cls)
 
     def __init__(self, moe_config: Any, quant_config: Any, activation_key: Any = None) -> None:
         super().__init__(moe_config, quant_config)  # some INT8 layers also pass the key that they were selected by
         self.options = options()
+        scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
+        codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
+        self.gemm8_scheme = f"{codes} by {scales}, activations with dynamic scales"
 
     @staticmethod
     def is_supported_config(
         cls: type, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> Verdict:
         arguments = cls, moe_config, weight_key, activation_key, activation_format
-        return verdict("experts", _refusal(moe_config) or FusedMoEExpertsModular.is_supported_config(*arguments)[1])
+        return verdict(moe_config, _refusal(moe_config) or ModularExperts.is_supported_config(*arguments)[1])
 
     @staticmethod
     def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
@@ -56,8 +69,8 @@ class Gemm8Experts(FusedMoEExpertsModular):
         return (weight_key, activation_key) in _SCHEMES.items()
 
     @staticmethod
-    def _supports_activation(activation: MoEActivation) -> bool:
-        return activation in _ACTIVATIONS
+    def _supports_activation(activation: Any) -> bool:
+        return activation.value in _ACTIVATIONS
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
@@ -73,24 +86,25 @@ class Gemm8Experts(FusedMoEExpertsModular):
         return False
 
     @staticmethod
+    def _supports_expert_bias() -> bool:
+        return True
+
+    @staticmethod
     def _supports_batch_invariance() -> bool:
         return True
 
     @staticmethod
-    def activation_format() -> FusedMoEActivationFormat:
-        return FusedMoEActivationFormat.Standard
+    def activation_format() -> ActivationFormat:
+        return ActivationFormat.Standard
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        return True
+        """Tokens that go to other ranks are quantized first, which halves their bytes, if each has its own scales."""
+        exchanged = self.moe_config.moe_parallel_config.use_all2all_kernels
+        return not (exchanged and (self.block_shape or self.per_act_token_quant))
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
-        codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
-        log_taken(getattr(layer, "layer_name", ""), f"experts, {codes} by {scales}")
-
-    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
-        return TopKWeightAndReduceNoOP()
+    def finalize_weight_and_reduce_impl(self) -> AlreadyReduced:
+        return AlreadyReduced()
 
     def workspace_shapes(
         self,
@@ -101,7 +115,7 @@ class Gemm8Experts(FusedMoEExpertsModular):
         global_num_experts: int,
         local_num_experts: int,
         expert_tokens_meta: Any,
-        activation: MoEActivation,
+        activation: Any,
     ) -> tuple[tuple[int, ...], ...]:
         """Only the result's: ``gemm8.moe`` takes its workspace from PyTorch's allocator."""
         return (0,), (0,), (M, K)
@@ -114,7 +128,7 @@ class Gemm8Experts(FusedMoEExpertsModular):
         w2: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        activation: MoEActivation,
+        activation: Any,
         global_num_experts: int,
         expert_map: torch.Tensor | None,
         a1q_scale: torch.Tensor | None,
@@ -124,10 +138,14 @@ class Gemm8Experts(FusedMoEExpertsModular):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
+        if self.post_gemm2_hook is not None:
+            raise NotImplementedError(
+                "gemm8's experts cannot hand their results to the model: pass --moe-backend triton"
+            )
         if apply_router_weight_on_input:  # vLLM has multiplied them in
             topk_weights = torch.ones_like(topk_weights)
         gemm8.moe(
             hidden_states, w1, self.w1_scale, w2, self.w2_scale, topk_ids, topk_weights,
-            activation=_ACTIVATIONS[activation], expert_map=expert_map, bias13=self.w1_bias, bias2=self.w2_bias,
-            out=output, **self.options,
+            activation=activation.value, expert_map=expert_map, bias13=self.w1_bias, bias2=self.w2_bias,
+            scale_x=a1q_scale, out=output, **self.options,
         )  # fmt: skip

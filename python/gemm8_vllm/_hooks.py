@@ -1,20 +1,15 @@
-"""Puts the kernels into vLLM's selection. Everything that can fail comes before the first change."""
+"""Puts the plugin's parts into vLLM. In each part, everything that can fail comes before the first change."""
 
 import inspect
+import os
+from functools import partial, wraps
 from typing import Any
-
-from vllm import envs
-from vllm.config import OffloadConfig, ParallelConfig
-from vllm.model_executor.kernels import linear
-from vllm.model_executor.layers.fused_moe.oracle import int8 as int8_experts
-from vllm.platforms import current_platform
 
 import gemm8
 
-from . import switched_on
-from ._experts import Gemm8Experts
-from ._linear import Gemm8Fp8BlockLinearKernel, Gemm8Fp8LinearKernel, Gemm8Int8LinearKernel
+from . import _vllm, going_without, switched_on
 from ._policy import weights_change_while_serving
+from ._report import log_layers
 
 
 def _check_interface(kernel: type) -> None:
@@ -23,37 +18,69 @@ def _check_interface(kernel: type) -> None:
     if inspect.isabstract(kernel):
         raise TypeError(f"{base.__name__} needs {', '.join(sorted(vars(kernel)['__abstractmethods__']))}")
     for name in vars(kernel):
-        if inspect.isroutine(method := getattr(kernel, name)) and name != "__init__":
+        overrides = not name.startswith("_") or (hasattr(base, name) and not name.startswith("__"))
+        if overrides and inspect.isroutine(method := getattr(kernel, name)):
             ours, theirs = (list(inspect.signature(function).parameters) for function in (method, getattr(base, name)))
             if ours != theirs:
                 raise TypeError(f"{base.__name__}.{name} takes {theirs}: expected {ours}")
 
 
-def install() -> None:
-    platform = type(current_platform)
+def _install_linear_kernels() -> None:
+    from . import _linear
+
     # register_linear_kernel appends to these lists, where vLLM's own kernels would always come first.
     priorities = {
-        Gemm8Fp8LinearKernel: linear._POSSIBLE_FP8_KERNELS[platform._enum],
-        Gemm8Fp8BlockLinearKernel: linear._POSSIBLE_FP8_BLOCK_KERNELS[platform._enum],
-        Gemm8Int8LinearKernel: linear._POSSIBLE_INT8_KERNELS[platform._enum],
+        _linear.Gemm8Fp8LinearKernel: _vllm.FP8_KERNELS[_vllm.platform._enum],
+        _linear.Gemm8Fp8BlockLinearKernel: _vllm.FP8_BLOCK_KERNELS[_vllm.platform._enum],
+        _linear.Gemm8Int8LinearKernel: _vllm.INT8_KERNELS[_vllm.platform._enum],
     }
-    moe_backends = platform.get_moe_backends()
-    if "gemm8" in moe_backends:
-        return
-    for kernel in *priorities, Gemm8Experts:
+    for kernel in priorities:
         _check_interface(kernel)
-    weights_change_while_serving(OffloadConfig(), ParallelConfig)
-    int8_classes, int8_first = int8_experts.backend_to_kernel_cls, int8_experts.Int8MoeBackend.TRITON
+    for kernel, kernels in priorities.items():
+        kernels.insert(0, kernel)
+
+
+def _install_experts() -> None:
+    from ._experts import Gemm8Experts
+
+    _check_interface(Gemm8Experts)
+    platform, int8 = type(_vllm.platform), _vllm.int8_oracle
+    moe_backends = platform.get_moe_backends()
+    int8_classes, int8_first = int8.backend_to_kernel_cls, int8.Int8MoeBackend.TRITON
 
     def int8_classes_with_ours(backend: Any) -> list[type]:
         """INT8 experts have no registry, so ours goes before the classes of the back end that vLLM tries first."""
         return [Gemm8Experts] * (backend is int8_first) + list(int8_classes(backend))
 
-    # vLLM hashes these into the key of its compile cache, which would else serve graphs traced with other kernels.
-    envs.environment_variables.update(
-        GEMM8_VLLM=lambda: gemm8.__version__, GEMM8_VLLM_FAST_ACCUM=lambda: switched_on("GEMM8_VLLM_FAST_ACCUM")
-    )
-    for kernel, kernels in priorities.items():
-        kernels.insert(0, kernel)
     platform.get_moe_backends = staticmethod(lambda: {"gemm8": Gemm8Experts} | moe_backends)
-    int8_experts.backend_to_kernel_cls = int8_classes_with_ours
+    int8.backend_to_kernel_cls = int8_classes_with_ours
+
+
+def _install_report() -> None:
+    load_model = _vllm.ModelLoader.load_model
+
+    @wraps(load_model)
+    def load_and_report(*arguments: Any, **keywords: Any) -> Any:
+        model = load_model(*arguments, **keywords)
+        with going_without("log of layers"):
+            log_layers(model)
+        return model
+
+    _vllm.ModelLoader.load_model = load_and_report
+
+
+def install() -> None:
+    variables = _vllm.envs.environment_variables
+    if "GEMM8_VLLM" in variables:
+        return
+    weights_change_while_serving(_vllm.OffloadConfig(), _vllm.ParallelConfig)
+    # vLLM hands the variables that it knows to Ray's engines, and hashes their values into its compile cache's key.
+    variables.update(
+        GEMM8_VLLM=lambda: gemm8.__version__,
+        GEMM8_VLLM_FAST_ACCUM=partial(switched_on, "GEMM8_VLLM_FAST_ACCUM"),
+        **{name: partial(os.getenv, name) for name in ("GEMM8_PLAN", "GEMM8_TIER", "GEMM8_CPU_ISA")},
+    )
+    parts = {"linear kernels": _install_linear_kernels, "experts": _install_experts, "log of layers": _install_report}
+    for part, install_part in parts.items():
+        with going_without(part):
+            install_part()

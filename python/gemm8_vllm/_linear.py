@@ -8,49 +8,66 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.kernels.linear.scaled_mm import cutlass
-from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, as_quantized_activation
-from vllm.model_executor.layers.quantization.utils import quant_utils as keys
-from vllm.model_executor.utils import replace_parameter
 
 import gemm8
 
-from ._policy import Verdict, device_refusal, log_taken, options, verdict
+from ._policy import device_refusal, options
+from ._report import Verdict, verdict
+from ._vllm import (
+    FP8_BLOCK_KERNELS,
+    CutlassFp8,
+    CutlassFp8Block,
+    CutlassInt8,
+    QuantizedActivation,
+    choose_kernel,
+    keys,
+    linear_backend,
+    platform,
+    replace_parameter,
+)
 
-_FP8_WEIGHTS = (keys.kFp8StaticTensorSym, keys.kFp8StaticChannelSym, keys.kFp8StaticTokenSym)
-_FP8_ACTIVATIONS = (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym, keys.kFp8DynamicTokenSym)
+_FP8_WEIGHTS = {keys.kFp8StaticTensorSym: "tensor", keys.kFp8StaticChannelSym: "channel"}
+_FP8_WEIGHTS[keys.kFp8StaticTokenSym] = "channel"
+_FP8_ACTIVATIONS = {
+    keys.kFp8StaticTensorSym: "a static scale",
+    keys.kFp8DynamicTensorSym: "a dynamic scale",
+    keys.kFp8DynamicTokenSym: "dynamic scales",
+}
 
 
-def _scheme(config: Any) -> str:
-    return f"weights {config.weight_quant_key}, activations {config.activation_quant_key}"
+def _refusal(quantization: str) -> str | None:
+    """vLLM keeps all its kernels in play, and so ours, where the back end that the user names has none."""
+    backend = linear_backend(quantization=quantization)
+    return device_refusal() if backend == "auto" else f"--linear-backend is {backend}"
 
 
-def _fp8_verdict(config: Any, weights: Sequence[Any], activations: Sequence[Any]) -> Verdict:
-    known = config.weight_quant_key in weights and config.activation_quant_key in activations
-    return verdict("linear layers", None if known else f"it has no kernel for {_scheme(config)}")
-
-
-def _multiply_codes(
-    x: QuantizedActivation, w: torch.Tensor, scale_w: torch.Tensor, bias: torch.Tensor | None, **options: Any
-) -> torch.Tensor:
-    """The product for activations that the layer before has quantized."""
-    rows = x.flatten()
-    y: torch.Tensor = gemm8.scaled_mm(rows.data, w, rows.scale, scale_w, bias, **options)
-    return y.view(*x.orig_shape[:-1], w.shape[0])
+def _fp8_verdict(config: Any, quantization: str, known: bool) -> Verdict:
+    scheme = f"weights {config.weight_quant_key}, activations {config.activation_quant_key}"
+    return verdict(config, _refusal(quantization) or (None if known else f"it has no kernel for {scheme}"))
 
 
 class _Kernel:
+    options: dict[str, Any]
+    gemm8_scheme: str | None
+
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
-        return verdict("linear layers", device_refusal())
+        """The device is left to ``can_implement``, where a refusal can be tied to its layer."""
+        return True, None
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
         return True
 
+    def _multiply(self, x: Any, w: torch.Tensor, scale_w: torch.Tensor, bias: Any, **quantizer: Any) -> Any:
+        if isinstance(x, QuantizedActivation):  # the layer before has quantized it
+            rows, settings = x.flatten(), self.options | {"out_dtype": x.orig_dtype}
+            y = gemm8.scaled_mm(rows.data, w, rows.scale, scale_w, bias, **settings)
+            return y.view(*x.orig_shape[:-1], w.shape[0])
+        return gemm8.linear(x, w, scale_w, bias, **quantizer, **self.options)
 
-class Gemm8Fp8LinearKernel(_Kernel, cutlass.CutlassFP8ScaledMMLinearKernel):
+
+class Gemm8Fp8LinearKernel(_Kernel, CutlassFp8):
     """FP8 weights with a scale for the tensor or for each channel."""
 
     def __init__(self, c: Any, layer_param_names: Sequence[str]) -> None:
@@ -59,72 +76,70 @@ class Gemm8Fp8LinearKernel(_Kernel, cutlass.CutlassFP8ScaledMMLinearKernel):
         # One dynamic scale for all tokens would make each row depend on the batch.
         by_tensor = c.activation_quant_key == keys.kFp8DynamicTensorSym and not self.options["batch_invariant"]
         self.options["granularity_a"] = "tensor" if by_tensor else None
+        weights, activations = _FP8_WEIGHTS[c.weight_quant_key], _FP8_ACTIVATIONS[c.activation_quant_key]
+        self.gemm8_scheme = f"FP8 by {weights}, activations with {activations}"
 
     @classmethod
     def can_implement(cls, c: Any) -> Verdict:
-        return _fp8_verdict(c, _FP8_WEIGHTS, _FP8_ACTIVATIONS)
+        known = c.weight_quant_key in _FP8_WEIGHTS and c.activation_quant_key in _FP8_ACTIVATIONS
+        return _fp8_verdict(c, "fp8_w8a8", known)
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        super().process_weights_after_loading(layer)
-        log_taken(getattr(layer, "prefix", ""), _scheme(self.config))
-
-    def apply_weights(
-        self, layer: torch.nn.Module, x: torch.Tensor | QuantizedActivation, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> Any:
         w, scale_w, scale_x, amax_limit = self._get_layer_params(layer)
-        codes = as_quantized_activation(x, self.input_quant_key())
-        n, k = self.logical_output_size, (x.shape if codes is None else codes.orig_shape)[-1]
+        n, k = self.logical_output_size, (x.orig_shape if isinstance(x, QuantizedActivation) else x.shape)[-1]
         w = w.t()
         if w.shape != (n, k):  # padded to multiples of 16, which also aligns the rows for gemm8
             w, scale_w = w[:n, :k], scale_w.reshape(-1)[:n]
-        if codes is not None:
-            return _multiply_codes(codes, w, scale_w, bias, **self.options)
-        y: torch.Tensor = gemm8.linear(x, w, scale_w, bias, scale_x=scale_x, amax_limit=amax_limit, **self.options)
-        return y
+        return self._multiply(x, w, scale_w, bias, scale_x=scale_x, amax_limit=amax_limit)
 
 
-class Gemm8Fp8BlockLinearKernel(_Kernel, cutlass.CutlassFp8BlockScaledMMKernel):
+class Gemm8Fp8BlockLinearKernel(_Kernel, CutlassFp8Block):
     """FP8 weights with a scale for each 128 x 128, and activations with one for each 128."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.options = options()
         self.options.update(out_dtype=config.out_dtype, granularity_a="group", granularity_w="block")
+        self.gemm8_scheme = "FP8 by block, activations with dynamic scales"
+        self.stock: Any = None
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
-        checkpoint = getattr(get_current_vllm_config_or_none(), "quant_config", None)
-        if checkpoint is not None and checkpoint.get_name() == "deepseek_v4_fp8":
-            return verdict("linear layers", "DeepSeek-V4 reads their weights itself, in DeepGEMM's layout")
-        return _fp8_verdict(config, [keys.kFp8Static128BlockSym], [keys.kFp8Dynamic128Sym])
+        scheme = config.weight_quant_key, config.activation_quant_key
+        return _fp8_verdict(config, "fp8_block_w8a8", scheme == (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym))
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        if getattr(layer, "is_bmm", False):  # DeepSeek-V4 marks its wo_a so, after the kernel has been chosen
+            verdict(self.config, "the model reads this weight itself, in the layout of vLLM's kernel")
+            others = {platform._enum: [kind for kind in FP8_BLOCK_KERNELS[platform._enum] if kind is not type(self)]}
+            self.stock = self.stock or choose_kernel(self.config, others, quantization="fp8_block_w8a8")(self.config)
+            self.gemm8_scheme = None
+            self.stock.process_weights_after_loading(layer)
+            return
         super().process_weights_after_loading(layer)
         params = self._get_layer_params(layer)
         if params.block_scale.dtype != torch.float32:  # UE8M0, whose every value float32 holds
             replace_parameter(layer, params.block_scale_attr, params.block_scale.float())
-        log_taken(getattr(layer, "prefix", ""), _scheme(self.config))
 
-    def apply_weights(
-        self,
-        layer: torch.nn.Module,
-        x: torch.Tensor | QuantizedActivation,
-        bias: torch.Tensor | None = None,
-        **kwargs: Any,
-    ) -> torch.Tensor:
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None, **kwargs: Any) -> Any:
+        if self.stock is not None:
+            return self.stock.apply_weights(layer, x, bias, **kwargs)
         params = self._get_layer_params(layer)
-        if (codes := as_quantized_activation(x, self.input_quant_key())) is not None:
-            return _multiply_codes(codes, params.weight, params.block_scale, bias, **self.options)
-        y: torch.Tensor = gemm8.linear(x, params.weight, params.block_scale, bias, **self.options)
-        return y
+        return self._multiply(x, params.weight, params.block_scale, bias)
 
 
-class Gemm8Int8LinearKernel(_Kernel, cutlass.CutlassInt8ScaledMMLinearKernel):
+class Gemm8Int8LinearKernel(_Kernel, CutlassInt8):
     """INT8 weights with a scale for each fused part or channel, and activations with or without zero points."""
 
     def __init__(self, c: Any, layer_param_names: Sequence[str]) -> None:
         super().__init__(c, layer_param_names)
         self.options = options()
+        scales = "a static scale" if c.is_static_input_scheme else "dynamic scales"
+        self.gemm8_scheme = f"INT8, activations with {scales}{'' if c.input_symmetric else ' and zero points'}"
+
+    @classmethod
+    def can_implement(cls, c: Any) -> Verdict:
+        return verdict(c, _refusal("int8_w8a8"))
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         sums_name = self.layer_param_names[-1]
@@ -135,14 +150,8 @@ class Gemm8Int8LinearKernel(_Kernel, cutlass.CutlassInt8ScaledMMLinearKernel):
             # vLLM has multiplied the zero point into the weight's sums, and gemm8 takes the two apart.
             w = self._get_layer_params(layer)[0]
             replace_parameter(layer, sums_name, w.sum(0, keepdim=True, dtype=torch.int32))
-        scales = "static" if self.config.is_static_input_scheme else "dynamic"
-        zero_points = "" if self.config.input_symmetric else " and zero points"
-        log_taken(getattr(layer, "prefix", ""), f"INT8, activations with {scales} scales{zero_points}")
 
-    def apply_weights(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> Any:
         w, scale_w, scale_x, zero_point, sums = self._get_layer_params(layer)
-        y: torch.Tensor = gemm8.linear(
-            x, w.t(), scale_w, bias, scale_x=scale_x, zero_point=zero_point,
-            weight_sums=None if sums is None else sums[0], **self.options,
-        )  # fmt: skip
-        return y
+        sums = None if sums is None else sums[0]
+        return self._multiply(x, w.t(), scale_w, bias, scale_x=scale_x, zero_point=zero_point, weight_sums=sums)

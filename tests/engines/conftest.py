@@ -12,9 +12,6 @@ def _seed():
 @pytest.fixture
 def log():
     """The levels and texts of what the vLLM plugin logs."""
-    from vllm.logger import _print_info_once
-
-    _print_info_once.cache_clear()
     lines, handler, logger = [], logging.Handler(), logging.getLogger("vllm.gemm8")
     handler.emit = lambda record: lines.append((record.levelno, record.getMessage()))
     logger.setLevel(logging.INFO)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from checkpoints import SCHEMES, assert_near
 from torch.nn.functional import gelu, silu
-from vllm_support import BF16, DEVICE, engine, finish, make, pretend_an_untuned_card
+from vllm_support import BF16, DEVICE, engine, finish, make, pretend_an_untuned_card, reported
 
 # isort: split
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
+import gemm8
 from gemm8_vllm._experts import Gemm8Experts
 
 NAMES = "fp8-block", "fp8-tensor", "fp8-tensor-static", "ct-fp8-block", "ct-fp8-channel", "ct-int8-channel"
@@ -153,19 +154,63 @@ def test_a_cuda_graph_of_the_compiled_layer_follows_the_routing(scheme):
 @pytest.mark.parametrize("name", ["fp8-block", "ct-int8-channel"])
 @pytest.mark.parametrize(
     ("keywords", "reason"),
-    [({"swiglu_limit": 7.0}, "clamped"), ({"activation": "gelu"}, "GELU activation"), ({}, "no tuned kernels")],
+    [
+        ({"swiglu_limit": 7.0}, "clamped"),
+        ({"activation": "gelu"}, "GELU activation"),
+        ({}, "no tuned kernels"),
+        ({}, "combines"),
+    ],
 )
 def test_it_passes_on_what_it_should_not_run(name, keywords, reason, log, monkeypatch):
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
     with engine(SCHEMES[name]) as config:
         monkeypatch.setattr(TritonExperts, "is_supported_config", lambda *_: (True, None))  # even without a GPU
-        if not keywords:
+        if "tuned" in reason:
             pretend_an_untuned_card(monkeypatch)
-        assert chosen(experts(config, **keywords)) is not Gemm8Experts
-    [(_, message)] = log
-    assert message.startswith("gemm8 leaves experts to vLLM: ")
-    assert reason in message
+        if "combines" in reason:
+            config.model_config.hf_text_config.model_type = "ergo"
+        layer = experts(config, **keywords)
+        assert chosen(layer) is not Gemm8Experts
+        [line] = reported(log, layer)
+    assert line.startswith("gemm8 passes by layers.*.mlp.experts (x1): ")
+    assert reason in line
+
+
+@pytest.mark.parametrize("shorthand", ["experts_int8", "int8_per_channel_weight_only"])
+def test_activations_that_are_to_stay_float_do(shorthand, log):
+    from vllm.config.quantization import resolve_quantization_config
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    with engine(SCHEMES["ct-int8-channel"]) as config:
+        arguments = resolve_quantization_config(shorthand, None)
+        config.quant_config = get_quantization_config(shorthand)(*([arguments] if arguments else []))
+        layer = experts(config)
+        for name, rows in ("w13_weight", 2 * INNER), ("w2_weight", HIDDEN):
+            weight = torch.randn(EXPERTS, rows, HIDDEN).to(DEVICE, BF16)
+            setattr(layer.routed_experts, name, torch.nn.Parameter(weight, requires_grad=False))
+        finish(layer)
+        kernel = layer.routed_experts.quant_method.moe_kernel.fused_experts
+        assert (type(kernel).__name__, kernel.quant_dtype) == ("TritonExperts", None)
+        [line] = reported(log, layer)
+    assert line.endswith("(x1): their activations are to stay in 16 bits")
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "ct-fp8-channel", "ct-int8-channel", "fp8-tensor"])
+def test_tokens_for_other_ranks_travel_as_codes(name):
+    scheme = SCHEMES[name]
+    (x, logits), (tensors, weights) = inputs(37), checkpoint(scheme)
+    with engine(scheme) as config:
+        stack = loaded(experts(config), tensors).routed_experts
+        kernel = stack.quant_method.moe_kernel.fused_experts
+        assert kernel.expects_unquantized_inputs
+        kernel.moe_config.moe_parallel_config = replace(kernel.moe_config.moe_parallel_config, dp_size=2, use_ep=True)
+        assert kernel.expects_unquantized_inputs == (scheme.weights == "tensor")
+        codes, scale = gemm8.quantize(x, scheme.dtype, "group" if scheme.weights == "block" else "row")
+        y, routes = torch.empty_like(x), route(x, logits, 2, False)
+        matrices = stack.w13_weight, stack.w2_weight
+        kernel.apply(y, codes, *matrices, *routes, stack.activation, EXPERTS, None, scale, *[None] * 4, False)
+    assert_near(y, expected(x, logits, weights), scheme.dtype, products=1.5)
 
 
 def test_the_moe_backend_option_decides(monkeypatch):

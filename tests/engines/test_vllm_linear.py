@@ -1,13 +1,22 @@
 """vLLM's linear layers choose gemm8, and compute what their checkpoints stand for."""
 
-import logging
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
-from checkpoints import FP8, SCHEMES, assert_near
-from vllm_support import BF16, DEVICE, engine, finish, linear_kernel, load_linear, make, pretend_an_untuned_card
+from checkpoints import SCHEMES, assert_near
+from vllm_support import (
+    BF16,
+    DEVICE,
+    engine,
+    finish,
+    linear_kernel,
+    load_linear,
+    make,
+    pretend_an_untuned_card,
+    reported,
+)
 
 # isort: split
 from vllm.model_executor.layers import linear
@@ -15,6 +24,7 @@ from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivati
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 import gemm8
+from gemm8_vllm import _vllm
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 K = 256
@@ -99,16 +109,16 @@ def test_sizes_that_are_no_multiple_of_16(scheme):
         assert_near(layer(x), expected(x, weight, bias), scheme.dtype)
 
 
-@some_schemes("ct-fp8-tensor-static", "ct-fp8-channel", "fp8-block", "ct-fp8-block")
+@some_schemes("ct-fp8-tensor-static", "ct-fp8-channel", "fp8-block", "ct-fp8-block", "ct-int8-channel")
 def test_activations_that_come_quantized(scheme):
     with engine(scheme) as config:
         layer, _, _ = gate_up(config, scheme)
         x = activations(scheme, 2, 5, K)
         if scheme.weights == "block":  # vLLM's producers write these scales by columns
             columns = torch.empty(2, 10, device=DEVICE).t().view(2, 5, 2)
-            codes, scale = gemm8.quantize(x, FP8, "group", out_scale=columns)
+            codes, scale = gemm8.quantize(x, scheme.dtype, "group", out_scale=columns)
         else:
-            codes, scale = gemm8.quantize(x, FP8, scale=layer.input_scale)
+            codes, scale = gemm8.quantize(x, scheme.dtype, scale=layer.input_scale)
         quantized = QuantizedActivation(codes, scale, x.dtype, x.shape, get_input_quant_key(layer))
         assert torch.equal(layer(quantized), layer(x))
 
@@ -192,9 +202,9 @@ def test_what_it_takes_is_logged_once(log):
     scheme = SCHEMES["ct-int8-channel"]
     parts, _, _ = checkpoint(scheme, {None: 128})
     with engine(scheme) as config:
-        for number in range(3):
-            loaded(make(config, linear.RowParallelLinear, K, 128, prefix=f"layers.{number}.w2"), parts)
-    assert log == [(logging.INFO, "gemm8 runs layers.*.w2: INT8, activations with dynamic scales")]
+        layers = [make(config, linear.RowParallelLinear, K, 128, prefix=f"layers.{i}.w2") for i in range(3)]
+        lines = reported(log, *(loaded(layer, parts) for layer in layers), linear.RowParallelLinear(K, 128))
+    assert lines == ["gemm8 runs layers.*.w2 (x3): INT8, activations with dynamic scales"]
 
 
 class NextKernel:
@@ -202,21 +212,43 @@ class NextKernel:
 
     is_supported = can_implement = staticmethod(lambda *_: (True, None))
     executed_activation_key = staticmethod(lambda key: key)
-    input_quant_key = __init__ = lambda *_: None
+    input_quant_key = staticmethod(lambda: None)
+
+    def __init__(self, config):
+        self.config = config
+
+    def process_weights_after_loading(self, layer):
+        layer.prepared_by = self
 
 
-@pytest.mark.parametrize(
-    ("block", "card", "reason"), [(64, False, "it has no kernel for weights"), (128, True, "no tuned kernels")]
-)
-def test_it_passes_on_what_it_should_not_run(block, card, reason, log, monkeypatch):
-    from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS as kernels
-    from vllm.platforms import current_platform
+@pytest.fixture
+def next_kernel(monkeypatch):
+    with engine(SCHEMES["fp8-block"]):
+        kernels, platform = _vllm.FP8_BLOCK_KERNELS, _vllm.platform._enum
+        monkeypatch.setitem(kernels, platform, [kernels[platform][0], NextKernel])
 
-    with engine(replace(SCHEMES["fp8-block"], block=block)) as config:
-        monkeypatch.setitem(kernels, current_platform._enum, [kernels[current_platform._enum][0], NextKernel])
-        if card:
+
+@pytest.mark.parametrize("reason", ["it has no kernel for weights", "it has no tuned", "--linear-backend is machete"])
+def test_it_passes_on_what_it_should_not_run(reason, log, monkeypatch, next_kernel):
+    with engine(replace(SCHEMES["fp8-block"], block=64 if "weights" in reason else 128)) as config:
+        if "tuned" in reason:
             pretend_an_untuned_card(monkeypatch)
-        assert isinstance(linear_kernel(make(config, linear.RowParallelLinear, K, 128)), NextKernel)
-    [(_, message)] = log
-    assert message.startswith("gemm8 leaves linear layers to vLLM: ")
-    assert reason in message
+        if "machete" in reason:  # which has no FP8 kernel, so that vLLM goes back to its whole list
+            config.kernel_config.linear_backend = "machete"
+        layer = make(config, linear.RowParallelLinear, K, 128, prefix="layers.7.w2")
+        assert isinstance(linear_kernel(layer), NextKernel)
+        [line] = reported(log, layer)
+    assert line.startswith(f"gemm8 passes by layers.*.w2 (x1): {reason}")
+
+
+@some_schemes("fp8-block", "ct-fp8-block")
+def test_a_weight_that_the_model_reads_itself_keeps_the_layout_of_vllm(scheme, log, next_kernel):
+    with engine(scheme) as config:
+        layers = [make(config, linear.RowParallelLinear, K, 128, prefix=name) for name in ("wo_a", "wo_b")]
+        layers[0].is_bmm = True  # as DeepSeek-V4 does
+        for layer in layers:
+            loaded(layer, checkpoint(scheme, {None: 128})[0])
+        assert [hasattr(layer, "prepared_by") for layer in layers] == [True, False]
+        own, taken = reported(log, *layers)
+    assert own.startswith("gemm8 passes by wo_a (x1): the model reads this weight itself")
+    assert taken.startswith("gemm8 runs wo_b")

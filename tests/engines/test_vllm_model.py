@@ -85,7 +85,7 @@ def test_generation(name, has_experts, tmp_path):
     log = (tmp_path / "log").read_text()
     assert status == 0, log
     for layer in "self_attn.qkv_proj", "self_attn.o_proj", "mlp.experts" if has_experts else "mlp.down_proj":
-        assert log.count(f"gemm8 runs model.layers.*.{layer}:") == 1, log
+        assert log.count(f"gemm8 runs model.layers.*.{layer} (x2):") == 1, log
 
     errors = []
     for prompt, (tokens, steps) in zip(PROMPTS, json.loads((tmp_path / "answers.json").read_text()), strict=True):

@@ -1,8 +1,10 @@
 """The entry point: switched off, switched on, and in a vLLM that has changed."""
 
 import logging
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from checkpoints import SCHEMES
@@ -16,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.oracle import int8
 from vllm.platforms import current_platform
 
 import gemm8_vllm
+from gemm8_vllm import _vllm
 
 LISTS = linear._POSSIBLE_FP8_KERNELS, linear._POSSIBLE_FP8_BLOCK_KERNELS, linear._POSSIBLE_INT8_KERNELS
 
@@ -34,6 +37,7 @@ def not_installed(monkeypatch):
         monkeypatch.setitem(by_platform, current_platform._enum, by_platform[current_platform._enum][1:])
     monkeypatch.setattr(type(current_platform), "get_moe_backends", dict)
     monkeypatch.setattr(int8, "backend_to_kernel_cls", int8.backend_to_kernel_cls)
+    monkeypatch.setattr(_vllm.ModelLoader, "load_model", _vllm.ModelLoader.load_model.__wrapped__)
     variables = {name: read for name, read in envs.environment_variables.items() if "GEMM8" not in name}
     monkeypatch.setattr(envs, "environment_variables", variables)
 
@@ -72,22 +76,39 @@ def test_the_compile_cache_tells_the_settings_apart(not_installed, monkeypatch):
     assert factors[0] != factors[1] != factors[2]
 
 
+@pytest.mark.parametrize("variable", ["GEMM8_PLAN", "GEMM8_TIER", "GEMM8_VLLM"])
+def test_its_variables_reach_the_engines_of_ray(variable, not_installed):
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    assert variable not in get_env_vars_to_copy()
+    gemm8_vllm.register()
+    assert variable in get_env_vars_to_copy()
+
+
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("change", "lost", "named"),
     [
-        (lambda patch: patch.delattr(linear, "_POSSIBLE_INT8_KERNELS"), "_POSSIBLE_INT8_KERNELS"),
-        (lambda patch: patch.delattr(int8, "Int8MoeBackend"), "Int8MoeBackend"),
-        (lambda patch: patch.delattr(FusedMoEExpertsModular, "workspace_shapes"), "workspace_shapes"),
-        (lambda patch: patch.setattr(FusedMoEExpertsModular, "apply", lambda self, x: x), "apply takes ['self', 'x']"),
+        (lambda patch: patch.delattr(linear, "_POSSIBLE_INT8_KERNELS"), "linear kernels", "_POSSIBLE_INT8_KERNELS"),
+        (lambda patch: patch.delattr(int8, "Int8MoeBackend"), "experts", "Int8MoeBackend"),
+        (lambda patch: patch.delattr(FusedMoEExpertsModular, "workspace_shapes"), "experts", "workspace_shapes"),
+        (lambda patch: patch.setattr(FusedMoEExpertsModular, "apply", lambda x: x), "experts", "apply takes ['x']"),
     ],
 )
-def test_a_changed_vllm_gets_one_warning_and_is_left_alone(not_installed, change, named, log):
+def test_a_changed_vllm_loses_one_part_with_one_warning(not_installed, change, lost, named, log):
     before = selection()
     with pytest.MonkeyPatch.context() as patch:
         change(patch)
         gemm8_vllm.register()
-    assert selection() == before
+    after = selection()
+    assert (after[0] == before[0], after[1:3] == before[1:3]) == (lost == "linear kernels", lost == "experts")
     [(level, message)] = log
     assert level == logging.WARNING
-    assert message.startswith("GEMM8_VLLM=1 is ignored")
+    assert message.startswith(f"vLLM runs without gemm8's {lost}.")
     assert named in message
+
+
+def test_only_one_file_imports_from_vllm():
+    sources = {path.name: path.read_text() for path in Path(gemm8_vllm.__file__).parent.glob("*.py")}
+    assert [name for name, text in sources.items() if re.search(r"^ *(from|import) vllm\b", text, re.MULTILINE)] == []
+    for name in _vllm._PLACES:
+        assert getattr(_vllm, name) is not None

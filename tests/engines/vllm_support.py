@@ -20,6 +20,7 @@ from vllm.plugins import load_general_plugins  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
 from gemm8.compat.vllm import scaled_fp8_quant  # noqa: E402
+from gemm8_vllm._report import log_layers  # noqa: E402
 
 
 @cache
@@ -86,8 +87,15 @@ def linear_kernel(layer):
     return getattr(owner, "fp8_linear", None) or owner.kernel
 
 
+def reported(log, *layers):
+    """The lines that the plugin logs once a model of these layers is loaded."""
+    log.clear()
+    log_layers(torch.nn.ModuleList(layers))
+    return [message for _, message in log]
+
+
 def pretend_an_untuned_card(monkeypatch):
-    monkeypatch.setattr("gemm8_vllm._policy.current_platform", SimpleNamespace(is_cpu=bool, is_cuda=lambda: True))
+    monkeypatch.setattr("gemm8_vllm._policy.platform", SimpleNamespace(is_cpu=bool, is_cuda=lambda: True))
     monkeypatch.setattr("gemm8_vllm._policy.gpu_tier", lambda _: "portable")
     monkeypatch.setattr("torch.cuda.current_device", lambda: 0)
     monkeypatch.setattr("torch.cuda.get_device_name", lambda: "NVIDIA L4")

@@ -1,0 +1,51 @@
+"""Every name that the plugin imports from vLLM.
+
+A name is looked up when it is first imported from here, so one that a release has moved costs only the part of the
+plugin that needs it. Where the supported releases differ, the newest one's place comes first.
+"""
+
+from pkgutil import resolve_name
+from typing import Any
+
+_KERNELS = "vllm.model_executor.kernels.linear"
+_LAYERS = "vllm.model_executor.layers"
+_MOE = f"{_LAYERS}.fused_moe"
+
+_PLACES = {
+    # All parts
+    "envs": "vllm.envs",
+    "platform": "vllm.platforms:current_platform",
+    "current_config": "vllm.config:get_current_vllm_config_or_none",
+    "OffloadConfig": "vllm.config:OffloadConfig",
+    "ParallelConfig": "vllm.config:ParallelConfig",
+    "ModelLoader": "vllm.model_executor.model_loader.base_loader:BaseModelLoader",
+    "keys": f"{_LAYERS}.quantization.utils.quant_utils",
+    "replace_parameter": "vllm.model_executor.utils:replace_parameter",
+    # Linear layers
+    "FP8_KERNELS": f"{_KERNELS}:_POSSIBLE_FP8_KERNELS",
+    "FP8_BLOCK_KERNELS": f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
+    "INT8_KERNELS": f"{_KERNELS}:_POSSIBLE_INT8_KERNELS",
+    "choose_kernel": f"{_KERNELS}:choose_scaled_mm_linear_kernel",
+    "linear_backend": f"{_KERNELS}:_get_linear_backend",
+    "CutlassFp8": f"{_KERNELS}:CutlassFp8LinearKernel {_KERNELS}:CutlassFP8ScaledMMLinearKernel",
+    "CutlassFp8Block": f"{_KERNELS}:CutlassFp8BlockLinearKernel {_KERNELS}:CutlassFp8BlockScaledMMKernel",
+    "CutlassInt8": f"{_KERNELS}:CutlassInt8LinearKernel {_KERNELS}:CutlassInt8ScaledMMLinearKernel",
+    "QuantizedActivation": f"{_LAYERS}.fusion.quant_activation:QuantizedActivation",
+    # Experts
+    "ModularExperts": f"{_MOE}.modular_kernel:FusedMoEExpertsModular",
+    "ActivationFormat": f"{_MOE}.modular_kernel:FusedMoEActivationFormat",
+    "AlreadyReduced": f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP",
+    "TritonExperts": f"{_MOE}.experts.triton_moe:TritonExperts",
+    "int8_oracle": f"{_MOE}.oracle.int8",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(name)
+    for place in _PLACES[name].split():
+        try:
+            return resolve_name(place)
+        except (ImportError, AttributeError) as error:
+            cause = error
+    raise ImportError(f"{' or '.join(_PLACES[name].split())} is not to be had ({cause})")
