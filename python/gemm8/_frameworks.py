@@ -30,6 +30,17 @@ def type_name(dtype: DType) -> str:
     return TYPE_NAMES.get(dtype) or getattr(dtype, "__name__", None) or str(dtype).rpartition(".")[2]
 
 
+class HoldsCodes:
+    """The weight of a ``gemm8.nn`` layer, which shows its codes to the operators and its values to all other code."""
+
+    def viewed_codes(self) -> Array:
+        raise NotImplementedError
+
+
+def codes_of(array: Array) -> Array:
+    return array.viewed_codes() if isinstance(array, HoldsCodes) else array
+
+
 class Framework:
     """A library known only by its DLPack arrays: results need ``out=``, and CUDA work goes to the default stream."""
 
@@ -98,6 +109,7 @@ class Framework:
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         """Runs an operator on the current stream of the device of ``like``, one of this framework's arrays."""
+        arguments = tuple(map(codes_of, arguments))
         stream, owners = self.stream(like), []
         failures: list[Exception] = []
 

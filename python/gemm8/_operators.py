@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from ._dispatch import dispatch
-from ._frameworks import CODES, FLOATS, Array, DType, Framework, type_name
+from ._frameworks import CODES, FLOATS, Array, DType, Framework, codes_of, type_name
 
 Granularity = Literal["tensor", "row", "group", "block"]
 
@@ -41,7 +41,7 @@ def float_type(framework: Framework, operator: str, out_dtype: DType, source: Ar
     """``out_dtype``, else the type of a float ``source``, else the framework's default."""
     if out_dtype is not None:
         return framework.dtype(operator, "out_dtype", out_dtype, FLOATS)
-    name = type_name(getattr(source, "dtype", None))
+    name = type_name(getattr(codes_of(source), "dtype", None))
     return framework.dtype(operator, "out_dtype", name, FLOATS) if name in FLOATS else framework.default_type
 
 

@@ -8,7 +8,7 @@ import torch
 import tvm_ffi
 from torch.autograd.graph import increment_version
 
-from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework
+from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework, codes_of
 from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -34,7 +34,7 @@ class _Torch(Framework):
 
     def note_write(self, array: Array) -> None:
         if isinstance(array, torch.Tensor):  # autograd and gemm8.nn learn of writes from this counter
-            increment_version(array)
+            increment_version(codes_of(array))
 
     def stream(self, like: Array) -> int:
         return torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else 0
@@ -85,8 +85,10 @@ class _Eager(_Torch):
         return like.new_empty(*shape, dtype=dtype)
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
-        if not _OWN_TYPES.issuperset(map(type, arguments)) and _has_guests(arguments):
-            return super().run(operator, like, *arguments)  # which orders the frameworks' streams
+        if not _OWN_TYPES.issuperset(map(type, arguments)):
+            arguments = tuple(map(codes_of, arguments))
+            if _has_guests(arguments):
+                return super().run(operator, like, *arguments)  # which orders the frameworks' streams
         try:
             answer = FUNCTIONS[operator](*arguments)
         except (BufferError, RuntimeError, MemoryError) as error:
@@ -110,7 +112,7 @@ class _Traced(_Torch):
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         if operator.endswith("candidates"):
             return EAGER.run(operator, like, *arguments)
-        return getattr(torch.ops.gemm8, operator).default(*arguments)
+        return getattr(torch.ops.gemm8, operator).default(*map(codes_of, arguments))
 
 
 EAGER, TRACED = _Eager(), _Traced()

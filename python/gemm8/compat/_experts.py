@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._experts import batched_mm, grouped_mm, moe
-from .._frameworks import CODES, Array, DType, type_name
+from .._frameworks import CODES, Array, DType, codes_of, type_name
 from .._operators import shape_of
 from . import _common
 
@@ -55,6 +55,7 @@ def fused_experts(
     function = "fused_experts"
     settings = _settings(function, quant_config, fields)
     _common.expect_rank(function, "w1", w1, "E", "2 I", "H")
+    w1 = codes_of(w1)
     _common.refuse_e5m2(function, w1.dtype)
     if type_name(w1.dtype) not in CODES:
         raise _common.unsupported(function, f"layers of {type_name(w1.dtype)} weights")
