@@ -29,5 +29,5 @@ if(GEMM8_CLI)
 endif()
 
 if(SKBUILD)
-  install(TARGETS gemm8_python)
+  install(TARGETS gemm8_python DESTINATION .) # CMake 3.25 has no default folder for a module
 endif()
