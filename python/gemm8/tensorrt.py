@@ -52,7 +52,10 @@ def _collection(owner: Any, values: dict[str, int | bytes]) -> Any:
 
 
 class _Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
-    """A plugin with one float output, whose whole state is its constructor's arguments."""
+    """A plugin with one float output, whose whole state is its constructor's arguments.
+
+    No method changes that state, since TensorRT may configure one clone of a plugin and serialize another.
+    """
 
     NAME: ClassVar[str]
     FIELDS: ClassVar[dict[str, int | bytes]]
@@ -123,6 +126,10 @@ class RowwiseGemm(_Plugin):
 
     The inputs are ``a [..., K]`` and ``w [N, K]``, both FP8 or both INT8, and float32 scales with an element for each
     of their rows. ``plan`` is a :class:`gemm8.Plan` or its text. The options are those of :func:`gemm8.scaled_mm`.
+
+    The engine reserves ``workspace_bytes`` of scratch memory. ``enqueue`` is not told the size of its workspace, so
+    this stored number is what keeps a later release or another card from writing past the end. The default covers
+    cuBLASLt at any size, so only the copy of a very large unaligned ``a`` needs more.
     """
 
     NAME = "RowwiseGemm"
@@ -137,7 +144,7 @@ class RowwiseGemm(_Plugin):
         fast_accum: bool = False,
         constant_weight: bool = False,
         batch_invariant: bool = False,
-        workspace_bytes: int = 0,
+        workspace_bytes: int = 160 << 20,
     ) -> None:
         text = plan.rstrip(b"\0") if isinstance(plan, bytes) else (plan or Plan()).serialize()
         flags = {"fast_accum": fast_accum, "constant_weight": constant_weight, "batch_invariant": batch_invariant}
@@ -174,16 +181,16 @@ class RowwiseGemm(_Plugin):
         )
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """Sizes the workspace for every number of tokens up to the profile's largest.
-
-        ``enqueue`` is not told that size, so the engine stores it: a card or release that needs more then gets an
-        error, and writes nothing past the end.
-        """
+        """Fails the build unless the workspace serves every number of tokens up to the profile's largest."""
         super().configure_plugin(inputs, outputs)
         arguments = self._arguments(inputs[0].desc.type, tuple(inputs[0].max), tuple(inputs[1].max), [0] * 5)
         size = ctypes.c_size_t()
         c.call("product_workspace_bound", ctypes.byref(arguments), ctypes.byref(size))
-        self.values["workspace_bytes"] = max(self.values["workspace_bytes"], size.value)
+        if size.value > self.values["workspace_bytes"]:
+            raise ValueError(
+                f"{self.NAME}: workspace_bytes is {self.values['workspace_bytes']}: expected at least {size.value}, "
+                f"for a of up to {list(inputs[0].max)} and w {list(inputs[1].max)}"
+            )
 
     def enqueue(
         self,

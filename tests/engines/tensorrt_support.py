@@ -58,10 +58,12 @@ def create(name, fields, phase):
 
 
 def build(plugin, inputs, output):
-    """The builder's calls for a profile that ends at these shapes. Returns what an engine stores."""
-    plugin = plugin.clone()
+    """The builder's calls for a profile that ends at these shapes. Returns what an engine stores.
+
+    TensorRT does not say which clone gets which call, so here the one that is serialized is never configured.
+    """
     core, builder, runtime = (
-        plugin.get_capability_interface(kind) for kind in trt.PluginCapabilityType.__members__.values()
+        plugin.clone().get_capability_interface(kind) for kind in trt.PluginCapabilityType.__members__.values()
     )
     assert builder.num_outputs == 1
     assert builder.get_output_data_types([TYPES[tensor.dtype] for tensor in inputs]) == [TYPES[output.dtype]]

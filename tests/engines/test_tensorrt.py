@@ -1,6 +1,7 @@
 """The TensorRT plugins, method by method; and inside an engine, where TensorRT itself is installed."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -87,6 +88,18 @@ def test_options_are_stored():
     inputs, expected = product(4)
     engine = build(plugins.RowwiseGemm(constant_weight=True, batch_invariant=True), inputs, expected)
     assert create("RowwiseGemm", engine["fields"], trt.TensorRTPhase.RUNTIME).options == 2 | 4
+
+
+def test_a_small_workspace_fails_the_build_and_names_the_size_that_serves():
+    inputs, expected = product(300)
+    with pytest.raises(ValueError, match=r"workspace_bytes is 1: expected at least \d+, for a of up to") as refusal:
+        build(plugins.RowwiseGemm(workspace_bytes=1), inputs, expected)
+    needed = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    engine = build(plugins.RowwiseGemm(workspace_bytes=needed), inputs, expected)
+    assert engine["workspace"] == needed
+    for tokens in (1, 17, 300):
+        inputs, expected = product(tokens)
+        assert_product(run(engine, inputs, expected), expected)
 
 
 def test_output_shapes(monkeypatch):
