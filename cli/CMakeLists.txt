@@ -1,5 +1,5 @@
-add_executable(gemm8_cli arguments.cpp bench.cpp describe.cpp device.cpp layer_reference.cpp main.cpp
-               measurement.cpp model.cpp operands.cpp problem.cpp reference.cpp tune.cpp)
+add_executable(gemm8_cli arguments.cpp bench.cpp checkpoint.cpp describe.cpp device.cpp families.cpp layer_reference.cpp
+               main.cpp measurement.cpp model.cpp operands.cpp problem.cpp reference.cpp scheme.cpp tune.cpp)
 target_compile_options(gemm8_cli PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(gemm8_cli PRIVATE gemm8 nlohmann_json::nlohmann_json)
 if(GEMM8_CUDA)

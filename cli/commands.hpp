@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.hpp"
+#include "model.hpp"
 #include "problem.hpp"
 
 namespace gemm8::cli {
@@ -22,8 +23,8 @@ int int8_gemm_test(const Problem& problem, const Device& device, int64_t iterati
 struct TuneOptions {
   std::vector<std::string> shapes;
   std::string config;
-  int64_t ranks = 1;
-  bool fused = false;
+  Sharding sharding;
+  bool dry_run = false;
   std::vector<std::string> tokens{"1", "2", "4", "8", "16", "32", "64", "128", "256", "512", "1024", "2048", "4096"};
   double budget_seconds = 0;
 };

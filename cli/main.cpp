@@ -6,7 +6,7 @@
 
 #include "arguments.hpp"
 #include "commands.hpp"
-#include "model.hpp"
+#include "scheme.hpp"
 
 namespace gemm8::cli {
 namespace {
@@ -152,7 +152,7 @@ class CommandLine {
   // An option that is given overrules the checkpoint.
   Problem kind_to_tune() const {
     if (tune_.config.empty()) return problem_;
-    Problem kind = kind_of(tune_.config, problem_);
+    Problem kind = kind_of(Config(tune_.config), problem_);
     if (given_.contains("--input")) kind.input = problem_.input;
     if (given_.contains("--output")) kind.output = problem_.output;
     if (given_.contains("--scales")) kind.scales = problem_.scales;
@@ -167,10 +167,14 @@ class CommandLine {
                            [this] { return tune(kind_to_tune(), Device(device_), tune_); });
     command.add(list("shapes", tune_.shapes, "MxNxK, or NxK for each of --tokens"));
     command.add(text("--plan", "FILE", problem_.plan_path, "The plan, which is created or added to").required());
-    command.add(text("--config", "PATH", tune_.config, "Take shapes, types and scales from a model's config.json"));
-    command.add(whole_number("--ranks", tune_.ranks, "The model's tensor-parallel size").only_with("--config"));
+    command.add(text("--config", "PATH", tune_.config, "Take shapes, types and scales from a model's folder"));
     command.add(
-        flag("--fused", tune_.fused, "Its q, k and v are one weight, and so are gate and up").only_with("--config"));
+        whole_number("--ranks", tune_.sharding.ranks, "The model's tensor-parallel size").only_with("--config"));
+    command.add(
+        whole_number("--expert-ranks", tune_.sharding.expert_ranks, "Its expert-parallel size").only_with("--config"));
+    command.add(flag("--fused", tune_.sharding.fused, "Merge its weights as vLLM does, such as q, k and v")
+                    .only_with("--config"));
+    command.add(flag("--dry-run", tune_.dry_run, "List its shapes, and tune nothing").only_with("--config"));
     command.add(
         list("--tokens", tune_.tokens, "Counts and ranges, such as 1-64,256; by default powers of two to 4096"));
     command.add(seconds("--budget", tune_.budget_seconds, "Time for each problem; by default 0.25"));

@@ -1,146 +1,274 @@
 #include "model.hpp"
 
-#include <filesystem>
-#include <fstream>
-#include <gemm8/gemm8.hpp>
-#include <nlohmann/json.hpp>
-#include <regex>
+#include <algorithm>
+#include <charconv>
+#include <ranges>
+
+#include "families.hpp"
+#include "scheme.hpp"
 
 namespace gemm8::cli {
 namespace {
 
-class Config {
- public:
-  explicit Config(const std::filesystem::path& path)
-      : path_(std::filesystem::is_directory(path) ? path / "config.json" : path) {
-    if (!std::filesystem::is_regular_file(path_)) refuse("is not a file: expected a model's config.json");
-    try {
-      const std::string text(std::istreambuf_iterator<char>(std::ifstream(path_).rdbuf()), {});
-      fields_ = nlohmann::json::parse(std::regex_replace(text, std::regex("-?Infinity|NaN"), "null"));  // Python's
-    } catch (const nlohmann::json::exception& error) {
-      refuse(std::string("is not JSON: ") + error.what());
-    }
-    if (has("text_config")) fields_.merge_patch(nlohmann::json(fields_["text_config"]));  // the language part
-  }
+// How tensor parallelism divides a weight of [N, K]. Key-value heads are copied where there are more ranks than heads.
+enum class Split { kUnknown, kNone, kN, kK, kKeyValueHeads, kQueriesKeysValues };
 
-  // What a JSON pointer names, or null.
-  nlohmann::json at(const std::string& pointer) const {
-    const nlohmann::json::json_pointer place(pointer);
-    return fields_.contains(place) ? fields_[place] : nlohmann::json();
-  }
-
-  std::filesystem::path beside(const char* name) const { return path_.parent_path() / name; }
-
-  bool has(const char* name) const { return fields_.contains(name) && !fields_[name].is_null(); }
-
-  // Without a fallback the field must be there.
-  int64_t size(const char* name, int64_t fallback = 0) const {
-    if (!has(name) && fallback > 0) return fallback;
-    if (!has(name) || !fields_[name].is_number_integer() || fields_[name] < 1 || fields_[name] > 1 << 24) {
-      const bool shown = has(name) && fields_[name].is_primitive();
-      refuse(std::string("has ") + (shown ? fields_[name].dump() : "no number") + " for \"" + name +
-             "\": expected a whole number from 1 to 2^24; for other kinds of model, give shapes as MxNxK");
-    }
-    return fields_[name];
-  }
-
-  int64_t share(int64_t total, const char* what, int64_t ranks) const {
-    if (total % ranks == 0) return total / ranks;
-    refuse("has " + std::to_string(total) + " " + what + ": expected a multiple of --ranks, " + std::to_string(ranks));
-  }
-
-  [[noreturn]] void refuse(const std::string& fault) const {
-    throw Error(GEMM8_BAD_VALUE, path_.string() + " " + fault);
-  }
-
- private:
-  std::filesystem::path path_;
-  nlohmann::json fields_;
+struct Rule {
+  Split split;
+  std::string_view modules;
+  std::string_view merged_into{};
 };
 
-std::set<WeightShape> gpt2_projections(const Config& config, int64_t ranks) {
-  const int64_t width = config.size("n_embd");
-  const int64_t heads = config.size("n_head");
-  const int64_t attention = config.share(heads, "attention heads", ranks) * (width / heads);
-  const int64_t inner = config.share(config.size("n_inner", 4 * width), "inner channels", ranks);
-  return {{3 * attention, width}, {width, attention}, {inner, width}, {width, inner}};
+constexpr Rule kRules[] = {
+    {Split::kN, "q_proj", "qkv"},
+    {Split::kKeyValueHeads, "k_proj v_proj", "qkv"},
+    {Split::kQueriesKeysValues, "qkv_proj"},
+    {Split::kN, "gate_proj up_proj w1 w3", "gate_up"},
+    {Split::kN, "in_proj_qkv in_proj_z", "qkvz"},
+    {Split::kN, "in_proj_b in_proj_a", "ba"},
+    {Split::kNone, "q_a_proj kv_a_proj_with_mqa wq_a wkv", "qkv_a"},
+    {Split::kN, "gate_up_proj q_b_proj kv_b_proj wq_b in_proj in_proj_qkvz in_proj_ba b_proj f_b_proj g_b_proj g_proj"},
+    {Split::kN, "c_attn c_fc query_key_value dense_h_to_4h fc1 input_linear"},
+    {Split::kK, "o_proj out_proj wo_b down_proj w2 c_proj dense dense_4h_to_h fc2 output_linear"},
+    {Split::kNone, "f_a_proj g_a_proj fc1_latent_proj fc2_latent_proj eh_proj"},
+};
+
+bool has_word(std::string_view words, std::string_view word) {
+  return (" " + std::string(words) + " ").find(" " + std::string(word) + " ") != std::string::npos;
 }
 
-// The name in kScales of a compressed-tensors group's scales.
-std::string scales_of(const Config& config, const std::string& group) {
-  const nlohmann::json weights = config.at(group + "/weights/strategy");
-  const nlohmann::json inputs = config.at(group + "/input_activations/strategy");
-  if (config.at(group + "/weights/num_bits") != 8) return "";
-  if (weights == "block" && inputs == "group") return "block";
-  if (weights == "tensor" && (inputs == "tensor" || inputs == "token")) return inputs;
-  if (weights == "channel" && inputs == "tensor") return "channel";
-  return weights == "channel" && inputs == "token" ? "token-channel" : "";
+// A weight's dotted name, taken apart.
+struct Module {
+  explicit Module(const std::string& name) {
+    for (const auto part : std::views::split(name, '.')) parts.emplace_back(part.begin(), part.end());
+    if (parts.size() > 1 && has_word("weight weight_packed qweight", parts.back())) parts.pop_back();
+    for (size_t i = 0; i + 1 < parts.size(); ++i) {
+      if (i > 0 && parts[i - 1] == "experts" && is_number(parts[i])) {
+        std::from_chars(parts[i].data(), parts[i].data() + parts[i].size(), expert);
+      } else {
+        parent += parts[i] + ".";
+        if (!is_number(parts[i])) owner = parts[i];
+      }
+    }
+  }
+
+  static bool is_number(const std::string& part) { return part.find_first_not_of("0123456789") == std::string::npos; }
+
+  const std::string& leaf() const { return parts.back(); }
+  std::string label() const { return owner.empty() ? leaf() : owner + "." + leaf(); }
+
+  // The first part that holds one of these, or null.
+  const std::string* part_with(std::initializer_list<const char*> texts) const {
+    for (const std::string& part : parts) {
+      for (const char* text : texts) {
+        if (part.find(text) != std::string::npos) return &part;
+      }
+    }
+    return nullptr;
+  }
+
+  Rule rule() const {
+    if (part_with({"indexer", "compressor"}) != nullptr) return {Split::kNone, ""};
+    const Rule* found = std::ranges::find_if(kRules, [&](const Rule& rule) { return has_word(rule.modules, leaf()); });
+    return found == std::end(kRules) ? Rule{Split::kUnknown, ""} : *found;
+  }
+
+  std::vector<std::string> parts;
+  std::string parent;  // without an expert's number, so that a layer's experts share it
+  std::string owner;   // the parent's last part that is no number
+  int expert = -1;
+};
+
+// A matrix or a stack of them, as opposed to a scale, a bias or a convolution's kernel.
+bool is_weight(const StoredTensor& tensor) {
+  if (tensor.sizes.size() < 2 || std::ranges::count(tensor.sizes, 0) > 0) return false;
+  if (tensor.name.find("conv") != std::string::npos) return false;
+  return std::ranges::any_of(std::initializer_list<const char*>{"weight", "weight_packed", "_proj", "_blocks"},
+                             [&](const char* end) { return tensor.name.ends_with(end); });
 }
 
-std::string modelopt_scales(const nlohmann::json& algorithm) {
-  if (algorithm == "FP8") return "tensor";
-  if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return "token-channel";
-  return algorithm == "FP8_PB_WO" || algorithm == "fp8_pb_wo" ? "block" : "";
+bool is_float(const StoredTensor& tensor) { return has_word("BF16 F16 F32", tensor.type); }
+
+class Sharder {
+ public:
+  Sharder(const Config& config, const Sharding& sharding) : config_(config), sharding_(sharding) {
+    if (config.has(heads_field_)) share(config.size(heads_field_), "attention heads");
+    const std::vector<StoredTensor> tensors = find_tensors();
+    for (const StoredTensor& tensor : tensors) {
+      if (is_weight(tensor)) add(tensor);
+    }
+    for (const auto& [place, dense] : dense_) result_.modules[{dense.n, dense.k}].insert(dense.label);
+    for (const auto& [place, experts] : experts_) finish(experts);
+    if (sharding.expert_ranks > 0 && experts_.empty()) config.refuse("has no 8-bit experts for --expert-ranks");
+  }
+
+  const ModelShapes& result() const { return result_; }
+
+ private:
+  struct Dense {
+    std::string label;
+    int64_t n = 0;
+    int64_t k = 0;
+  };
+
+  struct Experts {
+    std::string label;
+    int64_t count = 0;
+    int64_t width = 0;
+    int64_t inner = 0;
+    double first_elements = 0;  // of one expert's gate and up projections
+  };
+
+  std::vector<StoredTensor> find_tensors() {
+    const Problem stated = kind_of(config_, Problem());
+    try {
+      // Another scheme's tensors may be packed, so that their sizes are not the weights'.
+      if (stated.scales.empty()) throw Error(GEMM8_BAD_VALUE, "its scheme is not one of gemm8's");
+      if (config_.path().filename() != "config.json") throw Error(GEMM8_BAD_VALUE, "it is not named config.json");
+      std::vector<StoredTensor> tensors = stored_tensors(config_.path().parent_path());
+      const std::string codes = stated.input == "fp8" ? "F8_E4M3" : "I8";
+      if (std::ranges::find(tensors, codes, &StoredTensor::type) != tensors.end()) codes_ = codes;
+      result_.source = "the checkpoint's tensors";
+      return tensors;
+    } catch (const Error& error) {
+      result_.source = config_.path().string() + " alone, since " + error.what();
+    }
+    ImpliedWeights implied = implied_weights(config_);
+    result_.left_out["only the checkpoint's tensors show them"] = {implied.unknown_layers.begin(),
+                                                                   implied.unknown_layers.end()};
+    result_.left_out["only the checkpoint's tensors show them"].insert("layers of any other kind");
+    result_.left_out[kEmbeddings].insert("lm_head");
+    return std::move(implied.tensors);
+  }
+
+  void add(const StoredTensor& tensor) {
+    const Module module(tensor.name);
+    const bool is_expert = module.expert >= 0 || tensor.sizes.size() > 2;
+    const auto leave_out = [&](const std::string& reason) {
+      result_.left_out[reason].insert(is_expert ? module.owner : module.label());
+    };
+    if (const std::string* encoder = module.part_with({"visual", "vision", "audio", "projector"})) {
+      result_.left_out["outside the language model"].insert(*encoder);
+    } else if (module.part_with({"embed", "lm_head"}) != nullptr || has_word("wte wpe head", module.leaf())) {
+      result_.left_out[kEmbeddings].insert(module.leaf());
+    } else if (module.part_with({"router"}) != nullptr || has_word("gate shared_expert_gate", module.leaf())) {
+      leave_out("routers");
+    } else if (codes_.empty() ? !is_float(tensor) : tensor.type != codes_) {
+      leave_out("stored as " + tensor.type);
+    } else if (module.leaf() == "wo_a" || tensor.sizes.size() > 3 ||
+               (is_expert && module.rule().split != Split::kN && module.rule().split != Split::kK)) {
+      leave_out("neither a GEMM nor an expert layer that tune knows");
+    } else if (is_expert) {
+      add_expert(module, tensor.sizes);
+    } else if (module.rule().split == Split::kUnknown && sharding_.ranks > 1) {
+      leave_out("tune does not know how they are sharded, so give their shapes as NxK");
+    } else {
+      const bool transposed = config_.has("n_embd") && module.leaf().starts_with("c_") && is_float(tensor) &&
+                              config_.text("model_type") != "gpt_bigcode";  // GPT-2's Conv1D
+      add_dense(module, tensor.sizes[transposed ? 1 : 0], tensor.sizes[transposed ? 0 : 1]);
+    }
+  }
+
+  void add_dense(const Module& module, int64_t n, int64_t k) {
+    const Rule rule = module.rule();
+    const std::string channels = "channels in " + module.label();
+    if (rule.split == Split::kN) n = share(n, channels);
+    if (rule.split == Split::kK) k = share(k, channels);
+    if (rule.split == Split::kKeyValueHeads || rule.split == Split::kQueriesKeysValues) n = share_heads(n, rule.split);
+
+    const std::string name(sharding_.fused && !rule.merged_into.empty() ? rule.merged_into : module.leaf());
+    Dense& dense = dense_[{module.parent + name, k}];
+    dense = {dense.label.empty() ? module.label() : dense.label + "+" + module.leaf(), dense.n + n, k};
+  }
+
+  int64_t share_heads(int64_t n, Split split) const {
+    if (sharding_.ranks == 1) return n;
+    const int64_t heads = config_.size(heads_field_);
+    const int64_t key_heads = config_.size("num_key_value_heads", heads);
+    const int64_t held = share(std::max(key_heads, sharding_.ranks), "key-value heads");
+    if (split == Split::kKeyValueHeads) return n / key_heads * held;
+    return n / (heads + 2 * key_heads) * (heads / sharding_.ranks + 2 * held);
+  }
+
+  // An expert's weight comes alone or in a stack. Some families store their stacks transposed.
+  void add_expert(const Module& module, const std::vector<int64_t>& sizes) {
+    Experts& experts = experts_[module.parent];
+    int64_t n = sizes[sizes.size() - 2];
+    int64_t k = sizes.back();
+    experts.label = module.owner;
+    experts.count = std::max(experts.count, sizes.size() == 3 ? sizes[0] : int64_t{module.expert} + 1);
+    if (module.expert > 0) return;
+    if (module.rule().split == Split::kN) {
+      experts.first_elements += static_cast<double>(n * k);
+      return;
+    }
+    if (sizes.size() == 3 && k == config_.size("moe_latent_size", config_.size("hidden_size"))) std::swap(n, k);
+    experts.width = n;
+    experts.inner = k;
+  }
+
+  void finish(const Experts& experts) {
+    if (experts.inner == 0 || experts.first_elements != 2.0 * static_cast<double>(experts.width * experts.inner)) {
+      result_.left_out["experts without a gate"].insert(experts.label);
+      return;
+    }
+    const int64_t top_k = config_.size(
+        config_.first_of({"num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k", "moe_k"}));
+    if (top_k > experts.count || sharding_.expert_ranks > experts.count) {
+      config_.refuse(
+          "has " + std::to_string(experts.count) + " experts: expected at least " +
+          (top_k > experts.count ? "the " + std::to_string(top_k) + " that a token takes" : "--expert-ranks"));
+    }
+    const int64_t ranks = std::max<int64_t>(sharding_.expert_ranks, 1);
+    const int64_t inner = sharding_.expert_ranks > 0 ? experts.inner : share(experts.inner, "channels in an expert");
+    // Where the experts do not divide evenly, some ranks hold one more.
+    for (const int64_t held : {experts.count / ranks, (experts.count + ranks - 1) / ranks}) {
+      result_.modules[{inner, experts.width, held, top_k, experts.count}].insert(experts.label);
+    }
+  }
+
+  int64_t share(int64_t total, const std::string& what) const {
+    if (total % sharding_.ranks == 0) return total / sharding_.ranks;
+    config_.refuse("has " + std::to_string(total) + " " + what + ": expected a multiple of --ranks, " +
+                   std::to_string(sharding_.ranks));
+  }
+
+  static constexpr const char* kEmbeddings = "embeddings and the LM head";
+
+  const Config& config_;
+  Sharding sharding_;
+  std::string heads_field_ = config_.first_of({"num_attention_heads", "n_head"});
+  std::string codes_;  // the type of the 8-bit weights; empty in a float checkpoint, whose weights may all become so
+  std::map<std::pair<std::string, int64_t>, Dense> dense_;
+  std::map<std::string, Experts> experts_;
+  ModelShapes result_;
+};
+
+std::string joined(const std::set<std::string>& names) {
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
 }
 
 }  // namespace
 
-Problem kind_of(const std::string& path, Problem kind) {
-  const Config config(path);
-  for (const nlohmann::json& type : {config.at("/torch_dtype"), config.at("/dtype")}) {
-    if (type.is_string() && kOutputs.contains(type)) kind.output = type;
-  }
-  const std::string scheme = config.has("quantization_config") ? "/quantization_config" : "/compression_config";
-  const nlohmann::json method = config.at(scheme + "/quant_method");
-  if (const auto modelopt = config.beside("hf_quant_config.json"); std::filesystem::exists(modelopt)) {
-    kind.scales = modelopt_scales(Config(modelopt).at("/quantization/quant_algo"));
-  } else if (method == "modelopt") {
-    kind.scales = modelopt_scales(config.at(scheme + "/quant_algo"));
-  } else if (method == "fp8") {
-    const bool is_static = config.at(scheme + "/activation_scheme") == "static";
-    kind.scales = config.at(scheme + "/weight_block_size").is_array() ? "block" : is_static ? "tensor" : "token";
-  } else if (!method.is_null() && method != "fbgemm_fp8") {
-    kind.scales = "";
-    const nlohmann::json groups = config.at(scheme + "/config_groups");
-    for (const auto& item : groups.items()) {
-      const std::string group = (nlohmann::json::json_pointer(scheme) / "config_groups" / item.key()).to_string();
-      if (kind.scales = scales_of(config, group); kind.scales.empty()) continue;
-      kind.input = config.at(group + "/weights/type") == "float" ? "fp8" : "int8";
-      break;
+std::string ModelShapes::report() const {
+  std::string text = "One rank's weights, as NxK, from " + source + ":\n";
+  for (const auto& [shape, names] : modules) {
+    std::string sides = std::to_string(shape.n) + "x" + std::to_string(shape.k);
+    sides.resize(std::max<size_t>(sides.size(), 12), ' ');
+    text += "  " + sides + " " + joined(names);
+    if (shape.experts > 0) {
+      text += ": " + std::to_string(shape.experts) + " of " + std::to_string(shape.all_experts) + ", top " +
+              std::to_string(shape.top_k);
     }
+    text += "\n";
   }
-  return kind;
+  if (!left_out.empty()) text += "Left out:\n";
+  for (const auto& [reason, names] : left_out) text += "  " + joined(names) + " (" + reason + ")\n";
+  return text + "\n";
 }
 
-std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, bool fused) {
-  const Config config(path);
-  if (config.has("n_embd")) return gpt2_projections(config, ranks);
-  if (config.has("kv_lora_rank"))
-    config.refuse("describes latent attention, whose shapes vary by engine: give them as MxNxK");
-
-  const int64_t width = config.size("hidden_size");
-  const int64_t heads = config.size("num_attention_heads");
-  const int64_t head_size = config.size("head_dim", width / heads);
-  const int64_t key_heads = config.size("num_key_value_heads", heads);
-  const int64_t queries = config.share(heads, "attention heads", ranks) * head_size;
-  // With fewer key heads than ranks, each rank has a copy of one.
-  const int64_t keys = config.share(std::max(key_heads, ranks), "key-value heads", ranks) * head_size;
-
-  std::set<WeightShape> shapes{{width, queries}, {fused ? queries + 2 * keys : queries, width}};
-  if (!fused) shapes.insert({keys, width});
-  const auto add_mlp = [&](const char* field) {
-    const int64_t inner = config.share(config.size(field), "inner channels", ranks);
-    shapes.insert({{fused ? 2 * inner : inner, width}, {width, inner}});
-  };
-  add_mlp("intermediate_size");
-  if (config.has("moe_intermediate_size")) add_mlp("moe_intermediate_size");
-  for (const char* field : {"num_experts", "num_local_experts", "n_routed_experts"}) {
-    if (!config.has(field) || !config.has("num_experts_per_tok")) continue;
-    const int64_t inner = config.size("moe_intermediate_size", config.size("intermediate_size"));
-    shapes.insert(
-        {config.share(inner, "inner channels", ranks), width, config.size(field), config.size("num_experts_per_tok")});
-  }
-  return shapes;
-}
+ModelShapes shapes_of(const Config& config, const Sharding& sharding) { return Sharder(config, sharding).result(); }
 
 }  // namespace gemm8::cli

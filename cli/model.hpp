@@ -1,11 +1,10 @@
-// The shapes and the kind of a transformer's projections, from its Hugging Face config.json.
+// The GEMMs and expert layers that one rank of a model runs, as vLLM shards and merges its weights.
 #pragma once
 
-#include <cstdint>
+#include <map>
 #include <set>
-#include <string>
 
-#include "problem.hpp"
+#include "checkpoint.hpp"
 
 namespace gemm8::cli {
 
@@ -14,16 +13,25 @@ struct WeightShape {
   int64_t k;
   int64_t experts = 0;  // if not zero, these are the sides of an expert layer, as Problem has them
   int64_t top_k = 0;
+  int64_t all_experts = 0;
 
   auto operator<=>(const WeightShape&) const = default;
 };
 
-// The projections and the expert layer of one rank under tensor parallelism.
-// `fused` joins q, k and v, and gate and up, as serving engines do. `path` is the file, or its folder.
-std::set<WeightShape> projections_of(const std::string& path, int64_t ranks, bool fused);
+struct Sharding {
+  int64_t ranks = 1;
+  int64_t expert_ranks = 0;  // if not zero, whole experts are dealt out to so many ranks
+  bool fused = false;        // weights that read the same input are merged
+};
 
-// `kind` with the codes, scales and result type that the checkpoint states. Of several schemes, the first counts.
-// The scales are empty for a scheme that the command lacks.
-Problem kind_of(const std::string& path, Problem kind);
+struct ModelShapes {
+  std::string source;                                     // where the shapes come from
+  std::map<WeightShape, std::set<std::string>> modules;   // the modules of each shape
+  std::map<std::string, std::set<std::string>> left_out;  // for each reason, the modules that it applies to
+
+  std::string report() const;
+};
+
+ModelShapes shapes_of(const Config& config, const Sharding& sharding);
 
 }  // namespace gemm8::cli

@@ -61,6 +61,7 @@ ExpertArgs Problem::layer_args(gemm8_device device) const {
   if (experts > 0) {
     layer.topk_ids = tensor(nullptr, GEMM8_INT32, device, {m, top_k});
     layer.topk_weights = tensor(nullptr, GEMM8_FLOAT32, device, {m, top_k});
+    if (all_experts > experts) layer.expert_map = tensor(nullptr, GEMM8_INT32, device, {all_experts});
   }
   layer.options = one.options;
   layer.kernel = one.kernel;
@@ -71,7 +72,7 @@ void Problem::check_operator() const {
   if (std::ranges::count(std::initializer_list<bool>{groups > 0, batch > 0, experts > 0, mlp}, true) > 1) {
     throw Error(GEMM8_BAD_VALUE, "--groups, --batch, --experts and --mlp each name an operator: expected one at most");
   }
-  if (experts > 0 && top_k > experts) {
+  if (experts > 0 && top_k > std::max(experts, all_experts)) {
     throw Error(GEMM8_BAD_VALUE,
                 "--top-k is " + std::to_string(top_k) + ": expected at most --experts, " + std::to_string(experts));
   }

@@ -8,7 +8,6 @@
 #include <filesystem>
 
 #include "commands.hpp"
-#include "model.hpp"
 
 namespace gemm8::cli {
 namespace {
@@ -32,11 +31,11 @@ struct Job {
   int64_t most_tokens;
 };
 
-std::vector<Job> jobs_of(const TuneOptions& options) {
+std::vector<Job> jobs_of(const TuneOptions& options, const ModelShapes& model) {
   constexpr int64_t kLongestRange = 1 << 20;
   std::vector<Job> jobs;
   std::set<WeightShape> weights;
-  if (!options.config.empty()) weights = projections_of(options.config, options.ranks, options.fused);
+  for (const auto& entry : model.modules) weights.insert(entry.first);
   for (const std::string& shape : options.shapes) {
     const std::vector<int64_t> sizes = numbers_in(shape, "xX,");
     if (sizes.size() == 3) {
@@ -56,7 +55,9 @@ std::vector<Job> jobs_of(const TuneOptions& options) {
       jobs.push_back({weight, ends.front(), ends.back()});
     }
   }
-  if (jobs.empty()) throw Error(GEMM8_BAD_VALUE, "there is nothing to tune: expected shapes, or --config");
+  if (jobs.empty())
+    throw Error(GEMM8_BAD_VALUE,
+                "there is nothing to tune: expected shapes, or --config with weights that it does not leave out");
   return jobs;
 }
 
@@ -99,6 +100,7 @@ Problem sized(Problem problem, const Job& job, int64_t tokens) {
   if (job.weight.experts > 0) {
     problem.experts = job.weight.experts;
     problem.top_k = job.weight.top_k;
+    problem.all_experts = job.weight.all_experts;
   }
   return problem;
 }
@@ -110,15 +112,21 @@ int tune(const Problem& kind, const Device& device, const TuneOptions& options) 
   if (!options.config.empty() && !kind.is_dense()) {
     throw Error(GEMM8_BAD_VALUE, "--config names its own operators: expected no --groups, --batch, --experts or --mlp");
   }
-  const std::vector<Job> jobs = jobs_of(options);
+  ModelShapes model;
+  if (!options.config.empty()) {
+    model = shapes_of(Config(options.config), options.sharding);
+    std::fputs(model.report().c_str(), stdout);
+  }
+  const std::vector<Job> jobs = jobs_of(options, model);
   for (const Job& job : jobs) {
     sized(kind, job, job.most_tokens).with_args(device.id(), [](const auto& args) { return workspace_bytes(args); });
   }
+  std::printf("%s, on %s\n", kind.summary().c_str(), device.name().c_str());
+  if (options.dry_run) return 0;
   Plan plan = std::filesystem::exists(kind.plan_path) ? Plan::load(kind.plan_path) : Plan();
   plan.save(kind.plan_path);
 
-  std::printf("%s, on %s\n\n", kind.summary().c_str(), device.name().c_str());
-  std::printf("%6s %7s %7s %11s %11s %6s %6s  %s\n", "M", "N", "K", "default us", "tuned us", "gain", "timed",
+  std::printf("\n%6s %7s %7s %11s %11s %6s %6s  %s\n", "M", "N", "K", "default us", "tuned us", "gain", "timed",
               "kernel");
   Progress progress(jobs);
   int tuned = 0;

@@ -4,32 +4,12 @@ import json
 import os
 import pty
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+from command_support import PROGRAM, report, run, tune
 
 import gemm8
-
-PROGRAM = Path(gemm8.__file__).with_name("gemm8")
-LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "num_key_value_heads": 2}
-
-
-def run(*arguments, status=0, **environment):
-    result = subprocess.run(
-        [PROGRAM, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment, timeout=120
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
-
-
-def report(*arguments, **environment):
-    return json.loads(run(*arguments, "--json", **environment).stdout)
-
-
-def tune(plan, *arguments):
-    run("tune", "--plan", plan, "--budget", 0.005, *arguments)
-    return json.loads(plan.read_text())["entries"]
 
 
 def test_info_lists_devices_and_kernels():
@@ -89,14 +69,6 @@ def test_operators_on_stacks(device, tmp_path, operator, arguments, outputs):
     assert (entry["options"], choice["kernel"], choice["chosen_by"]) == ([operator], entry["kernel"], "plan")
 
 
-def test_tune_finds_a_models_expert_layer(tmp_path):
-    config = LLAMA | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    entries = tune(tmp_path / "plan.json", "--config", tmp_path, "--ranks", 2, "--tokens", 4, "--device", "cpu")
-    [layer] = [entry for entry in entries if entry["options"] == ["moe"]]
-    assert [layer[field] for field in ("groups", "top_k", "n", "k")] == [6, 2, 48, 64]
-
-
 @pytest.mark.parametrize("dtype, mode", [(0, 0), (1, 1), (0, 2), (1, 3)])
 def test_int8_gemm_test_is_exact(device, dtype, mode):
     printed = run("int8-gemm-test", 17, 100, 999, dtype, mode, 2, "--device", device).stdout
@@ -136,6 +108,7 @@ def test_int8_gemm_test_is_exact(device, dtype, mode):
         ("tune --device cpu --plan PLAN 16x32x", "expected MxNxK"),
         ("tune --device cpu --plan PLAN 16x32 --tokens 9-1", "--tokens has '9-1'"),
         ("tune --device cpu --plan PLAN --config PLAN", "is not a file"),
+        ("tune 1x2x3 --plan PLAN --expert-ranks 2", "--expert-ranks requires --config"),
     ],
 )
 def test_bad_arguments_exit_with_2(tmp_path, arguments, words):
@@ -191,62 +164,6 @@ def test_a_bad_startup_plan_costs_one_warning(tmp_path):
     result = run("bench", 1, 2, 3, "--device", "cpu", GEMM8_PLAN=str(tmp_path / "gone.json"))
     assert result.stderr.count("\n") == 1
     assert "ignoring GEMM8_PLAN: cannot read" in result.stderr
-
-
-@pytest.mark.parametrize(
-    "config, options, shapes",
-    [
-        (LLAMA, [], {(64, 64), (16, 64), (96, 64), (64, 96)}),
-        ({"text_config": LLAMA}, ["--ranks", 4, "--fused"], {(32, 64), (64, 16), (48, 64), (64, 24)}),
-        ({"n_embd": 32, "n_head": 4, "n_inner": None}, ["--ranks", 2], {(48, 32), (32, 16), (64, 32), (32, 64)}),
-    ],
-)
-def test_tune_reads_a_model(tmp_path, config, options, shapes):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    entries = tune(tmp_path / "plan.json", "--config", tmp_path, *options, "--tokens", "2-9", "--device", "cpu")
-    assert {(entry["m"], entry["n"], entry["k"]) for entry in entries} == {
-        (m, *shape) for m in (2, 4, 8, 9) for shape in shapes
-    }
-
-
-def compressed(kind, weights, inputs, bits=8):
-    group = {
-        "weights": {"num_bits": bits, "type": kind, "strategy": weights},
-        "input_activations": {"strategy": inputs},
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": {"attention": {"weights": None}, "g": group}}
-
-
-@pytest.mark.parametrize(
-    "scheme, options, words",
-    [
-        (None, [], "fp8 to float16, token-channel scales"),
-        (compressed("int", "channel", "tensor"), [], "int8 to float16, channel scales"),
-        (compressed("float", "block", "group"), ["--output", "fp32"], "fp8 to fp32, block scales"),
-        (compressed("int", "group", None, 4), ["--scales", "token"], "fp8 to float16, token scales"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, [], "fp8 to float16, tensor scales"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, [], "fp8 to float16, block scales"),
-    ],
-)
-def test_tune_takes_the_scheme_and_type_from_the_checkpoint(tmp_path, scheme, options, words):
-    text = LLAMA | {"quantization_config": scheme, "time_step_limit": [0, float("inf")]}
-    (tmp_path / "config.json").write_text(json.dumps({"dtype": "float16", "text_config": text}))
-    arguments = "--config", tmp_path, "--tokens", 1, "--budget", 0.001, "--device", "cpu", *options
-    assert words in run("tune", *arguments, "--plan", tmp_path / "plan.json").stdout
-
-
-@pytest.mark.parametrize(
-    "config, words",
-    [
-        (LLAMA, "8 attention heads: expected a multiple of --ranks, 3"),
-        (LLAMA | {"hidden_size": "64"}, "hidden_size"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "give --input and --scales"),
-    ],
-)
-def test_tune_names_what_is_wrong_with_a_model(tmp_path, config, words):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    arguments = "--config", tmp_path, "--ranks", 3, "--plan", tmp_path / "plan.json", "--device", "cpu"
-    assert words in run("tune", *arguments, status=2).stderr
 
 
 def test_tune_shows_a_bar_only_on_a_terminal(tmp_path):
