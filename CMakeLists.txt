@@ -50,6 +50,7 @@ target_include_directories(gemm8_impl INTERFACE include src)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 add_subdirectory(src/runtime)
+add_subdirectory(src/compose)
 add_subdirectory(src/api)
 
 # The library itself. Only gemm8_* is exported, so its CUDA runtime never meets a framework's.

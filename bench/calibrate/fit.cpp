@@ -28,12 +28,12 @@ struct Timing {
 };
 
 struct Case {
-  Product product;
+  GemmProblem gemm;
   Hardware card;
   std::vector<Timing> timings;
 
   double estimate(const Timing& timing, const sm90::Costs& costs) const {
-    return microseconds(timing.config, timing.schedule, product, card, costs);
+    return microseconds(timing.config, timing.schedule, gemm, card, costs);
   }
 
   std::vector<double> log_estimates(const Model& model) const {
@@ -57,12 +57,12 @@ std::vector<Case> read_cases(std::istream& in) {
     }
     calibrate::Problem problem;
     if (!(line >> problem) || card.name.empty()) throw std::runtime_error("this is not a sample: " + text);
-    Case entry{problem.product(), card, {}};
+    Case entry{problem.gemm(), card, {}};
     std::string kernel;
     for (double time = 0; line >> kernel >> time;) {
       const auto row = variants.find(kernel);
       if (row == variants.end()) continue;
-      entry.timings.push_back({row->second.config, schedule_for(row->second, entry.product, card), std::log(time)});
+      entry.timings.push_back({row->second.config, schedule_for(row->second, entry.gemm, card), std::log(time)});
     }
     if (entry.timings.empty()) continue;
     const double best = std::ranges::min(entry.timings, {}, &Timing::log_time).log_time;
@@ -199,7 +199,7 @@ void add_losses(Losses& losses, const std::vector<Case>& cases, const Model& mod
   for (const Case& entry : cases) {
     const std::vector<double> estimates = entry.log_estimates(model);
     const double loss = entry.timings[std::ranges::min_element(estimates) - estimates.begin()].loss;
-    const int64_t m = entry.product.m();
+    const int64_t m = entry.gemm.m();
     losses[entry.card.name + (m <= 64 ? ", decode" : m < 1024 ? ", batch" : ", prefill")].push_back(loss);
     losses["all"].push_back(loss);
   }

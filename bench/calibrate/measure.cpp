@@ -31,17 +31,17 @@ Buffer random_values(Type type, int64_t bytes, float mean, float deviation) {
 
 // The rows with the lowest estimates, and a few of the next ones in case the estimates are far off. Their order is
 // random.
-std::vector<Candidate> rows_to_time(const Product& product, const Hardware& hardware) {
+std::vector<Candidate> rows_to_time(const GemmProblem& gemm, const Hardware& hardware) {
   constexpr std::ptrdiff_t kOutsiders = 4;
-  std::vector<Candidate> rows = rank(product, cuda_backend().kernels(), hardware);
+  std::vector<Candidate> rows = rank(gemm, cuda_backend().kernels(), hardware);
   std::erase_if(rows, [](const Candidate& row) {
     return row.declined != nullptr || row.workspace_bytes > 0 || !row.kernel->name().starts_with("sm90.");
   });
   const auto within = [&](double ratio) {
     return std::ranges::count_if(rows, [&](const Candidate& row) { return row.estimate <= ratio * rows[0].estimate; });
   };
-  const auto favourites = std::min<std::ptrdiff_t>(within(product.m() <= 512 ? 1.35 : 1.15), 16);
-  std::mt19937 random(product.m() * product.n() + product.k());
+  const auto favourites = std::min<std::ptrdiff_t>(within(gemm.m() <= 512 ? 1.35 : 1.15), 16);
+  std::mt19937 random(gemm.m() * gemm.n() + gemm.k());
   rows.resize(within(2));
   std::shuffle(rows.begin() + favourites, rows.end(), random);
   rows.resize(std::min(std::ssize(rows), favourites + kOutsiders));
@@ -68,35 +68,34 @@ class Bench {
   const Hardware& hardware = cuda_backend().hardware(0);
 
   void measure(const calibrate::Problem& problem) const {
-    Product product = problem.product();
-    std::byte* codes = product.w.type == Type::kFp8 ? fp8_.get() : int8_.get();
-    const int64_t weight_bytes = round_up(problem.n * product.w.row_stride, 512);
-    const int64_t room = (kPoolBytes - problem.m * product.a.row_stride) / weight_bytes;
+    GemmProblem gemm = problem.gemm();
+    std::byte* codes = gemm.w.type == Type::kFp8 ? fp8_.get() : int8_.get();
+    const int64_t weight_bytes = round_up(problem.n * gemm.w.row_stride, 512);
+    const int64_t room = (kPoolBytes - problem.m * gemm.a.row_stride) / weight_bytes;
     const int64_t fewest = problem.m <= 512 ? 12 : 2;  // launches overlap only within a graph
     const int64_t calls = std::min({std::max(fewest, ceil_div(kColdBytes, weight_bytes)), int64_t{48}, room});
-    product.a.data = codes + calls * weight_bytes;
-    product.out.data = out_.get();
-    product.scale_w.data = reinterpret_cast<float*>(scales_.get());
-    product.scale_a.data = product.scale_w.data + (4 << 20);
-    if (product.bias.type != Type::kAbsent) product.bias.data = scales_.get();
-    if (product.has_zero_points()) product.zero_points.data = product.weight_sums.data = int8_.get();
+    gemm.a.data = codes + calls * weight_bytes;
+    gemm.out.data = out_.get();
+    gemm.scale_w.data = reinterpret_cast<float*>(scales_.get());
+    gemm.scale_a.data = gemm.scale_w.data + (4 << 20);
+    if (gemm.bias.type != Type::kAbsent) gemm.bias.data = scales_.get();
+    if (gemm.has_zero_points()) gemm.zero_points.data = gemm.weight_sums.data = int8_.get();
 
-    const Quantization quantization{
-        .x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, product.a.row_stride, 1},
-        .codes = product.a,
-        .scales = product.scale_a};
+    const Quantization quantization{.x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, gemm.a.row_stride, 1},
+                                    .codes = gemm.a,
+                                    .scales = gemm.scale_a};
 
-    const std::vector<Candidate> rows = rows_to_time(product, hardware);
+    const std::vector<Candidate> rows = rows_to_time(gemm, hardware);
     std::vector<std::function<double()>> watches;
     watches.reserve(rows.size());
     for (const Candidate& row : rows) {
       watches.push_back(cuda_backend().stopwatch(nullptr, [&](void* stream) {
         for (int64_t call = 0; call < calls; ++call) {
           // One choice serves `linear` and `scaled_mm`, so that they give the same bits. It is timed for both.
-          product.follows_quantizer = problem.m <= 128 && 2 * call >= calls;
-          if (product.follows_quantizer) cuda_backend().quantize(quantization, {hardware, stream, nullptr});
-          product.w.data = codes + call * weight_bytes;
-          row.kernel->launch(product, {hardware, stream, nullptr});
+          gemm.follows_quantizer = problem.m <= 128 && 2 * call >= calls;
+          if (gemm.follows_quantizer) cuda_backend().quantize(quantization, {hardware, stream, nullptr});
+          gemm.w.data = codes + call * weight_bytes;
+          row.kernel->launch(gemm, {hardware, stream, nullptr});
         }
       }));
     }

@@ -20,7 +20,7 @@ struct Problem {
   int64_t k = 0;
 
   // As a served model would pose it, but for the pointers. An odd K leaves only the weight's rows unaligned.
-  gemm8::impl::Product product() const {
+  gemm8::impl::GemmProblem gemm() const {
     using gemm8::impl::Granularity;
     using gemm8::impl::Type;
     const Type type = kind.starts_with("int8") ? Type::kInt8 : Type::kFp8;

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "cuda/cost/model.hpp"
+#include "cuda/sm90/cost.hpp"
 
 namespace calibrate {
 

@@ -33,7 +33,7 @@ gemm8_device GroupedCall::read(bool batched) {
          ", ", w.rows, "]");
   }
 
-  Product& first = problem_.first;
+  GemmProblem& first = problem_.first;
   first.a = a;
   first.scale_a = scale_a;
   first.out = out;
@@ -49,7 +49,7 @@ gemm8_device GroupedCall::read(bool batched) {
   return operands_.device();
 }
 
-ChoiceFor<GroupedProduct> GroupedCall::choose() const {
+ChoiceFor<GroupedGemm> GroupedCall::choose() const {
   return select(problem_, table(), device_.hardware, args_.kernel, args_.plan != nullptr ? args_.plan : startup_plan());
 }
 

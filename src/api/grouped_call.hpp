@@ -12,11 +12,11 @@ class GroupedCall {
   GroupedCall(const gemm8_grouped_args* args, bool batched, Purpose purpose);
 
   const Device& device() const { return device_; }
-  const GroupedProduct& problem() const { return problem_; }
+  const GroupedGemm& problem() const { return problem_; }
   const GroupedKernelTable& table() const { return device_.backend.grouped_kernels(); }
   bool is_empty() const { return problem_.groups == 0 || problem_.first.m() == 0 || problem_.first.n() == 0; }
 
-  ChoiceFor<GroupedProduct> choose() const;
+  ChoiceFor<GroupedGemm> choose() const;
   size_t workspace_bytes(size_t kernel_bytes) const { return is_empty() ? 0 : with_alignment(kernel_bytes); }
   void run();
 
@@ -25,7 +25,7 @@ class GroupedCall {
 
   const gemm8_grouped_args args_;
   Operands operands_;
-  GroupedProduct problem_;
+  GroupedGemm problem_;
   Device device_;  // after the rest, which `read` fills in on its way to the device
   DeviceGuard guard_{device_};
 };

@@ -76,8 +76,8 @@ Granularity granularity_of(const char* name, const gemm8_scales& scales) {
   const int64_t cols = scales.cell_cols;
   if (rows == GEMM8_WHOLE && cols == GEMM8_WHOLE) return Granularity::kTensor;
   if (rows == 1 && cols == GEMM8_WHOLE) return Granularity::kRow;
-  if (rows == 1 && cols == kCell) return Granularity::kGroup;
-  if (rows == kCell && cols == kCell) return Granularity::kBlock;
+  if (rows == 1 && cols == kScaleBlock) return Granularity::kGroup;
+  if (rows == kScaleBlock && cols == kScaleBlock) return Granularity::kBlock;
   const auto is_side = [](int64_t side) { return side > 0 || side == GEMM8_WHOLE; };
   fail(is_side(rows) && is_side(cols) ? GEMM8_UNSUPPORTED : GEMM8_BAD_VALUE, name, " has cells of ", rows, " x ", cols,
        ": expected GEMM8_WHOLE x GEMM8_WHOLE, 1 x GEMM8_WHOLE, 1 x 128 or 128 x 128");
@@ -91,8 +91,8 @@ Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, co
 Shape grid_of(Granularity granularity, const Matrix& matrix) {
   if (granularity == Granularity::kTensor) return {1, 1};
   if (granularity == Granularity::kRow) return {matrix.rows, 1};
-  return {granularity == Granularity::kGroup ? matrix.rows : ceil_div(matrix.rows, kCell),
-          ceil_div(matrix.cols, kCell)};
+  return {granularity == Granularity::kGroup ? matrix.rows : ceil_div(matrix.rows, kScaleBlock),
+          ceil_div(matrix.cols, kScaleBlock)};
 }
 
 NamedMatrix Operands::matrix(const char* name, const gemm8_tensor& tensor, TypeSet types, Access access) {

@@ -16,10 +16,10 @@ class ProductCall {
   ProductCall(const gemm8_product_args* args, TypeSet a_types, Purpose purpose);
 
   const Device& device() const { return device_; }
-  bool is_empty() const { return product_.m() == 0 || product_.n() == 0; }
+  bool is_empty() const { return gemm_.m() == 0 || gemm_.n() == 0; }
 
   // For linear, the pointers into the workspace are null until `run`.
-  const Product& problem() const { return product_; }
+  const GemmProblem& problem() const { return gemm_; }
   const KernelTable& table() const { return device_.backend.kernels(); }
 
   Choice choose() const;
@@ -41,7 +41,7 @@ class ProductCall {
 
   const gemm8_product_args args_;
   Operands operands_;
-  Product product_;
+  GemmProblem gemm_;
   std::optional<Quantization> quantization_;
   // The workspace holds the codes, their scales and zero points, the quantizer's scratch, and from `offset_` on the
   // kernel's.

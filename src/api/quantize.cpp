@@ -13,21 +13,21 @@ void read_producer(const gemm8_quantize_args& args, const NamedMatrix& x, Operan
   if (args.producer < GEMM8_PRODUCER_NONE || args.producer > GEMM8_PRODUCER_SILU_MUL) {
     fail(GEMM8_UNSUPPORTED, "producer is ", args.producer, ": expected GEMM8_PRODUCER_NONE, _RMS_NORM or _SILU_MUL");
   }
-  problem.producer = static_cast<Producer>(args.producer);
+  problem.prologue = static_cast<Prologue>(args.producer);
   const Granularity granularity = problem.scales.granularity;
-  if (problem.producer != Producer::kNone && problem.dynamic && granularity != Granularity::kRow &&
+  if (problem.prologue != Prologue::kNone && problem.dynamic && granularity != Granularity::kRow &&
       granularity != Granularity::kGroup) {
     fail(GEMM8_UNSUPPORTED, "scales are dynamic and by ", name_of(granularity),
          ": with a producer, expected dynamic row or group scales, or static ones");
   }
 
-  if (problem.producer == Producer::kSiluMul) {
+  if (problem.prologue == Prologue::kSiluMul) {
     problem.up = operands.matrix_like("up", args.up, only(x.type), x);
   } else {
     expect_absent("up", is_present(args.up), "the producer is not SILU_MUL");
   }
 
-  if (problem.producer != Producer::kRmsNorm) {
+  if (problem.prologue != Prologue::kRmsNorm) {
     const char* reason = "the producer is not RMS_NORM";
     expect_absent("norm_weight", is_present(args.norm_weight), reason);
     expect_absent("residual", is_present(args.residual), reason);

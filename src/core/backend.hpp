@@ -25,10 +25,17 @@ class Backend {
 
   virtual const KernelTable& kernels() const = 0;
   virtual const GroupedKernelTable& grouped_kernels() const = 0;
+
+  // The parts of the tables that src/compose/ makes. The first two hold single launches, and may be empty: GEMMs that
+  // quantize their activation, and GEMMs that make hidden codes. An expert kernel sees no norm and no router's weight.
+  virtual const LinearKernelTable& quantizing_kernels() const = 0;
+  virtual const LinearKernelTable& activating_kernels() const = 0;
   virtual const ExpertKernelTable& expert_kernels() const = 0;
 
   virtual size_t workspace_bytes(const Quantization& problem, const Hardware& hardware) const = 0;
   virtual void quantize(const Quantization& problem, const Context& context) const = 0;
+  virtual void router_logits(const RouterLogits& problem, const Context& context) const = 0;
+  virtual void top_k(const TopK& problem, const Context& context) const = 0;
   virtual void look_up(const Lookup& problem, const Context& context) const = 0;
 
   // The rest serves the tuner and the check of ids: no operator allocates or waits.

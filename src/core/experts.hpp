@@ -1,4 +1,4 @@
-// The problems with a stack of weights: grouped and batched products, and expert layers. Like those of problems.hpp,
+// The problems with a stack of weights: grouped and batched GEMMs, and expert layers. Like those of problems.hpp,
 // they are validated, have at least one element to write, and are plain values.
 #pragma once
 
@@ -10,9 +10,9 @@ GEMM8_HOST_DEVICE void* advanced(void* data, Type type, int64_t elements) {
   return static_cast<char*>(data) + elements * bytes_of(type);
 }
 
-// A product's operands repeated at fixed distances, in elements. Zero shares an operand among all groups.
+// A GEMM's operands repeated at fixed distances, in elements. Zero shares an operand among all groups.
 struct GroupStrides {
-  int64_t a = 0;  // `a`, `scale_a` and `out` have a stride only in a batched product
+  int64_t a = 0;  // `a`, `scale_a` and `out` have a stride only in a batched GEMM
   int64_t scale_a = 0;
   int64_t out = 0;
   int64_t w = 0;
@@ -22,8 +22,8 @@ struct GroupStrides {
 
 // With offsets, group g multiplies rows offsets[g - 1] .. offsets[g] of `first.a` into the same rows of `first.out`.
 // Without, it is batched: every group has first.m() rows of its own.
-struct GroupedProduct {
-  Product first;  // its weight, the weight's scales and the bias are those of group 0
+struct GroupedGemm {
+  GemmProblem first;  // its weight, the weight's scales and the bias are those of group 0
   int64_t groups = 0;
   GroupStrides strides;
   Vector offsets;  // int32 ends, which may hold anything
@@ -31,15 +31,15 @@ struct GroupedProduct {
   GEMM8_HOST_DEVICE bool batched() const { return offsets.type == Type::kAbsent; }
 
   // With offsets, it still has all the rows.
-  GEMM8_HOST_DEVICE Product product_of(int64_t group) const {
-    Product product = first;
-    product.a.data = advanced(first.a.data, first.a.type, group * strides.a);
-    product.w.data = advanced(first.w.data, first.w.type, group * strides.w);
-    product.out.data = advanced(first.out.data, first.out.type, group * strides.out);
-    product.bias.data = advanced(first.bias.data, first.bias.type, group * strides.bias);
-    product.scale_a.data += group * strides.scale_a;
-    product.scale_w.data += group * strides.scale_w;
-    return product;
+  GEMM8_HOST_DEVICE GemmProblem gemm_of(int64_t group) const {
+    GemmProblem gemm = first;
+    gemm.a.data = advanced(first.a.data, first.a.type, group * strides.a);
+    gemm.w.data = advanced(first.w.data, first.w.type, group * strides.w);
+    gemm.out.data = advanced(first.out.data, first.out.type, group * strides.out);
+    gemm.bias.data = advanced(first.bias.data, first.bias.type, group * strides.bias);
+    gemm.scale_a.data += group * strides.scale_a;
+    gemm.scale_w.data += group * strides.scale_w;
+    return gemm;
   }
 };
 
@@ -52,17 +52,59 @@ struct WeightStack {
   int64_t scale_stride = 0;
   int64_t bias_stride = 0;
 
-  // Makes one of the matrices the product's weight.
-  GEMM8_HOST_DEVICE void select(int64_t index, Product& product) const {
-    product.w = w;
-    product.w.data = advanced(w.data, w.type, index * w_stride);
-    product.scale_w = scales;
-    product.scale_w.data += index * scale_stride;
-    product.bias = {advanced(bias.data, bias.type, index * bias_stride), bias.type, bias.stride};
+  // Makes one of the matrices the GEMM's weight.
+  GEMM8_HOST_DEVICE void select(int64_t index, GemmProblem& gemm) const {
+    gemm.w = w;
+    gemm.w.data = advanced(w.data, w.type, index * w_stride);
+    gemm.scale_w = scales;
+    gemm.scale_w.data += index * scale_stride;
+    gemm.bias = {advanced(bias.data, bias.type, index * bias_stride), bias.type, bias.stride};
   }
 };
 
-enum class Activation : int32_t { kSilu, kGeluTanh };
+enum class Scoring : int32_t { kSoftmax, kSigmoid };
+
+inline constexpr int kMostRoutedExperts = 1024;
+inline constexpr int kMostRoutedSlots = 32;  // top_k and the shared experts together
+inline constexpr int kMostExpertGroups = 32;
+
+// Picks a token's experts. A key is the expert's logit, or with a correction bias its score plus that. A group's key is
+// its highest, or with a correction bias the sum of its two highest. The top_k highest keys within the top_groups
+// highest groups win, in falling order: ties go to the lowest id, and NaN is above everything. The winners' scores are
+// the weights. They are divided by their sum if asked, and multiplied by scaling_factor. The shared experts follow,
+// with the ids from experts() on, and the weight 1.
+struct Router {
+  Matrix logits;  // [tokens, experts] floats; or else
+  Matrix weight;  // [experts, hidden] floats, and the logits are x . weight^T + bias in fp32, after any norm
+  Vector bias;
+  Vector correction_bias;
+  int64_t top_k = 0;
+  int64_t groups = 1;  // it divides the experts
+  int64_t top_groups = 1;
+  int64_t shared_experts = 0;
+  Scoring scoring = Scoring::kSoftmax;
+  bool renormalize = false;
+  float scaling_factor = 1;
+
+  GEMM8_HOST_DEVICE bool is_present() const { return top_k > 0; }
+  GEMM8_HOST_DEVICE int64_t experts() const { return logits.type != Type::kAbsent ? logits.cols : weight.rows; }
+};
+
+// logits = x . weight^T + bias. If the input has a norm, that and its quantizer run first, and `input.normalized` is
+// scratch space. If not, only its x counts.
+struct RouterLogits {
+  Quantization input;
+  Matrix weight;
+  Vector bias;
+  Matrix logits;  // float32, with contiguous rows
+  bool batch_invariant = false;
+};
+
+struct TopK {
+  Router router;   // with logits
+  Matrix ids;      // [tokens, top_k + shared_experts] int32
+  Matrix weights;  // the same, float32
+};
 
 // Which experts each token takes. Without ids, as in a gated MLP, every token has one slot: expert 0, with weight 1.
 struct Routing {
@@ -99,7 +141,7 @@ struct Routing {
   }
 };
 
-// out = the sum over a token's slots of weight x (activation(x . gate^T) * (x . up^T)) . w2^T.
+// out = the sum over a token's slots of weight x activation(x . gate^T, x . up^T) . w2^T.
 // There is at least one expert, slot and inner column, and tokens() x routing.slots() is at most kMaxSide.
 struct ExpertLayer {
   // [tokens, hidden]: codes with their scales, or floats. For floats, scales with data are static; those without only
@@ -107,10 +149,13 @@ struct ExpertLayer {
   Matrix x;
   Scales scale_x;
   bool dynamic = false;
-  WeightStack w13;  // [2 x inner, hidden]: the gate's rows, then the up projection's
+  Norm norm;        // optional, for floats
+  WeightStack w13;  // [2 x inner, hidden], in the activation's order; or ungated [inner, hidden]
   WeightStack w2;   // [hidden, inner], of the same type
-  Routing routing;
-  Activation activation = Activation::kSilu;
+  Routing routing;  // with a router, its ids and weights have their types and sizes, and no memory yet
+  Router router;    // optional
+  Activation activation;
+  float* scale_hidden = nullptr;  // optional, for an MLP: one static scale for the hidden values
   Matrix out;
   bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
   bool constant_weight = false;
@@ -119,6 +164,7 @@ struct ExpertLayer {
   GEMM8_HOST_DEVICE int64_t tokens() const { return x.rows; }
   GEMM8_HOST_DEVICE int64_t hidden() const { return x.cols; }
   GEMM8_HOST_DEVICE int64_t inner() const { return w2.w.cols; }
+  GEMM8_HOST_DEVICE bool is_mlp() const { return routing.ids.type == Type::kAbsent; }
 };
 
 }  // namespace gemm8::impl

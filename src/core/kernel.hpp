@@ -1,4 +1,4 @@
-// A kernel is one row of a back end's table. Selection, the tuner, the tests and `gemm8 explain` all walk these rows.
+// A kernel is one entry of a table. Selection, the tuner, the tests and `gemm8 explain` all walk these entries.
 #pragma once
 
 #include <array>
@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/problems.hpp"
+#include "core/experts.hpp"
+
+struct gemm8_plan;
 
 namespace gemm8::impl {
 
@@ -40,6 +42,10 @@ struct Context {
   const Hardware& hardware;
   void* stream;
   std::byte* workspace;
+  const gemm8_plan* plan = nullptr;  // the call's, for the GEMMs within an operator of several launches
+
+  // For what follows the workspace's first bytes.
+  Context after(size_t bytes) const { return {hardware, stream, workspace + bytes, plan}; }
 };
 
 // Answers are cached. Of a problem's pointers, they may depend only on the alignment up to 16 bytes: a query's are
@@ -64,6 +70,9 @@ class KernelFor {
   // wherever it accepts on a device of Tier::kLibrary, and nowhere else.
   virtual bool is_external() const { return false; }
 
+  // Whether it is for other cards than this one. It is then the default only where no kernel of the card's own accepts.
+  virtual bool is_fallback(const Hardware& /*hardware*/) const { return false; }
+
   virtual size_t workspace_bytes(const Problem& /*problem*/, const Hardware& /*hardware*/) const { return 0; }
 
   // At least workspace_bytes of every problem that it accepts and that differs from this one only by fewer tokens. It
@@ -74,30 +83,26 @@ class KernelFor {
 
   virtual void launch(const Problem& problem, const Context& context) const = 0;
 
-  // Quantizes the activation and multiplies in one launch, with the bits that two would give. If it cannot, or would be
-  // slower, it does nothing and says so. The codes and dynamic scales are not written.
-  virtual bool launch_quantizing(const Quantization& /*quantization*/, const Problem& /*problem*/,
-                                 const Context& /*context*/) const {
-    return false;
-  }
+  // Whether an expert kernel takes a router with logits, in place of ids and weights.
+  virtual bool takes_logits() const { return false; }
 
  private:
   std::string name_;
 };
 
-// For every problem, some row accepts. Under batch_invariant, all rows that accept on one device give the same bits.
+// For every problem, some entry accepts. Under batch_invariant, all entries that accept on one device give the same
+// bits.
 template <class Problem>
 using TableFor = std::vector<std::unique_ptr<const KernelFor<Problem>>>;
 
-struct GroupedProduct;  // these two are in experts.hpp
-struct ExpertLayer;
-
-using Kernel = KernelFor<Product>;
-using GroupedKernel = KernelFor<GroupedProduct>;
+using Kernel = KernelFor<GemmProblem>;
+using LinearKernel = KernelFor<LinearProblem>;
+using GroupedKernel = KernelFor<GroupedGemm>;
 using ExpertKernel = KernelFor<ExpertLayer>;
 
-using KernelTable = TableFor<Product>;
-using GroupedKernelTable = TableFor<GroupedProduct>;
+using KernelTable = TableFor<GemmProblem>;
+using LinearKernelTable = TableFor<LinearProblem>;
+using GroupedKernelTable = TableFor<GroupedGemm>;
 using ExpertKernelTable = TableFor<ExpertLayer>;
 
 }  // namespace gemm8::impl

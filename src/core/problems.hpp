@@ -2,6 +2,7 @@
 // They are plain values, so a CUDA kernel may take one as its parameter.
 #pragma once
 
+#include "numeric/activation.hpp"
 #include "numeric/rules.hpp"
 
 namespace gemm8::impl {
@@ -54,14 +55,14 @@ struct Scales {
   GEMM8_HOST_DEVICE bool block_scaled() const { return granularity >= Granularity::kGroup; }
   GEMM8_HOST_DEVICE int row_shift() const { return granularity == Granularity::kBlock ? 7 : 0; }
 
-  // The scale of a matrix row, over the columns from kCell * group on.
+  // The scale of a matrix row, over the columns from kScaleBlock * group on.
   GEMM8_HOST_DEVICE float& at(int64_t row, int64_t group = 0) const {
     return data[(row >> row_shift()) * row_stride + group * group_stride];
   }
 };
 
 // K may be zero.
-struct Product {
+struct GemmProblem {
   Matrix a;
   Matrix w;
   Matrix out;
@@ -85,7 +86,21 @@ struct Product {
   GEMM8_HOST_DEVICE float bias_at(int64_t channel) const { return bias.data != nullptr ? bias.at(channel) : 0.0F; }
 };
 
-enum class Producer : int32_t { kNone, kRmsNorm, kSiluMul };
+// h = x + residual, and then h / sqrt(mean(h^2) + epsilon) x weight. Each of the three steps is rounded to x's type,
+// which all operands have. With an offset, the last two are one step in fp32, whose factor is offset + weight.
+struct Norm {
+  Vector weight;
+  Matrix residual;  // optional
+  Matrix sum;       // with a residual: where h goes. It is the residual itself, or overlaps nothing.
+  float epsilon = 0;
+  float offset = 0;
+
+  GEMM8_HOST_DEVICE bool is_present() const { return weight.type != Type::kAbsent; }
+  GEMM8_HOST_DEVICE bool adds() const { return residual.type != Type::kAbsent; }
+};
+
+// What a quantizer computes from x first.
+enum class Prologue : int32_t { kNone, kRmsNorm, kGate };
 
 // x may be empty while there are dynamic scales to write: their amax is zero.
 struct Quantization {
@@ -100,15 +115,32 @@ struct Quantization {
   const float* amax_limit_pointer = nullptr;  // on the device; if set, it stands for amax_limit
   float min_scale = kDefaultMinScale;
 
-  Producer producer = Producer::kNone;  // with one, dynamic scales are by row or by group
+  Prologue prologue = Prologue::kNone;  // with one, dynamic scales are by row or by group
+  Norm norm;
+  Matrix normalized;      // optional, under kRmsNorm: the values before they are quantized
+  Activation activation;  // under kGate, a plain one: function(x) is rounded to x's type, and so is its product by `up`
   Matrix up;
-  Vector norm_weight;
-  Matrix residual;
-  float epsilon = 0;
 
   GEMM8_HOST_DEVICE bool has_zero_points() const { return zero_points.type != Type::kAbsent; }
   GEMM8_HOST_DEVICE float limit() const { return amax_limit_pointer != nullptr ? *amax_limit_pointer : amax_limit; }
   GEMM8_HOST_DEVICE float scale_for(float amax) const { return dynamic_scale(amax, codes.type, limit(), min_scale); }
+};
+
+// How an MLP's or an expert's first GEMM ends: its results are activated, and quantized into the GEMM's `out`.
+struct Hidden {
+  Activation activation;
+  Scales scales;  // dynamic ones by group, or a static one for the tensor
+  bool dynamic = true;
+};
+
+// A GEMM with a quantizer before it, an activation after it, or both.
+struct LinearProblem {
+  GemmProblem gemm;    // under a quantizer, its activation is the quantizer's result, and has no memory yet
+  Quantization input;  // x is absent where the GEMM's codes are given
+  Hidden hidden;       // where `gemm.out` holds codes. It then has a column for each hidden value.
+
+  GEMM8_HOST_DEVICE bool quantizes() const { return input.x.type != Type::kAbsent; }
+  GEMM8_HOST_DEVICE bool activates() const { return is_code(gemm.out.type); }
 };
 
 // Row i of `out` is row ids[i] - first_id of the table, times its scales if it holds codes, or zeros.

@@ -4,14 +4,14 @@
 #include <atomic>
 #include <mutex>
 
-#include "cuda/common/driver.hpp"
-#include "cuda/common/operators.hpp"
+#include "compose/mlp.hpp"
 #include "cuda/cublaslt/kernels.hpp"
-#include "cuda/experts/sm90/kernels.hpp"
-#include "cuda/mlp/row.hpp"
+#include "cuda/host/driver.hpp"
+#include "cuda/host/tier.hpp"
+#include "cuda/ops/operators.hpp"
 #include "cuda/sm80/kernels.hpp"
+#include "cuda/sm90/experts.hpp"
 #include "cuda/sm90/kernels.hpp"
-#include "cuda/tier.hpp"
 
 namespace gemm8::impl {
 namespace {

@@ -7,6 +7,9 @@
 
 namespace gemm8::impl {
 
+// A GPU's thread finishes this many neighbouring channels of a token.
+inline constexpr int kQuad = 4;
+
 // What a result takes from its row and from its column. Block scales are applied in the mainloop, and are one here.
 struct TokenTerms {
   float scale = 1;

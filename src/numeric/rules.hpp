@@ -6,7 +6,7 @@
 namespace gemm8::impl {
 
 // The side of a group or block of scales, and the longest run of K that a precise product sums in a short accumulator.
-inline constexpr int kCell = 128;
+inline constexpr int kScaleBlock = 128;
 
 inline constexpr float kDefaultMinScale = 0x1p-126F;
 

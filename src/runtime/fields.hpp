@@ -39,10 +39,10 @@ constexpr void for_each_field_of(Visit& visit, Members&... members) {
   (for_each_field(visit, members), ...);
 }
 
-template <class Visit, MaybeConst<Product> T>
-constexpr void for_each_field(Visit& visit, T& product) {
+template <class Visit, MaybeConst<GemmProblem> T>
+constexpr void for_each_field(Visit& visit, T& gemm) {
   auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight, batch_invariant,
-         follows_quantizer] = product;
+         follows_quantizer] = gemm;
   for_each_field_of(visit, a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight,
                     batch_invariant, follows_quantizer);
 }
@@ -53,7 +53,7 @@ constexpr void for_each_field(Visit& visit, T& strides) {
   for_each_field_of(visit, a, scale_a, out, w, scale_w, bias);
 }
 
-template <class Visit, MaybeConst<GroupedProduct> T>
+template <class Visit, MaybeConst<GroupedGemm> T>
 constexpr void for_each_field(Visit& visit, T& problem) {
   auto& [first, groups, strides, offsets] = problem;
   for_each_field_of(visit, first, groups, strides, offsets);

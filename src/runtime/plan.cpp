@@ -13,11 +13,11 @@ int64_t bucket_of(int64_t m) {
   return power <= 8 ? power : round_up(m, std::max<int64_t>(power / 8, 8));
 }
 
-PlanKey key_of(const Product& product, const Hardware& hardware) {
+PlanKey key_of(const GemmProblem& gemm, const Hardware& hardware) {
   // Every member is named, so that a new one stops the build until it is in the key, or here among those that all
   // calls share an entry across: the epilogue's vectors, and the hint.
   [[maybe_unused]] const auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum,
-                                constant_weight, batch_invariant, follows_quantizer] = product;
+                                constant_weight, batch_invariant, follows_quantizer] = gemm;
   std::set<std::string> options;
   if (fast_accum) options.emplace("fast_accum");
   if (constant_weight) options.emplace("constant_weight");
@@ -29,12 +29,12 @@ PlanKey key_of(const Product& product, const Hardware& hardware) {
           .scale_w = name_of(scale_w.granularity),
           .options = std::move(options),
           .aligned = a.has_aligned_rows() && w.has_aligned_rows() && out.has_aligned_rows(),
-          .n = product.n(),
-          .k = product.k(),
-          .bucket = bucket_of(product.m())};
+          .n = gemm.n(),
+          .k = gemm.k(),
+          .bucket = bucket_of(gemm.m())};
 }
 
-PlanKey key_of(const GroupedProduct& problem, const Hardware& hardware) {
+PlanKey key_of(const GroupedGemm& problem, const Hardware& hardware) {
   [[maybe_unused]] const auto& [first, groups, strides, offsets] = problem;
   PlanKey key = key_of(first, hardware);
   key.options.emplace(problem.batched() ? "batched_mm" : "grouped_mm");
@@ -47,7 +47,7 @@ PlanKey key_of(const GroupedProduct& problem, const Hardware& hardware) {
 PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware) {
   [[maybe_unused]] const auto& [x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight,
                                 batch_invariant] = layer;
-  Product first;
+  GemmProblem first;
   first.a = x;
   first.scale_a = scale_x;
   first.out = out;

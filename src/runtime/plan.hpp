@@ -38,8 +38,8 @@ struct PlanKey {
 // Powers of two up to 8, multiples of 8 up to 64, then four steps to each doubling. Plans on disk depend on this.
 int64_t bucket_of(int64_t m);
 
-PlanKey key_of(const Product& product, const Hardware& hardware);
-PlanKey key_of(const GroupedProduct& problem, const Hardware& hardware);
+PlanKey key_of(const GemmProblem& gemm, const Hardware& hardware);
+PlanKey key_of(const GroupedGemm& problem, const Hardware& hardware);
 PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware);
 
 struct PlanEntry {

@@ -8,8 +8,8 @@
 
 namespace gemm8::impl {
 
-inline const KernelTable& table_for(const Product& /*product*/, const Backend& backend) { return backend.kernels(); }
-inline const GroupedKernelTable& table_for(const GroupedProduct& /*problem*/, const Backend& backend) {
+inline const KernelTable& table_for(const GemmProblem& /*gemm*/, const Backend& backend) { return backend.kernels(); }
+inline const GroupedKernelTable& table_for(const GroupedGemm& /*problem*/, const Backend& backend) {
   return backend.grouped_kernels();
 }
 inline const ExpertKernelTable& table_for(const ExpertLayer& /*layer*/, const Backend& backend) {
@@ -17,12 +17,12 @@ inline const ExpertKernelTable& table_for(const ExpertLayer& /*layer*/, const Ba
 }
 
 // The size that changes from call to call, and that plans put in buckets.
-inline int64_t tokens_of(const Product& product) { return product.m(); }
-inline int64_t tokens_of(const GroupedProduct& problem) { return problem.first.m(); }
+inline int64_t tokens_of(const GemmProblem& gemm) { return gemm.m(); }
+inline int64_t tokens_of(const GroupedGemm& problem) { return problem.first.m(); }
 inline int64_t tokens_of(const ExpertLayer& layer) { return layer.tokens(); }
 
-inline void set_tokens(Product& product, int64_t tokens) { product.a.rows = product.out.rows = tokens; }
-inline void set_tokens(GroupedProduct& problem, int64_t tokens) { set_tokens(problem.first, tokens); }
+inline void set_tokens(GemmProblem& gemm, int64_t tokens) { gemm.a.rows = gemm.out.rows = tokens; }
+inline void set_tokens(GroupedGemm& problem, int64_t tokens) { set_tokens(problem.first, tokens); }
 inline void set_tokens(ExpertLayer& layer, int64_t tokens) {
   layer.x.rows = layer.out.rows = tokens;
   if (layer.routing.ids.type != Type::kAbsent) layer.routing.ids.rows = layer.routing.weights.rows = tokens;
@@ -47,15 +47,15 @@ inline void reduce(Matrix& matrix) {
   matrix.rows = std::max<int64_t>(matrix.rows, 1);
 }
 
-inline void reduce(Product& product) {
-  for (Matrix* matrix : {&product.a, &product.w, &product.out}) reduce(*matrix);
-  for (Vector* vector : {&product.bias, &product.zero_points, &product.weight_sums}) reduce(*vector);
-  reduce(product.scale_a.data);
-  reduce(product.scale_w.data);
-  product.out.cols = product.w.rows;
+inline void reduce(GemmProblem& gemm) {
+  for (Matrix* matrix : {&gemm.a, &gemm.w, &gemm.out}) reduce(*matrix);
+  for (Vector* vector : {&gemm.bias, &gemm.zero_points, &gemm.weight_sums}) reduce(*vector);
+  reduce(gemm.scale_a.data);
+  reduce(gemm.scale_w.data);
+  gemm.out.cols = gemm.w.rows;
 }
 
-inline void reduce(GroupedProduct& problem) {
+inline void reduce(GroupedGemm& problem) {
   reduce(problem.first);
   reduce(problem.offsets);
   problem.groups = std::max<int64_t>(problem.groups, 1);

@@ -217,15 +217,15 @@ std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<P
   return rows;
 }
 
-template ChoiceFor<Product> select(const Product&, const TableFor<Product>&, const Hardware&, const char*, const Plan*);
-template size_t workspace_bound(const Product&, const TableFor<Product>&, const Hardware&, bool);
-template std::vector<CandidateFor<Product>> rank(const Product&, const TableFor<Product>&, const Hardware&);
+template ChoiceFor<GemmProblem> select(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&, const char*,
+                                       const Plan*);
+template size_t workspace_bound(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&, bool);
+template std::vector<CandidateFor<GemmProblem>> rank(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&);
 
-template ChoiceFor<GroupedProduct> select(const GroupedProduct&, const TableFor<GroupedProduct>&, const Hardware&,
-                                          const char*, const Plan*);
-template size_t workspace_bound(const GroupedProduct&, const TableFor<GroupedProduct>&, const Hardware&, bool);
-template std::vector<CandidateFor<GroupedProduct>> rank(const GroupedProduct&, const TableFor<GroupedProduct>&,
-                                                        const Hardware&);
+template ChoiceFor<GroupedGemm> select(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&, const char*,
+                                       const Plan*);
+template size_t workspace_bound(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&, bool);
+template std::vector<CandidateFor<GroupedGemm>> rank(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&);
 
 template ChoiceFor<ExpertLayer> select(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&, const char*,
                                        const Plan*);

@@ -14,7 +14,7 @@ struct ChoiceFor {
   size_t workspace_bytes = 0;
   int32_t origin = GEMM8_NOT_CHOSEN;
 };
-using Choice = ChoiceFor<Product>;
+using Choice = ChoiceFor<GemmProblem>;
 
 // `name` and `plan` may be null. Each thread remembers its recent answers by the addresses of `table` and `hardware`,
 // which must therefore stay as they are for as long as the thread lives.
@@ -34,7 +34,7 @@ struct CandidateFor {
   double estimate;
   size_t workspace_bytes;
 };
-using Candidate = CandidateFor<Product>;
+using Candidate = CandidateFor<GemmProblem>;
 
 // Every row: the default, the others that accept by their estimates, then the rest.
 template <class Problem>

@@ -31,8 +31,8 @@ int copies_to_flush(int64_t bytes, const Hardware& hardware) {
       std::min<int64_t>(ceil_div(std::min(2 * hardware.cache_bytes, kMaxBytes), bytes), kMostCopies));
 }
 
-Matrix result_of(const GroupedProduct& problem, int probe) {
-  return problem.product_of(probe * (problem.groups - 1) / (kProbes - 1)).out;
+Matrix result_of(const GroupedGemm& problem, int probe) {
+  return problem.gemm_of(probe * (problem.groups - 1) / (kProbes - 1)).out;
 }
 
 Matrix result_of(const ExpertLayer& layer, int /*probe*/) { return layer.out; }
@@ -84,8 +84,8 @@ void* StackTrial<Problem>::upload(const std::vector<int32_t>& integers) {
 }
 
 template <>
-void StackTrial<GroupedProduct>::fill() {
-  Product& first = problem_.first;
+void StackTrial<GroupedGemm>::fill() {
+  GemmProblem& first = problem_.first;
   const GroupStrides& strides = problem_.strides;
   const int64_t groups = problem_.groups;
   copies_ = copies_to_flush(groups * first.n() * first.k(), hardware_);
@@ -102,8 +102,8 @@ void StackTrial<GroupedProduct>::fill() {
 }
 
 template <>
-GroupedProduct StackTrial<GroupedProduct>::call(int index) const {
-  GroupedProduct problem = problem_;
+GroupedGemm StackTrial<GroupedGemm>::call(int index) const {
+  GroupedGemm problem = problem_;
   Matrix& w = problem.first.w;
   w.data = advanced(w.data, w.type, index % copies_ * copy_pitches_[0]);
   return problem;
@@ -204,7 +204,7 @@ std::function<double()> StackTrial<Problem>::stopwatch(const KernelFor<Problem>&
   return [watch, calls = calls_] { return watch() / calls; };
 }
 
-template class StackTrial<GroupedProduct>;
+template class StackTrial<GroupedGemm>;
 template class StackTrial<ExpertLayer>;
 
 }  // namespace gemm8::impl

@@ -29,7 +29,7 @@ Matrix layout_of(const Vector& bias, int64_t length) {
 // A zero stride makes all cells along a side the same element, so one layout serves every granularity.
 Matrix layout_of(const Scales& scales, const Matrix& owner) {
   const int64_t rows = ((owner.rows - 1) >> scales.row_shift()) + 1;
-  return {scales.data, Type::kFloat32, rows, ceil_div(owner.cols, kCell), scales.row_stride, scales.group_stride};
+  return {scales.data, Type::kFloat32, rows, ceil_div(owner.cols, kScaleBlock), scales.row_stride, scales.group_stride};
 }
 
 int64_t RandomMatrix::span_bytes(const Matrix& layout) {
@@ -63,12 +63,12 @@ double RandomMatrix::at(int64_t row, int64_t col) const {
 }
 
 // The distributions differ a little, because they seed the patterns. Real values come out near one.
-Trial::Trial(const Product& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware,
+Trial::Trial(const GemmProblem& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware,
              void* stream)
     : backend_(backend),
       hardware_(hardware),
       stream_(stream),
-      product_(layout),
+      gemm_(layout),
       a_(layout.a, 0, kCodeDeviation + 1, 1, backend, stream),
       w_(layout.w, 0, kCodeDeviation, 1, backend, stream),
       scale_a_(layout_of(layout.scale_a, layout.a), 0.03F, 0.004F, 1, backend, stream),
@@ -76,13 +76,13 @@ Trial::Trial(const Product& layout, size_t workspace_bytes, const Backend& backe
       bias_(layout_of(layout.bias, layout.n()), 0, 16, 1, backend, stream),
       out_(layout.out, 0, 1, 1, backend, stream),
       workspace_(backend.allocate(workspace_bytes + 1)) {
-  product_.zero_points = product_.weight_sums = {};  // a plan's entry serves a product with them and without
-  product_.a.data = a_.data();
-  product_.w.data = w_.data();
-  product_.out.data = out_.data();
-  product_.scale_a.data = static_cast<float*>(scale_a_.data());
-  product_.scale_w.data = static_cast<float*>(scale_w_.data());
-  if (layout.bias.type != Type::kAbsent) product_.bias.data = bias_.data();
+  gemm_.zero_points = gemm_.weight_sums = {};  // a plan's entry serves a product with them and without
+  gemm_.a.data = a_.data();
+  gemm_.w.data = w_.data();
+  gemm_.out.data = out_.data();
+  gemm_.scale_a.data = static_cast<float*>(scale_a_.data());
+  gemm_.scale_w.data = static_cast<float*>(scale_w_.data());
+  if (layout.bias.type != Type::kAbsent) gemm_.bias.data = bias_.data();
 
   for (const int64_t token : {int64_t{0}, layout.m() - 1}) {
     for (const int64_t channel : {int64_t{0}, layout.n() - 1}) probes_.push_back(probe(token, channel));
@@ -99,10 +99,10 @@ Trial::Probe Trial::probe(int64_t token, int64_t channel) const {
   double squares = 0;
   double lowest = 0;
   double highest = 0;
-  for (int64_t first = 0; first < product_.k(); first += kCell) {
-    const double scale = scale_a_.at(token >> product_.scale_a.row_shift(), first / kCell) *
-                         scale_w_.at(channel >> product_.scale_w.row_shift(), first / kCell);
-    for (int64_t col = first; col < std::min(first + kCell, product_.k()); ++col) {
+  for (int64_t first = 0; first < gemm_.k(); first += kScaleBlock) {
+    const double scale = scale_a_.at(token >> gemm_.scale_a.row_shift(), first / kScaleBlock) *
+                         scale_w_.at(channel >> gemm_.scale_w.row_shift(), first / kScaleBlock);
+    for (int64_t col = first; col < std::min(first + kScaleBlock, gemm_.k()); ++col) {
       const double term = a_.at(token, col) * w_.at(channel, col) * scale;
       sum += term;
       magnitude += std::abs(term);
@@ -111,48 +111,48 @@ Trial::Probe Trial::probe(int64_t token, int64_t channel) const {
       highest = std::max(highest, sum);
     }
   }
-  const double bias = product_.bias.type != Type::kAbsent ? bias_.at(0, channel) : 0;
+  const double bias = gemm_.bias.type != Type::kAbsent ? bias_.at(0, channel) : 0;
   sum += bias;
   // Hopper cuts each FP8 term to 13 bits below the running sum. The terms' signs are random, so the cuts add up as a
   // random walk does. This allows some twenty times their usual total, and still notices 128 lost terms of 16384.
-  const auto run = static_cast<double>(product_.fast_accum ? std::max<int64_t>(product_.k(), kCell) : kCell);
+  const auto run = static_cast<double>(gemm_.fast_accum ? std::max<int64_t>(gemm_.k(), kScaleBlock) : kScaleBlock);
   const double of_cuts =
-      product_.w.type == Type::kFp8 ? 0x1.8p-13 * std::sqrt(run) * (highest - lowest + std::sqrt(squares)) : 0;
-  const double of_result = product_.out.type == Type::kFloat32 ? 0 : 0x1p-7;
-  return {product_.out.offset(token, channel) * bytes_of(product_.out.type), sum,
+      gemm_.w.type == Type::kFp8 ? 0x1.8p-13 * std::sqrt(run) * (highest - lowest + std::sqrt(squares)) : 0;
+  const double of_result = gemm_.out.type == Type::kFloat32 ? 0 : 0x1p-7;
+  return {gemm_.out.offset(token, channel) * bytes_of(gemm_.out.type), sum,
           0x1p-18 * (magnitude + std::abs(bias)) + of_cuts + of_result * std::abs(sum) + 0x1p-24};
 }
 
 bool Trial::is_right(const Kernel& kernel) const {
   auto* out = static_cast<std::byte*>(out_.data());
-  const int bytes = bytes_of(product_.out.type);
+  const int bytes = bytes_of(gemm_.out.type);
   std::array<std::byte, 4> element{};
   element.fill(std::byte{0xFF});  // NaN in every type, in place of the last candidate's result
   for (const Probe& probe : probes_) backend_.copy(out + probe.offset, element.data(), bytes, stream_);
-  kernel.launch(product_, {hardware_, stream_, workspace_.get()});
+  kernel.launch(gemm_, {hardware_, stream_, workspace_.get()});
   return std::ranges::all_of(probes_, [&](const Probe& probe) {
     alignas(float) std::array<std::byte, 4> result{};
     backend_.copy(result.data(), out + probe.offset, bytes, stream_);
-    return std::abs(load_as_float(result.data(), product_.out.type, 0) - probe.expected) <= probe.tolerance;
+    return std::abs(load_as_float(result.data(), gemm_.out.type, 0) - probe.expected) <= probe.tolerance;
   });
 }
 
 void Trial::lengthen(int fewest, int most) {
   constexpr int64_t kMaxBytes = int64_t{256} << 20;
   const int64_t to_flush = std::min(2 * hardware_.cache_bytes, kMaxBytes);
-  copies_ = static_cast<int>(std::clamp<int64_t>(ceil_div(to_flush, RandomMatrix::span_bytes(product_.w)), 1, most));
+  copies_ = static_cast<int>(std::clamp<int64_t>(ceil_div(to_flush, RandomMatrix::span_bytes(gemm_.w)), 1, most));
   calls_ = round_up(std::min(fewest, most), copies_);
   if (copies_ == 1) return;
-  w_ = RandomMatrix(product_.w, 0, kCodeDeviation, copies_, backend_, stream_);
-  product_.w.data = w_.data();
+  w_ = RandomMatrix(gemm_.w, 0, kCodeDeviation, copies_, backend_, stream_);
+  gemm_.w.data = w_.data();
 }
 
 std::function<double()> Trial::stopwatch(const Kernel& kernel) const {
   const auto watch = backend_.stopwatch(stream_, [this, &kernel](void* stream) {
-    Product product = product_;
+    GemmProblem gemm = gemm_;
     for (int call = 0; call < calls_; ++call) {
-      product.w.data = w_.data(call % copies_);
-      kernel.launch(product, {hardware_, stream, workspace_.get()});
+      gemm.w.data = w_.data(call % copies_);
+      kernel.launch(gemm, {hardware_, stream, workspace_.get()});
     }
   });
   return [watch, calls = calls_] { return watch() / calls; };

@@ -29,7 +29,8 @@ class RandomMatrix {
 
 class Trial {
  public:
-  Trial(const Product& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware, void* stream);
+  Trial(const GemmProblem& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware,
+        void* stream);
 
   // Runs the kernel once, and compares a sample of the output, its corners included, with sums made on the host.
   bool is_right(const Kernel& kernel) const;
@@ -53,7 +54,7 @@ class Trial {
   const Backend& backend_;
   const Hardware& hardware_;
   void* stream_;
-  Product product_;
+  GemmProblem gemm_;
   RandomMatrix a_, w_, scale_a_, scale_w_, bias_, out_;
   Buffer workspace_;
   std::vector<Probe> probes_;

@@ -38,7 +38,7 @@ class Budget {
 };
 
 template <class Problem>
-using TrialFor = std::conditional_t<std::is_same_v<Problem, Product>, Trial, StackTrial<Problem>>;
+using TrialFor = std::conditional_t<std::is_same_v<Problem, GemmProblem>, Trial, StackTrial<Problem>>;
 
 template <class Problem>
 struct Runner {
@@ -152,9 +152,10 @@ std::optional<TuningFor<Problem>> tune(const Problem& problem, const Backend& ba
   return tuning;
 }
 
-template std::optional<TuningFor<Product>> tune(const Product&, const Backend&, const Hardware&, void*, double, Plan&);
-template std::optional<TuningFor<GroupedProduct>> tune(const GroupedProduct&, const Backend&, const Hardware&, void*,
-                                                       double, Plan&);
+template std::optional<TuningFor<GemmProblem>> tune(const GemmProblem&, const Backend&, const Hardware&, void*, double,
+                                                    Plan&);
+template std::optional<TuningFor<GroupedGemm>> tune(const GroupedGemm&, const Backend&, const Hardware&, void*, double,
+                                                    Plan&);
 template std::optional<TuningFor<ExpertLayer>> tune(const ExpertLayer&, const Backend&, const Hardware&, void*, double,
                                                     Plan&);
 

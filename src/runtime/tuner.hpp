@@ -17,7 +17,7 @@ struct TuningFor {
   int timed;
   int rejected;
 };
-using Tuning = TuningFor<Product>;
+using Tuning = TuningFor<GemmProblem>;
 
 // Enters the winner in `plan`. Gives nothing if the plan has the problem, its K is zero, or `stream` is being captured.
 // The problem is not empty, its pointers count only for their alignment, and its device is current.

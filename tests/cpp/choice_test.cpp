@@ -11,7 +11,7 @@
 namespace gemm8::test {
 namespace {
 
-using impl::Product;
+using impl::GemmProblem;
 
 class Choosing : public ::testing::Test {
  protected:
@@ -21,12 +21,12 @@ class Choosing : public ::testing::Test {
     return tables.emplace_back();
   }
 
-  std::pair<std::string, int32_t> choose(const Product& product, const char* name = nullptr) const {
+  std::pair<std::string, int32_t> choose(const GemmProblem& product, const char* name = nullptr) const {
     const impl::Choice choice = impl::select(product, table_, hardware_, name, &plan_);
     return {choice.kernel->name(), choice.origin};
   }
 
-  void enter(const Product& product, const std::string& kernel) {
+  void enter(const GemmProblem& product, const std::string& kernel) {
     plan_.merge({{impl::key_of(product, hardware_), {kernel}}});
   }
 
@@ -38,7 +38,7 @@ class Choosing : public ::testing::Test {
   FakeKernel& fast_ = add_fake(table_, "fast", 2);
   FakeKernel& external_ = add_fake(table_, "external", INFINITY);
   impl::Plan plan_;
-  const Product product_ = plain_product(20, 64, 128);
+  const GemmProblem product_ = plain_product(20, 64, 128);
 };
 
 TEST_F(Choosing, ANameBeatsAPlanWhichBeatsTheEstimate) {
@@ -56,7 +56,7 @@ TEST_F(Choosing, AnEntryServesItsBucketAlone) {
   enter(product_, "slow");
   for (int64_t m = 1; m < 40; ++m)
     EXPECT_EQ(choose(plain_product(m, 64, 128)).first, m > 16 && m <= 24 ? "slow" : "fast") << m;
-  Product other = product_;
+  GemmProblem other = product_;
   other.fast_accum = true;
   EXPECT_EQ(choose(other).first, "fast");
   other = product_;
@@ -79,7 +79,7 @@ TEST_F(Choosing, AnEntryThatDoesNotFitIsAMiss) {
   EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_ESTIMATE, "fast"));
   enter(product_, "retired");
   EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_ESTIMATE, "fast"));
-  slow_.accepts = [](const Product&) { return false; };
+  slow_.accepts = [](const GemmProblem&) { return false; };
   enter(product_, "slow");
   EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_ESTIMATE, "fast"));
   EXPECT_THROW(choose(product_, "slow"), impl::Error);
@@ -97,7 +97,7 @@ TEST_F(Choosing, AModelsProblemsAreDecidedOnce) {
   alignas(16) std::array<char, 64> memory{};
   for (const size_t offset : {0, 16, 32}) {
     for (int64_t m = 1; m <= 100; ++m) {
-      Product product = plain_product(m, 4096, 4096);
+      GemmProblem product = plain_product(m, 4096, 4096);
       product.w.data = &memory.at(offset);
       choose(product);
     }
@@ -107,7 +107,7 @@ TEST_F(Choosing, AModelsProblemsAreDecidedOnce) {
 
 TEST_F(Choosing, EveryFieldOfAProblemIsInTheCachesKey) {
   alignas(16) static std::array<float, 2> memory{};
-  Product product = product_;
+  GemmProblem product = product_;
   choose(product);
   int asked = 1;
   const auto change = [&]<class Field>(Field& field) {
@@ -127,7 +127,7 @@ TEST_F(Choosing, EveryFieldOfAProblemIsInTheCachesKey) {
 
 TEST_F(Choosing, AnEntryIsForOneTypeOfActivation) {
   enter(product_, "slow");
-  Product mixed = product_;
+  GemmProblem mixed = product_;
   mixed.a.type = impl::Type::kInt8;
   EXPECT_EQ(choose(product_).first, "slow");
   EXPECT_EQ(choose(mixed).first, "fast");
@@ -147,7 +147,7 @@ TEST_F(Choosing, AFormerNameSelectsItsKernel) {
 }
 
 TEST_F(Choosing, AnswersStayRightWhenTheCacheOverflows) {
-  fast_.accepts = [](const Product& product) { return product.m() % 3 == 0; };
+  fast_.accepts = [](const GemmProblem& product) { return product.m() % 3 == 0; };
   for (int64_t call = 0; call < 20000; ++call) {
     const int64_t m = 1 + call * 7 % 5000;
     ASSERT_EQ(choose(plain_product(m, 64, 128)).first, m % 3 == 0 ? "fast" : "slow");
@@ -155,7 +155,7 @@ TEST_F(Choosing, AnswersStayRightWhenTheCacheOverflows) {
 }
 
 TEST_F(Choosing, RowsAreRankedByEstimateWithRefusalsLast) {
-  add_fake(table_, "unable", 1).accepts = [](const Product&) { return false; };
+  add_fake(table_, "unable", 1).accepts = [](const GemmProblem&) { return false; };
   std::string order;
   for (const impl::Candidate& row : impl::rank(product_, table_, hardware_)) order += row.kernel->name() + " ";
   EXPECT_EQ(order, "fast slow external unable ");

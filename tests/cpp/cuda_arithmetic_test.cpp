@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "cuda/common/widen.hpp"
-#include "cuda/quantize/quotient.hpp"
+#include "cuda/device/widen.hpp"
+#include "cuda/ops/quantize/quotient.hpp"
 #include "numeric/divisor.hpp"
 #include "support/formats.hpp"
 #include "support/random.hpp"

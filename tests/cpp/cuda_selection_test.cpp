@@ -4,25 +4,25 @@
 #include <list>
 #include <set>
 
+#include "compose/mlp.hpp"
 #include "core/backend.hpp"
 #include "core/error.hpp"
-#include "cuda/common/operators.hpp"
 #include "cuda/cublaslt/kernels.hpp"
-#include "cuda/mlp/row.hpp"
+#include "cuda/host/tier.hpp"
+#include "cuda/ops/operators.hpp"
 #include "cuda/sm80/kernels.hpp"
 #include "cuda/sm80/tiles.hpp"
 #include "cuda/sm90/kernels.hpp"
-#include "cuda/tier.hpp"
 #include "runtime/former_names.hpp"
 #include "runtime/selection.hpp"
 
 namespace gemm8::test {
 namespace {
 
+using impl::GemmProblem;
 using impl::Granularity;
 using impl::Hardware;
 using impl::Kernel;
-using impl::Product;
 using impl::Type;
 
 Hardware card(const char* name, int capability, int multiprocessors, int shared_kb, int cache_mb, double gb_per_s) {
@@ -33,12 +33,12 @@ Hardware card(const char* name, int capability, int multiprocessors, int shared_
   return hardware;
 }
 
-Product product_of(int64_t m, int64_t n, int64_t k, Type type, bool block_scaled) {
-  Product product;
+GemmProblem product_of(int64_t m, int64_t n, int64_t k, Type type, bool block_scaled) {
+  GemmProblem product;
   product.a = {nullptr, type, m, k, k, 1};
   product.w = {nullptr, type, n, k, k, 1};
   product.out = {nullptr, Type::kBFloat16, m, n, n, 1};
-  const int64_t groups = impl::ceil_div(k, impl::kCell);
+  const int64_t groups = impl::ceil_div(k, impl::kScaleBlock);
   product.scale_a = product.scale_w = {nullptr, Granularity::kRow, 1, 0};
   if (block_scaled) {
     product.scale_a = {nullptr, Granularity::kGroup, groups, 1};
@@ -47,8 +47,8 @@ Product product_of(int64_t m, int64_t n, int64_t k, Type type, bool block_scaled
   return product;
 }
 
-std::vector<Product> products() {
-  std::vector<Product> products;
+std::vector<GemmProblem> products() {
+  std::vector<GemmProblem> products;
   for (const int64_t m : {1, 16, 50, 300, 8192}) {
     for (const auto& [n, k] : {std::pair{1, 1}, {1280, 8192}, {4096, 4099}, {50257, 768}, {128256, 13653}}) {
       for (const Type type : {Type::kFp8, Type::kInt8}) {
@@ -59,7 +59,7 @@ std::vector<Product> products() {
   return products;
 }
 
-std::string describe(const Product& product) {
+std::string describe(const GemmProblem& product) {
   return impl::concat(product.m(), "x", product.n(), "x", product.k(), product.w.type == Type::kFp8 ? " fp8" : " int8",
                       product.block_scaled() ? " block-scaled" : "");
 }
@@ -84,28 +84,28 @@ const impl::KernelTable& table_with(bool library) {
     return table;
   };
   using impl::cublaslt::Verdict;
-  static const auto kWith = make([](const Product&, auto) {
+  static const auto kWith = make([](const GemmProblem&, auto) {
     return Verdict{nullptr, impl::cublaslt::kMaxWorkspaceBytes};
   });
-  static const auto kWithout = make([](const Product&, auto) { return Verdict{"not installed"}; });
+  static const auto kWithout = make([](const GemmProblem&, auto) { return Verdict{"not installed"}; });
   return library ? kWith : kWithout;
 }
 
-std::string default_on(const Hardware& hardware, const Product& product, bool library) {
+std::string default_on(const Hardware& hardware, const GemmProblem& product, bool library) {
   static std::list<Hardware> kept;  // the cache knows a device by its address
   return impl::select(product, table_with(library), kept.emplace_back(hardware), nullptr, nullptr).kernel->name();
 }
 
-Product by_tensor(Product product) {
+GemmProblem by_tensor(GemmProblem product) {
   product.scale_a = product.scale_w = {};
   return product;
 }
 
 class CudaSelection : public ::testing::TestWithParam<Hardware> {
  protected:
-  static std::string own_default(const Product& product) { return default_on(GetParam(), product, false); }
+  static std::string own_default(const GemmProblem& product) { return default_on(GetParam(), product, false); }
 
-  static std::vector<const Kernel*> accepting(const Product& product, bool library = false) {
+  static std::vector<const Kernel*> accepting(const GemmProblem& product, bool library = false) {
     std::vector<const Kernel*> kernels;
     for (const impl::Candidate& row : impl::rank(product, table_with(library), GetParam())) {
       if (row.declined == nullptr) kernels.push_back(row.kernel);
@@ -118,7 +118,7 @@ class CudaSelection : public ::testing::TestWithParam<Hardware> {
 };
 
 TEST_P(CudaSelection, WithoutTheLibraryTheDefaultIsOnTheCardsOwnTensorCores) {
-  for (const Product& product : products()) {
+  for (const GemmProblem& product : products()) {
     EXPECT_TRUE(own_default(product).starts_with(family())) << own_default(product) << " for " << describe(product);
   }
   EXPECT_EQ(own_default(product_of(5, 7, 0, Type::kFp8, false)), "cuda.general");
@@ -128,21 +128,21 @@ TEST_P(CudaSelection, TheLibraryIsTheDefaultWhereNoKernelIsTunedAndItTakesThePro
   if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
   const bool takes_int8 = !is_hopper();
   const bool takes_fp8 = takes_int8 && GetParam().capability >= 89;
-  const auto expect = [](const Product& product, bool takes, const char* name) {
+  const auto expect = [](const GemmProblem& product, bool takes, const char* name) {
     const std::string chosen = default_on(GetParam(), product, true);
     EXPECT_EQ(chosen, takes ? name : own_default(product)) << describe(product);
     EXPECT_EQ(chosen, accepting(product, true).at(0)->name()) << describe(product);
   };
   for (const int64_t m : {1, 300, 20000}) {
-    const Product fp8 = product_of(m, 6144, 4096, Type::kFp8, false);
-    Product int8 = product_of(m, 6144, 4096, Type::kInt8, false);
+    const GemmProblem fp8 = product_of(m, 6144, 4096, Type::kFp8, false);
+    GemmProblem int8 = product_of(m, 6144, 4096, Type::kInt8, false);
     expect(by_tensor(fp8), takes_fp8, "cublaslt");
     expect(fp8, takes_fp8, "cublaslt.epilogue");
     expect(int8, takes_int8, "cublaslt.epilogue");
     int8.zero_points = int8.weight_sums = {nullptr, Type::kInt32, 1};
     expect(int8, takes_int8, "cublaslt.epilogue");
 
-    Product other = by_tensor(fp8);
+    GemmProblem other = by_tensor(fp8);
     other.bias = {nullptr, Type::kFloat32, 1};
     expect(other, takes_fp8, "cublaslt.epilogue");
     other = fp8;
@@ -157,7 +157,7 @@ TEST_P(CudaSelection, TheLibraryIsTheDefaultWhereNoKernelIsTunedAndItTakesThePro
 TEST_P(CudaSelection, ATierCanBeForced) {
   if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
   Hardware hardware = GetParam();
-  const Product int8 = product_of(300, 6144, 4096, Type::kInt8, false);
+  const GemmProblem int8 = product_of(300, 6144, 4096, Type::kInt8, false);
   hardware.tier = impl::gpu::tier_of(hardware.capability, "portable");
   EXPECT_EQ(default_on(hardware, int8, true), own_default(int8));
   hardware.tier = impl::gpu::tier_of(hardware.capability, "library");
@@ -172,8 +172,8 @@ TEST_P(CudaSelection, AGatedMlpRunsOnTheDefaultDenseKernels) {
   impl::sm80::add_kernels(table);
   impl::gpu::add_unfused_mlp(table, table_with(true));
   for (const int64_t m : {1, 64, 4096}) {
-    const Product up = product_of(m, 22016, 4096, Type::kInt8, false);
-    const Product down = product_of(m, 4096, 11008, Type::kInt8, false);
+    const GemmProblem up = product_of(m, 22016, 4096, Type::kInt8, false);
+    const GemmProblem down = product_of(m, 4096, 11008, Type::kInt8, false);
     const impl::ExpertLayer layer{
         .x = up.a, .scale_x = up.scale_a, .w13 = {up.w, up.scale_w}, .w2 = {down.w, down.scale_w}, .out = down.out};
     EXPECT_EQ(impl::rank(layer, table, GetParam()).at(0).kernel->name(), "cuda.mlp.unfused") << m << " tokens";
@@ -196,7 +196,7 @@ TEST_P(CudaSelection, TheWorkspaceBoundCoversEverySmallerM) {
   for (const auto& [n, k] : {std::pair{1280, 8192}, {28672, 4096}, {13653, 5003}}) {
     size_t most = 0;
     for (int64_t m = 1; m < 40000; m += 1 + m / 2) {
-      const Product product = product_of(m, n, k, Type::kInt8, false);
+      const GemmProblem product = product_of(m, n, k, Type::kInt8, false);
       for (const Kernel* kernel : accepting(product, true)) {
         most = std::max(most, kernel->workspace_bytes(product, GetParam()));
       }
@@ -208,9 +208,9 @@ TEST_P(CudaSelection, TheWorkspaceBoundCoversEverySmallerM) {
 }
 
 TEST_P(CudaSelection, CandidatesFitTheCardAndTheWorkspaceLimit) {
-  std::vector<Product> all = products();
+  std::vector<GemmProblem> all = products();
   all.push_back(product_of(3, 1000, 1'000'001, Type::kFp8, true));  // one block of scales outgrows a panel
-  for (const Product& product : all) {
+  for (const GemmProblem& product : all) {
     for (const Kernel* kernel : accepting(product)) {
       SCOPED_TRACE(kernel->name() + " for " + describe(product));
       const auto* tile = tile_of(kernel->name());
@@ -222,7 +222,7 @@ TEST_P(CudaSelection, CandidatesFitTheCardAndTheWorkspaceLimit) {
 }
 
 TEST_P(CudaSelection, BatchInvarianceLeavesOneFamilyAndNoSplit) {
-  for (Product product : products()) {
+  for (GemmProblem product : products()) {
     if (product.w.type == Type::kInt8 && !product.block_scaled()) continue;
     product.batch_invariant = true;
     const auto kernels = accepting(product, true);

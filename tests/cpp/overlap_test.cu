@@ -1,6 +1,6 @@
 // Each kernel runs behind one that lets it start at once, and only much later writes its inputs. The result must be
 // what the same call gives alone, and nothing may be written before then.
-#include "cuda/common/dependency.cuh"
+#include "cuda/device/dependency.cuh"
 #include "support/scene.cuh"
 
 namespace gemm8::test {

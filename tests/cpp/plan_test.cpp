@@ -30,11 +30,11 @@ Plan plan_number(int number) { return Plan::deserialize(replaced(kPlanFormat1, "
 // plan_format_1.json is never edited: every release must open it, and find the same problems in it.
 TEST(PlanText, Format1StillMeansTheSame) {
   const Plan plan = Plan::deserialize(kPlanFormat1);
-  const auto kernel_for = [&](const impl::Product& product) {
+  const auto kernel_for = [&](const impl::GemmProblem& product) {
     return plan.get()->find(impl::key_of(product, {"Test card"})).value_or(impl::PlanEntry{}).kernel;
   };
   EXPECT_EQ(kernel_for(plain_product(17, 4096, 14336)), "first");
-  impl::Product product = plain_product(257, 50257, 768);
+  impl::GemmProblem product = plain_product(257, 50257, 768);
   product.a.type = product.w.type = impl::Type::kInt8;
   product.out.type = impl::Type::kFloat16;
   product.scale_a.granularity = impl::Granularity::kGroup;

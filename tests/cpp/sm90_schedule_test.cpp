@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "core/error.hpp"
-#include "cuda/cost/model.hpp"
+#include "cuda/sm90/cost.hpp"
 #include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl::sm90 {

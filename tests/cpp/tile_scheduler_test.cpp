@@ -1,5 +1,5 @@
 // The grouped and batched tile scheduler, with no GPU.
-#include "cuda/common/tile_scheduler.hpp"
+#include "cuda/device/tile_scheduler.hpp"
 
 #include <gtest/gtest.h>
 

@@ -12,9 +12,9 @@ namespace gemm8::test {
 namespace {
 
 using impl::Context;
-using impl::Product;
+using impl::GemmProblem;
 
-void multiply(const Product& product) {
+void multiply(const GemmProblem& product) {
   for (int64_t token = 0; token < product.m(); ++token) {
     for (int64_t channel = 0; channel < product.n(); ++channel) {
       float sum = 0;
@@ -52,7 +52,7 @@ class Tuner : public ::testing::Test, public impl::Backend {
  protected:
   FakeKernel& add(const std::string& name, double estimated_us, double true_us) {
     FakeKernel& kernel = add_fake(table_, name, estimated_us);
-    kernel.run = [this, true_us](const Product& product, const Context&) {
+    kernel.run = [this, true_us](const GemmProblem& product, const Context&) {
       multiply(product);
       weights_.insert(product.w.data);
       clock_us_ += true_us;
@@ -69,7 +69,7 @@ class Tuner : public ::testing::Test, public impl::Backend {
     return plan_.find(impl::key_of(product_, hardware_)).value_or(impl::PlanEntry{}).kernel;
   }
 
-  Product product_ = plain_product(3, 16, 64);
+  GemmProblem product_ = plain_product(3, 16, 64);
   impl::Hardware hardware_{.name = "Test card", .cache_bytes = int64_t{5} * 16 * 64};
   impl::KernelTable table_;
   impl::Plan plan_;
@@ -101,7 +101,7 @@ TEST_F(Tuner, TheDefaultWinsANearTie) {
 
 TEST_F(Tuner, OneLuckyTimeDoesNotWin) {
   add("usual", 10, 100);
-  add("lucky", 11, 0).run = [this, calls = 0](const Product& product, const Context&) mutable {
+  add("lucky", 11, 0).run = [this, calls = 0](const GemmProblem& product, const Context&) mutable {
     multiply(product);
     clock_us_ += ++calls < 25 ? 50 : 110;  // its heat, and a round of the final
   };
@@ -118,9 +118,9 @@ TEST_F(Tuner, AKernelWithoutAnEstimateMayWin) {
 
 TEST_F(Tuner, WrongAndFailingCandidatesAreLeftOut) {
   add("usual", 10, 100);
-  add("idle", 11, 0).run = [](const Product&, const Context&) {};
-  add("failing", 12, 0).run = [](const Product&, const Context&) { impl::fail(GEMM8_DEVICE_ERROR, "no"); };
-  add("short", 13, 0).run = [](Product product, const Context&) {
+  add("idle", 11, 0).run = [](const GemmProblem&, const Context&) {};
+  add("failing", 12, 0).run = [](const GemmProblem&, const Context&) { impl::fail(GEMM8_DEVICE_ERROR, "no"); };
+  add("short", 13, 0).run = [](GemmProblem product, const Context&) {
     product.w.cols -= 16;
     multiply(product);
   };
@@ -129,7 +129,7 @@ TEST_F(Tuner, WrongAndFailingCandidatesAreLeftOut) {
 }
 
 // As Hopper sums under fast_accum: 32 terms at a time, they and the total are cut to 13 bits below the largest.
-void multiply_and_truncate(const Product& product, int64_t depth) {
+void multiply_and_truncate(const GemmProblem& product, int64_t depth) {
   for (int64_t token = 0; token < product.m(); ++token) {
     for (int64_t channel = 0; channel < product.n(); ++channel) {
       std::array<float, 33> terms{};
@@ -150,7 +150,7 @@ TEST_F(Tuner, FastAccumulationExcusesTruncationButNoLostTerms) {
   product_ = plain_product(3, 8, 16384);
   product_.fast_accum = true;
   for (const int lost : {0, 128}) {
-    add(lost == 0 ? "right" : "short", 10 + lost / 128.0, 0).run = [this, lost](const Product& product,
+    add(lost == 0 ? "right" : "short", 10 + lost / 128.0, 0).run = [this, lost](const GemmProblem& product,
                                                                                 const Context&) {
       multiply_and_truncate(product, product.k() - lost);
       clock_us_ += 1000 - lost;
@@ -170,7 +170,7 @@ TEST_F(Tuner, TheLibrarysTierTunesAgainstTheLibrary) {
 }
 
 TEST_F(Tuner, AWrongDefaultIsAnError) {
-  add("usual", 10, 0).run = [](const Product&, const Context&) {};
+  add("usual", 10, 0).run = [](const GemmProblem&, const Context&) {};
   EXPECT_THROW(tune(), impl::Error);
   EXPECT_EQ(entered(), "");
 }

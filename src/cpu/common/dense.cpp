@@ -8,33 +8,34 @@ namespace gemm8::impl::cpu {
 namespace {
 
 // With block scales over `a`, the rows lie in one block or start one.
-Product rows_of(Product product, int64_t first, int64_t count) {
-  product.a.data = advanced(product.a.data, product.a.type, product.a.offset(first, 0));
-  product.out.data = advanced(product.out.data, product.out.type, product.out.offset(first, 0));
-  product.scale_a.data += (first >> product.scale_a.row_shift()) * product.scale_a.row_stride;
-  product.a.rows = product.out.rows = count;
-  return product;
+GemmProblem rows_of(GemmProblem gemm, int64_t first, int64_t count) {
+  gemm.a.data = advanced(gemm.a.data, gemm.a.type, gemm.a.offset(first, 0));
+  gemm.out.data = advanced(gemm.out.data, gemm.out.type, gemm.out.offset(first, 0));
+  gemm.scale_a.data += (first >> gemm.scale_a.row_shift()) * gemm.scale_a.row_stride;
+  gemm.a.rows = gemm.out.rows = count;
+  return gemm;
 }
 
 }  // namespace
 
-const Kernel& Dense::fastest(const Product& product, const Hardware& hardware) const {
+const Kernel& Dense::fastest(const GemmProblem& gemm, const Hardware& hardware) const {
   const auto time = [&](const auto& kernel) {
-    return kernel->declines(product, hardware) == nullptr ? kernel->estimate(product, hardware) : INFINITY;
+    return kernel->declines(gemm, hardware) == nullptr ? kernel->estimate(gemm, hardware) : INFINITY;
   };
   return **std::ranges::min_element(table_, {}, time);
 }
 
-size_t Dense::workspace_bytes(const Product& product, const Hardware& hardware) const {
+size_t Dense::workspace_bytes(const GemmProblem& gemm, const Hardware& hardware) const {
   size_t bytes = 0;
-  for (const auto& kernel : table_) bytes = std::max(bytes, kernel->workspace_bound(product, hardware));
+  for (const auto& kernel : table_) bytes = std::max(bytes, kernel->workspace_bound(gemm, hardware));
   return bytes;
 }
 
-void Dense::run(const Product& product, int64_t first, int64_t end, const Context& context) const {
+void Dense::run(const GemmProblem& gemm, int64_t first, int64_t end, const Context& context) const {
   while (first < end) {
-    const bool inside_block = product.scale_a.granularity == Granularity::kBlock && first % kCell != 0;
-    const Product part = rows_of(product, first, (inside_block ? std::min(end, round_up(first, kCell)) : end) - first);
+    const bool inside_block = gemm.scale_a.granularity == Granularity::kBlock && first % kScaleBlock != 0;
+    const GemmProblem part =
+        rows_of(gemm, first, (inside_block ? std::min(end, round_up(first, kScaleBlock)) : end) - first);
     fastest(part, context.hardware).launch(part, context);
     first += part.m();
   }

@@ -9,18 +9,18 @@ class Dense {
  public:
   explicit Dense(const KernelTable& table) : table_(table) {}
 
-  double estimate(const Product& product, const Hardware& hardware) const {
-    return fastest(product, hardware).estimate(product, hardware);
+  double estimate(const GemmProblem& gemm, const Hardware& hardware) const {
+    return fastest(gemm, hardware).estimate(gemm, hardware);
   }
 
   // Enough for `run` on any of the product's rows.
-  size_t workspace_bytes(const Product& product, const Hardware& hardware) const;
+  size_t workspace_bytes(const GemmProblem& gemm, const Hardware& hardware) const;
 
   // Multiplies the rows from `first` up to `end`.
-  void run(const Product& product, int64_t first, int64_t end, const Context& context) const;
+  void run(const GemmProblem& gemm, int64_t first, int64_t end, const Context& context) const;
 
  private:
-  const Kernel& fastest(const Product& product, const Hardware& hardware) const;
+  const Kernel& fastest(const GemmProblem& gemm, const Hardware& hardware) const;
 
   const KernelTable& table_;
 };

@@ -80,8 +80,8 @@ class Buffers {
   int32_t* row_of_slot;  // each slot's place in that order, or -1
   int32_t* ends;         // of each expert's slots in that order
   Matrix results;        // a row for each of them. A gated MLP has no sum to make, so these are its results.
-  Product first;         // of a whole batch
-  Product second;
+  GemmProblem first;     // of a whole batch
+  GemmProblem second;
 
  private:
   template <class T>
@@ -96,7 +96,7 @@ class Buffers {
 
   Scales scales(Granularity granularity, const Matrix& owner) {
     const bool by_group = granularity == Granularity::kGroup;
-    const int64_t groups = by_group ? ceil_div(owner.cols, kCell) : 1;
+    const int64_t groups = by_group ? ceil_div(owner.cols, kScaleBlock) : 1;
     return {take<float>(owner.rows * groups), granularity, groups, by_group ? 1 : 0};
   }
 
@@ -160,7 +160,7 @@ class Run {
 
   void gather(int64_t token, int64_t row) const {
     const Matrix& x = buffers_.x;
-    const Product& first = buffers_.first;
+    const GemmProblem& first = buffers_.first;
     const uint8_t* from = static_cast<const uint8_t*>(x.data) + x.offset(token, 0);
     uint8_t* to = static_cast<uint8_t*>(first.a.data) + first.a.offset(row, 0);
     if (x.col_stride == 1) {
@@ -188,7 +188,7 @@ class Run {
                      }
                    });
 
-    Product second = buffers_.second;
+    GemmProblem second = buffers_.second;
     second.a.rows = second.out.rows = count;
     second.out.data = advanced(second.out.data, second.out.type, second.out.offset(first_row, 0));
     quantize_rows(hidden, second.a, second.scale_a, true);
@@ -232,7 +232,7 @@ class EachExpert final : public ExpertKernel {
     const int64_t slots = layer.tokens() * layer.routing.slots();
     const int64_t experts = std::min(slots, layer.routing.experts);
     double microseconds = 0;
-    for (Product even : {buffers.first, buffers.second}) {
+    for (GemmProblem even : {buffers.first, buffers.second}) {
       even.a.rows = even.out.rows = ceil_div(slots, experts);
       microseconds += static_cast<double>(experts) * dense_.estimate(even, hardware);
     }

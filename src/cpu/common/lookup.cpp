@@ -7,7 +7,7 @@
 namespace gemm8::impl::cpu {
 namespace {
 
-constexpr int64_t kRun = 32 * int64_t{kCell};
+constexpr int64_t kRun = 32 * int64_t{kScaleBlock};
 constexpr double kElementsPerMicrosecond = 4000;
 
 // A copy keeps every bit, those of a NaN too.
@@ -28,9 +28,9 @@ void convert_part(const Lookup& problem, const Spans& spans, int64_t source, int
     std::fill_n(values.begin(), count, 0.0F);
   } else {
     spans.load(problem.table, source, col, count, values.data());
-    for (int64_t first = 0; is_code(problem.table.type) && first < count; first += kCell) {
-      spans.scale(&values[first], problem.scales.at(source, (col + first) / kCell),
-                  std::min<int64_t>(kCell, count - first));
+    for (int64_t first = 0; is_code(problem.table.type) && first < count; first += kScaleBlock) {
+      spans.scale(&values[first], problem.scales.at(source, (col + first) / kScaleBlock),
+                  std::min<int64_t>(kScaleBlock, count - first));
     }
   }
   spans.store(values.data(), problem.out, row, col, count);

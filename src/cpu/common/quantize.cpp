@@ -9,8 +9,8 @@
 namespace gemm8::impl::cpu {
 namespace {
 
-constexpr int64_t kRun = 128 * int64_t{kCell};  // the rows of most models fit, and are then read only once
-constexpr int64_t kPiece = 8 * int64_t{kCell};  // what a producer's steps take at a time
+constexpr int64_t kRun = 128 * int64_t{kScaleBlock};  // the rows of most models fit, and are then read only once
+constexpr int64_t kPiece = 8 * int64_t{kScaleBlock};  // what a producer's steps take at a time
 constexpr double kElementsPerMicrosecond = 2000;
 
 using Piece = std::array<float, kPiece>;
@@ -21,7 +21,7 @@ class Row {
   // For RMSNorm this reads the whole row, and overwrites the residual.
   Row(const Quantization& problem, const Spans& spans, int64_t row)
       : problem_(problem), spans_(spans), row_(row), source_(&problem.x) {
-    if (problem.producer == Producer::kRmsNorm) prepare_norm();
+    if (problem.prologue == Prologue::kRmsNorm) prepare_norm();
   }
 
   int64_t run_length(int64_t col) const { return std::min(kRun, problem_.x.cols - col); }
@@ -32,7 +32,7 @@ class Row {
     held_ = col;
     const int64_t length = run_length(col);
     spans_.load(*source_, row_, col, length, values_.data());
-    for (int64_t first = 0; problem_.producer != Producer::kNone && first < length; first += kPiece) {
+    for (int64_t first = 0; problem_.prologue != Prologue::kNone && first < length; first += kPiece) {
       produce(&values_[first], col + first, std::min(kPiece, length - first));
     }
     return values_.data();
@@ -73,7 +73,7 @@ class Row {
 
   void produce(float* values, int64_t col, int64_t count) const {
     alignas(64) Piece factors;
-    if (problem_.producer == Producer::kRmsNorm) {
+    if (problem_.prologue == Prologue::kRmsNorm) {
       const Vector& weight = problem_.norm_weight;
       spans_.load(Matrix{weight.data, weight.type, 1, problem_.x.cols, 0, weight.stride}, 0, col, count,
                   factors.data());
@@ -107,7 +107,7 @@ class Quantizer {
   void run() const {
     if (finds(Granularity::kTensor)) find_tensor_scale();
     if (finds(Granularity::kBlock)) find_block_scales();
-    if (finds(Granularity::kRow) || problem_.producer == Producer::kRmsNorm) {
+    if (finds(Granularity::kRow) || problem_.prologue == Prologue::kRmsNorm) {
       parallel_for(problem_.x.rows, microseconds_, [&](int64_t row) { encode(row, 0, problem_.x.cols); });
     } else {
       for_each_run([&](int64_t row, int64_t col) { encode(row, col, col + 1); });
@@ -142,20 +142,20 @@ class Quantizer {
   void find_block_scales() const {
     const Matrix& x = problem_.x;
     const int64_t pieces = ceil_div(x.cols, kPiece);
-    parallel_for(ceil_div(x.rows, kCell) * pieces, microseconds_, [&](int64_t task) {
-      const int64_t top = task / pieces * kCell;
+    parallel_for(ceil_div(x.rows, kScaleBlock) * pieces, microseconds_, [&](int64_t task) {
+      const int64_t top = task / pieces * kScaleBlock;
       const int64_t col = task % pieces * kPiece;
       const int64_t count = std::min(kPiece, x.cols - col);
-      const int64_t groups = ceil_div(count, kCell);
-      std::array<uint32_t, kPiece / kCell> amax{};
+      const int64_t groups = ceil_div(count, kScaleBlock);
+      std::array<uint32_t, kPiece / kScaleBlock> amax{};
       alignas(64) Piece values{};
-      for (int64_t row = top; row < std::min(top + kCell, x.rows); ++row) {
+      for (int64_t row = top; row < std::min(top + kScaleBlock, x.rows); ++row) {
         spans_.load(x, row, col, count, values.data());
         for (int64_t group = 0; group < groups; ++group) {
-          amax[group] = std::max(amax[group], spans_.largest(&values[group * kCell], kCell));
+          amax[group] = std::max(amax[group], spans_.largest(&values[group * kScaleBlock], kScaleBlock));
         }
       }
-      for (int64_t group = 0; group < groups; ++group) set_scale(top, col / kCell + group, amax[group]);
+      for (int64_t group = 0; group < groups; ++group) set_scale(top, col / kScaleBlock + group, amax[group]);
     });
   }
 
@@ -170,12 +170,12 @@ class Quantizer {
       }
       set_scale(row, 0, amax);
     }
-    const int64_t cell = problem_.scales.block_scaled() ? kCell : kPrefetchedPart;
+    const int64_t cell = problem_.scales.block_scaled() ? kScaleBlock : kPrefetchedPart;
     for (int64_t col = begin; col < end; col += kRun) {
       const float* run = values.run(col);
       for (int64_t first = 0, length = values.run_length(col); first < length; first += cell) {
         const int64_t count = std::min(cell, length - first);
-        const int64_t group = (col + first) / kCell;
+        const int64_t group = (col + first) / kScaleBlock;
         prefetch_run(problem_.x, row + 1, col + first, count);
         if (finds(Granularity::kGroup)) set_scale(row, group, spans_.largest(run + first, count));
         spans_.encode(run + first, problem_.scales.at(row, group), problem_.codes, row, col + first, count);

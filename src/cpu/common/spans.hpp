@@ -25,7 +25,7 @@ extern const Spans kPortableSpans;
 inline constexpr int kCacheLine = 64;
 
 // Arithmetic and reading overlap only if the next run is asked for in small parts, between those of the work.
-inline constexpr int64_t kPrefetchedPart = 4 * int64_t{kCell};
+inline constexpr int64_t kPrefetchedPart = 4 * int64_t{kScaleBlock};
 
 GEMM8_HOST_DEVICE void prefetch_run(const Matrix& matrix, int64_t row, int64_t col, int64_t count) {
   if (matrix.col_stride != 1 || row < 0 || row >= matrix.rows) return;

@@ -15,7 +15,7 @@ constexpr int64_t kTile = 32;
 constexpr int kLanes = 16;
 
 template <class Wide>
-using Cell = std::array<Wide, kCell>;
+using Cell = std::array<Wide, kScaleBlock>;
 
 template <class Wide>
 void widen(const Matrix& matrix, int64_t row, int64_t col, Cell<Wide>& cell) {
@@ -27,20 +27,20 @@ void widen(const Matrix& matrix, int64_t row, int64_t col, Cell<Wide>& cell) {
     return values;
   }();
   const auto* codes = static_cast<const uint8_t*>(matrix.data) + matrix.offset(row, col);
-  const int64_t count = std::min<int64_t>(kCell, matrix.cols - col);
+  const int64_t count = std::min<int64_t>(kScaleBlock, matrix.cols - col);
   for (int64_t i = 0; i < count; ++i) cell[i] = kValues[codes[i * matrix.col_stride]];
   std::fill(cell.begin() + count, cell.end(), Wide{0});
 }
 
 int32_t dot(const Cell<int16_t>& a, const Cell<int16_t>& w) {
   int32_t sum = 0;
-  for (int i = 0; i < kCell; ++i) sum += a[i] * w[i];
+  for (int i = 0; i < kScaleBlock; ++i) sum += a[i] * w[i];
   return sum;
 }
 
 float dot(const Cell<float>& a, const Cell<float>& w) {
   std::array<float, kLanes> sums{};
-  for (int i = 0; i < kCell; i += kLanes) {
+  for (int i = 0; i < kScaleBlock; i += kLanes) {
     for (int lane = 0; lane < kLanes; ++lane) sums[lane] += a[i + lane] * w[i + lane];
   }
   for (int half = kLanes / 2; half > 0; half /= 2) {
@@ -50,22 +50,22 @@ float dot(const Cell<float>& a, const Cell<float>& w) {
 }
 
 template <class Wide, class Sum>
-void multiply_tile(const Product& product, int64_t top, int64_t left) {
-  const int64_t rows = std::min(kTile, product.m() - top);
-  const int64_t cols = std::min(kTile, product.n() - left);
+void multiply_tile(const GemmProblem& gemm, int64_t top, int64_t left) {
+  const int64_t rows = std::min(kTile, gemm.m() - top);
+  const int64_t cols = std::min(kTile, gemm.n() - left);
   std::array<std::array<Sum, kTile>, kTile> sums{};
   std::array<std::array<float, kTile>, kTile> totals{};
   std::array<Cell<Wide>, kTile> w;
   Cell<Wide> a;
-  for (int64_t group = 0; group * kCell < product.k(); ++group) {
-    for (int64_t j = 0; j < cols; ++j) widen(product.w, left + j, group * kCell, w[j]);
+  for (int64_t group = 0; group * kScaleBlock < gemm.k(); ++group) {
+    for (int64_t j = 0; j < cols; ++j) widen(gemm.w, left + j, group * kScaleBlock, w[j]);
     for (int64_t i = 0; i < rows; ++i) {
-      widen(product.a, top + i, group * kCell, a);
+      widen(gemm.a, top + i, group * kScaleBlock, a);
       for (int64_t j = 0; j < cols; ++j) {
         const Sum sum = dot(a, w[j]);
-        if (product.block_scaled()) {
-          totals[i][j] = scaled_sum(static_cast<float>(sum), product.scale_a.at(top + i, group),
-                                    product.scale_w.at(left + j, group), totals[i][j]);
+        if (gemm.block_scaled()) {
+          totals[i][j] = scaled_sum(static_cast<float>(sum), gemm.scale_a.at(top + i, group),
+                                    gemm.scale_w.at(left + j, group), totals[i][j]);
         } else {
           sums[i][j] += sum;
         }
@@ -74,19 +74,19 @@ void multiply_tile(const Product& product, int64_t top, int64_t left) {
   }
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < cols; ++j) {
-      const TokenTerms row = token_terms(product, top + i);
-      const ChannelTerms col = channel_terms(product, left + j);
-      product.out.set(top + i, left + j,
-                      product.block_scaled() ? epilogue(totals[i][j], row, col) : epilogue(sums[i][j], row, col));
+      const TokenTerms row = token_terms(gemm, top + i);
+      const ChannelTerms col = channel_terms(gemm, left + j);
+      gemm.out.set(top + i, left + j,
+                   gemm.block_scaled() ? epilogue(totals[i][j], row, col) : epilogue(sums[i][j], row, col));
     }
   }
 }
 
-double microseconds(const Product& product) {
-  const auto outputs = static_cast<double>(product.m() * product.n());
-  const auto widened = static_cast<double>(ceil_div(product.m(), kTile) * product.n());
-  const double multiplies_per_us = product.w.type == Type::kInt8 ? 15000 : 8000;
-  return (outputs / multiplies_per_us + widened / 2000) * static_cast<double>(product.k() + kCell);
+double microseconds(const GemmProblem& gemm) {
+  const auto outputs = static_cast<double>(gemm.m() * gemm.n());
+  const auto widened = static_cast<double>(ceil_div(gemm.m(), kTile) * gemm.n());
+  const double multiplies_per_us = gemm.w.type == Type::kInt8 ? 15000 : 8000;
+  return (outputs / multiplies_per_us + widened / 2000) * static_cast<double>(gemm.k() + kScaleBlock);
 }
 
 class PortableKernel final : public Kernel {
@@ -94,19 +94,19 @@ class PortableKernel final : public Kernel {
   explicit PortableKernel(bool serves_invariant_calls)
       : Kernel("cpu.portable"), serves_invariant_calls_(serves_invariant_calls) {}
 
-  const char* declines(const Product& product, const Hardware& /*hardware*/) const override {
-    return product.batch_invariant && !serves_invariant_calls_ ? kAnotherOrder : nullptr;
+  const char* declines(const GemmProblem& gemm, const Hardware& /*hardware*/) const override {
+    return gemm.batch_invariant && !serves_invariant_calls_ ? kAnotherOrder : nullptr;
   }
 
-  double estimate(const Product& product, const Hardware& hardware) const override {
-    return microseconds(product) / hardware.multiprocessors;
+  double estimate(const GemmProblem& gemm, const Hardware& hardware) const override {
+    return microseconds(gemm) / hardware.multiprocessors;
   }
 
-  void launch(const Product& product, const Context& /*context*/) const override {
-    const auto multiply = product.w.type == Type::kInt8 ? multiply_tile<int16_t, int32_t> : multiply_tile<float, float>;
-    const int64_t row_tiles = ceil_div(product.m(), kTile);
-    parallel_for(row_tiles * ceil_div(product.n(), kTile), microseconds(product),
-                 [&](int64_t task) { multiply(product, task % row_tiles * kTile, task / row_tiles * kTile); });
+  void launch(const GemmProblem& gemm, const Context& /*context*/) const override {
+    const auto multiply = gemm.w.type == Type::kInt8 ? multiply_tile<int16_t, int32_t> : multiply_tile<float, float>;
+    const int64_t row_tiles = ceil_div(gemm.m(), kTile);
+    parallel_for(row_tiles * ceil_div(gemm.n(), kTile), microseconds(gemm),
+                 [&](int64_t task) { multiply(gemm, task % row_tiles * kTile, task / row_tiles * kTile); });
   }
 
  private:

@@ -79,35 +79,34 @@ class VectorKernel final : public Kernel {
     }
   }
 
-  const char* declines(const Product& product, const Hardware& /*hardware*/) const override {
+  const char* declines(const GemmProblem& gemm, const Hardware& /*hardware*/) const override {
     if (unavailable_ != nullptr) return unavailable_;
-    if (product.w.type != routines_.type) return routines_.type == Type::kFp8 ? "needs FP8 codes" : "needs INT8 codes";
-    if (product.batch_invariant && !serves_invariant_calls_) return kAnotherOrder;
-    return method_.declines(product, routines_);
+    if (gemm.w.type != routines_.type) return routines_.type == Type::kFp8 ? "needs FP8 codes" : "needs INT8 codes";
+    if (gemm.batch_invariant && !serves_invariant_calls_) return kAnotherOrder;
+    return method_.declines(gemm, routines_);
   }
 
-  double estimate(const Product& product, const Hardware& hardware) const override {
-    return microseconds(product) / hardware.multiprocessors;
+  double estimate(const GemmProblem& gemm, const Hardware& hardware) const override {
+    return microseconds(gemm) / hardware.multiprocessors;
   }
 
-  size_t workspace_bytes(const Product& product, const Hardware& /*hardware*/) const override {
-    return method_.workspace_bytes(product, routines_);
+  size_t workspace_bytes(const GemmProblem& gemm, const Hardware& /*hardware*/) const override {
+    return method_.workspace_bytes(gemm, routines_);
   }
 
-  size_t workspace_bound(const Product& product, const Hardware& /*hardware*/) const override {
-    return unavailable_ == nullptr && product.w.type == routines_.type ? method_.workspace_bound(product, routines_)
-                                                                       : 0;
+  size_t workspace_bound(const GemmProblem& gemm, const Hardware& /*hardware*/) const override {
+    return unavailable_ == nullptr && gemm.w.type == routines_.type ? method_.workspace_bound(gemm, routines_) : 0;
   }
 
-  void launch(const Product& product, const Context& context) const override {
-    method_.run(product, routines_, microseconds(product), reinterpret_cast<Word*>(context.workspace));
+  void launch(const GemmProblem& gemm, const Context& context) const override {
+    method_.run(gemm, routines_, microseconds(gemm), reinterpret_cast<Word*>(context.workspace));
   }
 
  private:
   // Reading and arithmetic overlap, but not perfectly.
-  double microseconds(const Product& product) const {
-    const double reading = static_cast<double>(product.n() * product.k()) / kBytesPerCycle;
-    return std::hypot(reading, method_.cycles(product, routines_, costs_)) / kCyclesPerMicrosecond;
+  double microseconds(const GemmProblem& gemm) const {
+    const double reading = static_cast<double>(gemm.n() * gemm.k()) / kBytesPerCycle;
+    return std::hypot(reading, method_.cycles(gemm, routines_, costs_)) / kCyclesPerMicrosecond;
   }
 
   const Routines& routines_;

@@ -127,11 +127,12 @@ template <class Arithmetic>
 class Loops {
   using Sum = typename Arithmetic::Sum;
   static constexpr int kParts = Arithmetic::kParts;
-  static constexpr int kWordsPerCell = kCell * kParts / 4;
+  static constexpr int kWordsPerCell = kScaleBlock * kParts / 4;
 
   template <Bits (*kAdjust)(Bits)>
   static void widen(const uint8_t* codes, int64_t cells, Word* words) {
-    for (const uint8_t* end = codes + cells * kCell; codes < end; codes += kVectorBytes, words += kParts * kLanes) {
+    for (const uint8_t* end = codes + cells * kScaleBlock; codes < end;
+         codes += kVectorBytes, words += kParts * kLanes) {
       Bits parts[kParts];
       GEMM8_UNROLL for (int part = 0; part < kParts; ++part) parts[part] = kAdjust(Arithmetic::widen(codes, part));
       GEMM8_UNROLL for (int part = 0; part < kParts; ++part) store(words + part * kLanes, parts[part]);
@@ -185,12 +186,12 @@ class Loops {
         if (cell == job.whole_cells) {
           code = 0;
           GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
-            rows[channel] = job.last_cells + int64_t{first + channel} * kCell;
+            rows[channel] = job.last_cells + int64_t{first + channel} * kScaleBlock;
           }
         }
-        if (first == 0 && code < job.turn) prefetch<kCell / kCacheLine, 1>(job.further, code);
-        if (first == 0 && code >= job.turn) prefetch<kCell / kCacheLine, 1>(job.upcoming, code - job.turn);
-        _Pragma("GCC unroll 2") for (int turn = 0; turn < kCell / kVectorBytes; ++turn, code += kVectorBytes) {
+        if (first == 0 && code < job.turn) prefetch<kScaleBlock / kCacheLine, 1>(job.further, code);
+        if (first == 0 && code >= job.turn) prefetch<kScaleBlock / kCacheLine, 1>(job.upcoming, code - job.turn);
+        _Pragma("GCC unroll 2") for (int turn = 0; turn < kScaleBlock / kVectorBytes; ++turn, code += kVectorBytes) {
           self.add_vector(rows, code, words, job.words_per_token);
           words += kParts * kLanes;
         }
@@ -250,7 +251,7 @@ class Loops {
     constexpr int kChannels = kRaw ? kRawPanelChannels : kPanelChannels;
     constexpr int kWordsPerTurn = kRaw && kVectors == 1 ? 2 : 1;  // six products are too few for a turn
     constexpr int kPackedCell = (kWordsPerCell + kPackedExtras) * kLanes;
-    constexpr int kWordsPerLine = kWordsPerCell * kCacheLine / kCell;
+    constexpr int kWordsPerLine = kWordsPerCell * kCacheLine / kScaleBlock;
     const int64_t stride = kRaw ? job.raw_stride : kPanelStride * int64_t{sizeof(Word)};
     const auto packed = [&](int vector, int cell, int word) {
       return job.packed + vector * job.words_per_vector + cell * kPackedCell + word * kLanes;
@@ -280,7 +281,7 @@ class Loops {
     if constexpr (kRaw) {
       GEMM8_UNROLL for (int channel = 0; channel < kChannels; ++channel) {
         const uint8_t* row = job.panel + channel * stride;
-        const Word added = excess(row + first * kCell, row + end * kCell);
+        const Word added = excess(row + first * kScaleBlock, row + end * kScaleBlock);
         GEMM8_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[channel][vector] -= added;
       }
     }

@@ -15,12 +15,12 @@ struct Costs {
 struct Method {
   const char* name;
   bool is_batch_invariant;
-  const char* (*declines)(const Product& product, const Routines& routines);
-  double (*cycles)(const Product& product, const Routines& routines, Costs costs);
-  size_t (*workspace_bytes)(const Product& product, const Routines& routines);
-  size_t (*workspace_bound)(const Product& product, const Routines& routines);
+  const char* (*declines)(const GemmProblem& gemm, const Routines& routines);
+  double (*cycles)(const GemmProblem& gemm, const Routines& routines, Costs costs);
+  size_t (*workspace_bytes)(const GemmProblem& gemm, const Routines& routines);
+  size_t (*workspace_bound)(const GemmProblem& gemm, const Routines& routines);
   // `microseconds` is the estimate for one thread.
-  void (*run)(const Product& product, const Routines& routines, double microseconds, Word* workspace);
+  void (*run)(const GemmProblem& gemm, const Routines& routines, double microseconds, Word* workspace);
 };
 
 extern const Method kStream;

@@ -16,7 +16,7 @@ inline const uint8_t* codes_at(const Matrix& matrix, int64_t row, int64_t col) {
   return static_cast<const uint8_t*>(matrix.data) + matrix.offset(row, col);
 }
 
-inline int64_t cells_of(const Product& product) { return ceil_div(product.k(), kCell); }
+inline int64_t cells_of(const GemmProblem& gemm) { return ceil_div(gemm.k(), kScaleBlock); }
 
 // Copies one cell of a row. Past the row's end it writes zeros.
 void gather_cell(const Matrix& matrix, int64_t row, int64_t cell, uint8_t* codes);
@@ -32,7 +32,8 @@ inline Upcoming share_of_upcoming(const Matrix& w, int64_t row, int64_t col, int
 inline Word start_of_sum(const Word* token, int64_t cells) {
   const auto* codes = reinterpret_cast<const int8_t*>(token);
   Word sum = 0;
-  for (int64_t cell = 0; cell < cells; ++cell, codes += kCell) sum += std::accumulate(codes, codes + kCell, int16_t{0});
+  for (int64_t cell = 0; cell < cells; ++cell, codes += kScaleBlock)
+    sum += std::accumulate(codes, codes + kScaleBlock, int16_t{0});
   return 0 - 128 * sum;
 }
 
@@ -44,12 +45,12 @@ void widen_row(const Routines& routines, Operand operand, const Matrix& matrix, 
 // Holds the terms of up to kBlockChannels channels, for any number of tokens.
 class Epilogue {
  public:
-  Epilogue(const Product& product, int64_t first_channel, int64_t channels);
+  Epilogue(const GemmProblem& gemm, int64_t first_channel, int64_t channels);
 
   void write(int64_t token, const Word* totals) const;
 
  private:
-  const Product& product_;
+  const GemmProblem& gemm_;
   int64_t first_channel_;
   int64_t channels_;
   std::array<float, kBlockChannels> scales_{};

@@ -32,7 +32,7 @@ struct StreamJob {
   const uint8_t* rows[kChannels];
   int64_t cells;
   int64_t whole_cells;
-  const uint8_t* last_cells;  // [kChannels][kCell], padded with zeros, if the last cell is not whole
+  const uint8_t* last_cells;  // [kChannels][kScaleBlock], padded with zeros, if the last cell is not whole
   // What to prefetch: further along the job's own rows, and from the code `turn` on, the next job's from their start.
   Upcoming further;
   int64_t turn;
@@ -55,7 +55,7 @@ struct StreamJob {
 inline constexpr int kPanelDepth = 512;
 // The padding keeps a panel's rows in different sets of that cache.
 inline constexpr int kPanelStride = kPanelDepth + kCacheLine / 4;
-inline constexpr int kMostPanelCells = 4 * kPanelDepth / kCell;
+inline constexpr int kMostPanelCells = 4 * kPanelDepth / kScaleBlock;
 
 // A raw panel is codes as they are stored. More rows, at a stride of 4 KB, would overfill a set of the cache.
 inline constexpr int kRawPanelChannels = 6;

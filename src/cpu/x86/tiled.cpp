@@ -23,11 +23,11 @@ constexpr double kPackedCodesPerMicrosecond = 8000;
 
 // Where the packed tokens lie in the workspace.
 struct Packing {
-  Packing(const Product& product, const Routines& routines)
+  Packing(const GemmProblem& gemm, const Routines& routines)
       : words_per_cell(int64_t{routines.words_per_cell + kPackedExtras} * routines.lanes),
-        words_per_vector(std::max<int64_t>(cells_of(product), 1) * words_per_cell) {
+        words_per_vector(std::max<int64_t>(cells_of(gemm), 1) * words_per_cell) {
     const int64_t most_vectors = std::max<int64_t>(kSlabBytes / (words_per_vector * int64_t{sizeof(Word)}), 1);
-    const int64_t vectors = ceil_div(product.m(), routines.lanes);
+    const int64_t vectors = ceil_div(gemm.m(), routines.lanes);
     slab_vectors = std::min(vectors, round_up(ceil_div(vectors, ceil_div(vectors, most_vectors)), 2));
     most_slab_vectors = std::min(vectors, round_up(most_vectors, 2));
   }
@@ -40,24 +40,24 @@ struct Packing {
 
 // A panel that serves one job is not worth copying. Read raw, it trades parts with the tokens: they are offset, as a
 // weight would be, and it is left as tokens would be.
-bool reads_raw(const Product& product, const Routines& routines) {
-  return routines.offset_weights && product.m() <= 2 * int64_t{routines.lanes};
+bool reads_raw(const GemmProblem& gemm, const Routines& routines) {
+  return routines.offset_weights && gemm.m() <= 2 * int64_t{routines.lanes};
 }
 
 // One cell of one vector of tokens. Lanes past the last token hold zeros.
-void pack_cell(const Product& product, const Routines& routines, int64_t first_token, int64_t cell, Word* packed) {
+void pack_cell(const GemmProblem& gemm, const Routines& routines, int64_t first_token, int64_t cell, Word* packed) {
   const int64_t lanes = routines.lanes;
   const int64_t depth = routines.words_per_cell;
-  const int64_t tokens = std::min(lanes, product.m() - first_token);
+  const int64_t tokens = std::min(lanes, gemm.m() - first_token);
   Word* const extras = packed + depth * lanes;
-  alignas(kCacheLine) std::array<Word, kMostLanes * kCell> rows;
+  alignas(kCacheLine) std::array<Word, kMostLanes * kScaleBlock> rows;
   std::fill(rows.begin() + tokens * depth, rows.begin() + lanes * depth, 0);
   std::fill_n(extras, kPackedExtras * lanes, 0);
-  const bool raw = reads_raw(product, routines);
+  const bool raw = reads_raw(gemm, routines);
   for (int64_t lane = 0; lane < tokens; ++lane) {
-    widen_row(routines, raw ? Operand::kWeights : Operand::kTokens, product.a, first_token + lane, cell, 1,
+    widen_row(routines, raw ? Operand::kWeights : Operand::kTokens, gemm.a, first_token + lane, cell, 1,
               &rows[lane * depth]);
-    extras[kPackedScale * lanes + lane] = bit_cast<Word>(product.scale_a.at(first_token + lane, cell));
+    extras[kPackedScale * lanes + lane] = bit_cast<Word>(gemm.scale_a.at(first_token + lane, cell));
     if (routines.offset_weights && !raw) extras[kPackedStart * lanes + lane] = start_of_sum(&rows[lane * depth], 1);
   }
   transpose(rows.data(), depth, lanes, depth, packed, lanes);
@@ -70,25 +70,25 @@ struct Range {
 
 class Block {
  public:
-  Block(const Product& product, const Routines& routines, const Word* packed, Range tokens, Range channels)
-      : product_(product),
+  Block(const GemmProblem& gemm, const Routines& routines, const Word* packed, Range tokens, Range channels)
+      : gemm_(gemm),
         routines_(routines),
-        packing_(product, routines),
+        packing_(gemm, routines),
         packed_(packed),
         tokens_(tokens),
         channels_(channels),
         vectors_(ceil_div(tokens.count, routines.lanes)),
         totals_per_channel_((vectors_ | 1) * routines.lanes),  // odd, so that channels share no set of the cache
-        raw_(reads_raw(product, routines)),
+        raw_(reads_raw(gemm, routines)),
         panel_channels_(raw_ ? kRawPanelChannels : routines.panel_channels),
         panel_cells_(kPanelDepth / routines.words_per_cell),
         panels_across_(ceil_div(channels.count, panel_channels_)),
-        panels_deep_(ceil_div(cells_of(product), panel_cells_)) {}
+        panels_deep_(ceil_div(cells_of(gemm), panel_cells_)) {}
 
   void run() {
     std::fill_n(totals_.begin(), round_up(channels_.count, kNarrowestBlock) * totals_per_channel_, 0);
     for (int64_t step = 0; step < panels_across_ * panels_deep_; ++step) multiply(panel(step), panel(step + 1));
-    const Epilogue epilogue(product_, channels_.first, channels_.count);
+    const Epilogue epilogue(gemm_, channels_.first, channels_.count);
     for (int64_t token = 0; token < tokens_.count; token += 8) {
       alignas(kCacheLine) std::array<Word, 8 * kBlockChannels> rows;
       transpose(&totals_[token], totals_per_channel_, round_up(channels_.count, 8), 8, rows.data(), kBlockChannels);
@@ -112,8 +112,8 @@ class Block {
     const int64_t channel =
         channels_.first + (along_rows ? step / panels_deep_ : step % panels_across_) * panel_channels_;
     const int64_t cell = (along_rows ? step % panels_deep_ : step / panels_across_) * panel_cells_;
-    return {{channel, std::min(panel_channels_, product_.n() - channel)},
-            {cell, std::min(panel_cells_, cells_of(product_) - cell)}};
+    return {{channel, std::min(panel_channels_, gemm_.n() - channel)},
+            {cell, std::min(panel_cells_, cells_of(gemm_) - cell)}};
   }
 
   // Past the last channel, that one is repeated.
@@ -123,11 +123,11 @@ class Block {
 
   // Finds the job its panel: the weight itself if that will do, else a copy.
   void fetch(const Panel& panel, TileJob& job) {
-    const Matrix& w = product_.w;
+    const Matrix& w = gemm_.w;
     const auto [first_cell, cells] = panel.cells;
     if (raw_ && w.col_stride == 1 && panel.channels.count == panel_channels_ &&
-        (first_cell + cells) * kCell <= w.cols) {
-      job.panel = codes_at(w, panel.channels.first, first_cell * kCell);
+        (first_cell + cells) * kScaleBlock <= w.cols) {
+      job.panel = codes_at(w, panel.channels.first, first_cell * kScaleBlock);
       job.raw_stride = w.row_stride;
       return;
     }
@@ -142,7 +142,7 @@ class Block {
   const float* fetch_scales(const Panel& panel) {
     for (int64_t i = 0; i < panel_channels_; ++i) {
       for (int64_t cell = 0; cell < panel.cells.count; ++cell) {
-        panel_scales_[i * kMostPanelCells + cell] = product_.scale_w.at(row_of(panel, i), panel.cells.first + cell);
+        panel_scales_[i * kMostPanelCells + cell] = gemm_.scale_w.at(row_of(panel, i), panel.cells.first + cell);
       }
     }
     return panel_scales_.data();
@@ -151,7 +151,7 @@ class Block {
   void multiply(const Panel& panel, const Panel& next) {
     TileJob job{};
     fetch(panel, job);
-    job.panel_scales = product_.block_scaled() ? fetch_scales(panel) : nullptr;
+    job.panel_scales = gemm_.block_scaled() ? fetch_scales(panel) : nullptr;
     job.cells = static_cast<int>(panel.cells.count);
     job.words_per_vector = packing_.words_per_vector;
     job.totals_per_channel = totals_per_channel_;
@@ -159,13 +159,13 @@ class Block {
       job.vectors = static_cast<int>(std::min<int64_t>(2, vectors_ - vector));
       job.packed = packed_ + vector * packing_.words_per_vector + panel.cells.first * packing_.words_per_cell;
       job.totals = &totals_[(panel.channels.first - channels_.first) * totals_per_channel_ + vector * routines_.lanes];
-      job.upcoming = share_of_upcoming(product_.w, next.channels.first, next.cells.first * kCell, panel_channels_,
+      job.upcoming = share_of_upcoming(gemm_.w, next.channels.first, next.cells.first * kScaleBlock, panel_channels_,
                                        vector / 2, ceil_div(vectors_, 2));
       (raw_ ? routines_.tile_raw : routines_.tile)(job);
     }
   }
 
-  const Product& product_;
+  const GemmProblem& gemm_;
   const Routines& routines_;
   Packing packing_;
   const Word* packed_;
@@ -183,12 +183,12 @@ class Block {
   std::array<float, kMostPanelChannels * kMostPanelCells> panel_scales_;
 };
 
-void multiply_slab(const Product& product, const Routines& routines, Range slab, double microseconds, Word* packed) {
-  const Packing packing(product, routines);
-  const int64_t cells = cells_of(product);
+void multiply_slab(const GemmProblem& gemm, const Routines& routines, Range slab, double microseconds, Word* packed) {
+  const Packing packing(gemm, routines);
+  const int64_t cells = cells_of(gemm);
   parallel_for(ceil_div(slab.count, routines.lanes) * cells,
-               static_cast<double>(slab.count * product.k()) / kPackedCodesPerMicrosecond, [&](int64_t task) {
-                 pack_cell(product, routines, slab.first + task / cells * routines.lanes, task % cells,
+               static_cast<double>(slab.count * gemm.k()) / kPackedCodesPerMicrosecond, [&](int64_t task) {
+                 pack_cell(gemm, routines, slab.first + task / cells * routines.lanes, task % cells,
                            packed + task * packing.words_per_cell);
                });
 
@@ -196,47 +196,47 @@ void multiply_slab(const Product& product, const Routines& routines, Range slab,
   const int64_t blocks_down = ceil_div(slab.count, height);
   // Narrow blocks keep many threads busy on a small product.
   int64_t width = kBlockChannels;
-  while (width > kNarrowestBlock && blocks_down * ceil_div(product.n(), width) < kBlocksPerThread * cpu_threads())
+  while (width > kNarrowestBlock && blocks_down * ceil_div(gemm.n(), width) < kBlocksPerThread * cpu_threads())
     width /= 2;
-  const int64_t blocks_across = ceil_div(product.n(), width);
+  const int64_t blocks_across = ceil_div(gemm.n(), width);
   parallel_for(blocks_down * blocks_across, microseconds, [&](int64_t task) {
     const int64_t token = task / blocks_across * height;
     const int64_t channel = task % blocks_across * width;
-    Block(product, routines, packed + token / routines.lanes * packing.words_per_vector,
-          {slab.first + token, std::min(height, slab.count - token)}, {channel, std::min(width, product.n() - channel)})
+    Block(gemm, routines, packed + token / routines.lanes * packing.words_per_vector,
+          {slab.first + token, std::min(height, slab.count - token)}, {channel, std::min(width, gemm.n() - channel)})
         .run();
   });
 }
 
-const char* declines(const Product& /*product*/, const Routines& /*routines*/) { return nullptr; }
+const char* declines(const GemmProblem& /*gemm*/, const Routines& /*routines*/) { return nullptr; }
 
-double cycles(const Product& product, const Routines& routines, Costs costs) {
+double cycles(const GemmProblem& gemm, const Routines& routines, Costs costs) {
   // A vector without a partner waits for loads.
-  const int64_t whole_vectors = ceil_div(product.m(), routines.lanes);
+  const int64_t whole_vectors = ceil_div(gemm.m(), routines.lanes);
   const double vectors = static_cast<double>(whole_vectors) + (whole_vectors % 2 == 1 ? 0.25 : 0);
-  const auto passes = static_cast<double>(ceil_div(product.m(), kBlockTokens));
-  const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (product.block_scaled() ? 1.5 : 0));
-  const double summing = product.block_scaled() ? 8 : 0;  // a raw cell's codes, across the lanes
+  const auto passes = static_cast<double>(ceil_div(gemm.m(), kBlockTokens));
+  const double multiplying = vectors * (routines.words_per_cell * costs.multiply + (gemm.block_scaled() ? 1.5 : 0));
+  const double summing = gemm.block_scaled() ? 8 : 0;  // a raw cell's codes, across the lanes
   const double storing = static_cast<double>(routines.words_per_cell) / routines.lanes;
-  const double preparing = costs.widen + (reads_raw(product, routines) ? summing : storing);
-  return static_cast<double>(product.n() * cells_of(product)) * (multiplying + passes * preparing) +
-         static_cast<double>(product.m() * product.n());
+  const double preparing = costs.widen + (reads_raw(gemm, routines) ? summing : storing);
+  return static_cast<double>(gemm.n() * cells_of(gemm)) * (multiplying + passes * preparing) +
+         static_cast<double>(gemm.m() * gemm.n());
 }
 
-size_t workspace_bytes(const Product& product, const Routines& routines) {
-  const Packing packing(product, routines);
+size_t workspace_bytes(const GemmProblem& gemm, const Routines& routines) {
+  const Packing packing(gemm, routines);
   return packing.slab_vectors * packing.words_per_vector * sizeof(Word);
 }
 
-size_t workspace_bound(const Product& product, const Routines& routines) {
-  const Packing packing(product, routines);
+size_t workspace_bound(const GemmProblem& gemm, const Routines& routines) {
+  const Packing packing(gemm, routines);
   return packing.most_slab_vectors * packing.words_per_vector * sizeof(Word);
 }
 
-void run(const Product& product, const Routines& routines, double microseconds, Word* packed) {
-  const int64_t slab_tokens = Packing(product, routines).slab_vectors * routines.lanes;
-  for (int64_t token = 0; token < product.m(); token += slab_tokens) {
-    multiply_slab(product, routines, {token, std::min(slab_tokens, product.m() - token)}, microseconds, packed);
+void run(const GemmProblem& gemm, const Routines& routines, double microseconds, Word* packed) {
+  const int64_t slab_tokens = Packing(gemm, routines).slab_vectors * routines.lanes;
+  for (int64_t token = 0; token < gemm.m(); token += slab_tokens) {
+    multiply_slab(gemm, routines, {token, std::min(slab_tokens, gemm.m() - token)}, microseconds, packed);
   }
 }
 

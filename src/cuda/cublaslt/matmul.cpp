@@ -7,7 +7,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/common/driver.hpp"
+#include "cuda/host/driver.hpp"
 
 namespace gemm8::impl::cublaslt {
 namespace {
@@ -94,32 +94,32 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Matrix& matrix) {
                 matrix.rows, matrix.row_stride);
 }
 
-// A product's descriptors, and the algorithm that cuBLASLt ranks first for it.
+// A GEMM's descriptors, and the algorithm that cuBLASLt ranks first for it.
 class Matmul {
  public:
-  Matmul(const Product& product, Form form, uint64_t context)
-      : integer_(product.w.type == Type::kInt8),
+  Matmul(const GemmProblem& gemm, Form form, uint64_t context)
+      : integer_(gemm.w.type == Type::kInt8),
         scaled_(form == Form::kScaled),
         handle_(handle_of(context)),
         operation_(create(library().MatmulDescCreate, library().MatmulDescDestroy,
                           integer_ ? CUBLAS_COMPUTE_32I : CUBLAS_COMPUTE_32F, integer_ ? CUDA_R_32I : CUDA_R_32F)),
-        w_(layout_of(product.w)),
-        a_(layout_of(product.a)),
-        out_(layout_of(product.out)) {
+        w_(layout_of(gemm.w)),
+        a_(layout_of(gemm.a)),
+        out_(layout_of(gemm.out)) {
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-    if (!integer_) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(product.fast_accum));
-    if (product.scale_w.granularity == Granularity::kRow) {
+    if (!integer_) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(gemm.fast_accum));
+    if (gemm.scale_w.granularity == Granularity::kRow) {
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kScaleByRow);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kScaleByRow);
     }
     // The search looks at these pointers' alignment, and its answer must serve every later call.
     const void* barely_aligned =
         reinterpret_cast<void*>(kWorkspaceAlignment + 16);  // NOLINT(performance-no-int-to-ptr)
-    const bool biased = product.bias.type != Type::kAbsent;
+    const bool biased = gemm.bias.type != Type::kAbsent;
     point_at(barely_aligned, barely_aligned, biased ? barely_aligned : nullptr);
     if (biased) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(product.bias.type));
+      set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(gemm.bias.type));
     }
     search();
   }
@@ -127,12 +127,12 @@ class Matmul {
   bool is_supported() const { return found_ > 0; }
   size_t workspace_bytes() const { return best_.workspaceSize; }
 
-  void launch(const Product& product, const Context& context) {
-    point_at(product.scale_w.data, product.scale_a.data, product.bias.data);
+  void launch(const GemmProblem& gemm, const Context& context) {
+    point_at(gemm.scale_w.data, gemm.scale_a.data, gemm.bias.data);
     const uint32_t alpha = integer_ ? 1 : bit_cast<uint32_t>(1.0F);  // of the type of the sums
     const uint32_t beta = 0;
-    check(library().Matmul(handle_, operation_.get(), &alpha, product.w.data, w_.get(), product.a.data, a_.get(), &beta,
-                           product.out.data, out_.get(), product.out.data, out_.get(), &best_.algo,
+    check(library().Matmul(handle_, operation_.get(), &alpha, gemm.w.data, w_.get(), gemm.a.data, a_.get(), &beta,
+                           gemm.out.data, out_.get(), gemm.out.data, out_.get(), &best_.algo,
                            workspace_bytes() > 0 ? context.workspace : nullptr, workspace_bytes(),
                            static_cast<cudaStream_t>(context.stream)));
   }
@@ -179,46 +179,45 @@ class Matmul {
 };
 
 // Each thread has its own, because a launch writes its pointers into the descriptor.
-Matmul& matmul_for(const Product& product, Form form) {
+Matmul& matmul_for(const GemmProblem& gemm, Form form) {
   constexpr size_t kRemembered = 4096;
   using Key = std::tuple<std::array<int64_t, 6>, uint64_t, Form, Type, Type, Type, Granularity, bool>;
   thread_local std::map<Key, Matmul> known;
   const uint64_t context = gpu::current_context_id();
-  const Key key{
-      {product.m(), product.n(), product.k(), product.a.row_stride, product.w.row_stride, product.out.row_stride},
-      context,
-      form,
-      product.w.type,
-      product.out.type,
-      product.bias.type,
-      product.scale_w.granularity,
-      product.fast_accum};
+  const Key key{{gemm.m(), gemm.n(), gemm.k(), gemm.a.row_stride, gemm.w.row_stride, gemm.out.row_stride},
+                context,
+                form,
+                gemm.w.type,
+                gemm.out.type,
+                gemm.bias.type,
+                gemm.scale_w.granularity,
+                gemm.fast_accum};
   if (const auto entry = known.find(key); entry != known.end()) return entry->second;
   if (known.size() == kRemembered) known.clear();
   const gpu::RelaxedCapture relaxed;
-  return known.try_emplace(key, product, form, context).first->second;
+  return known.try_emplace(key, gemm, form, context).first->second;
 }
 
 }  // namespace
 
-Verdict ask(const Product& product, Form form) {
+Verdict ask(const GemmProblem& gemm, Form form) {
   int device = 0;
   if (cudaGetDevice(&device) != cudaSuccess) return {"there is no device to ask cuBLASLt about"};
   const gpu::RelaxedCapture relaxed;
   if (!library().complete) return {"libcublasLt.so, of this build's major CUDA version, is not on the library path"};
-  if (product.scale_w.granularity == Granularity::kRow && library().GetVersion() < kScaleByRowVersion) {
+  if (gemm.scale_w.granularity == Granularity::kRow && library().GetVersion() < kScaleByRowVersion) {
     return {"cuBLASLt takes row scales from version 12.9 on"};
   }
   try {
-    const Matmul& matmul = matmul_for(product, form);
+    const Matmul& matmul = matmul_for(gemm, form);
     return {matmul.is_supported() ? nullptr : "cuBLASLt has no algorithm for this product", matmul.workspace_bytes()};
   } catch (const Error&) {
     return {"cuBLASLt could not be set up for this product"};
   }
 }
 
-void multiply(const Product& product, Form form, const Context& context) {
-  matmul_for(product, form).launch(product, context);
+void multiply(const GemmProblem& gemm, Form form, const Context& context) {
+  matmul_for(gemm, form).launch(gemm, context);
 }
 
 }  // namespace gemm8::impl::cublaslt

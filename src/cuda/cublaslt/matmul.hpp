@@ -1,4 +1,4 @@
-// cuBLASLt itself: loading it, asking it whether it takes a product, and running that.
+// cuBLASLt itself: loading it, asking it whether it takes a GEMM, and running that.
 #pragma once
 
 #include "core/kernel.hpp"
@@ -8,7 +8,7 @@ namespace gemm8::impl::cublaslt {
 inline constexpr size_t kMaxWorkspaceBytes = size_t{30} << 20;
 
 enum class Form {
-  kScaled,  // the whole product, with its scales and bias
+  kScaled,  // the whole GEMM, with its scales and bias
   kPlain,   // only a . w^T, into an `out` of int32 or float32
 };
 
@@ -18,8 +18,8 @@ struct Verdict {
 };
 
 // Asks about the current device. The first question loads the library.
-Verdict ask(const Product& product, Form form);
+Verdict ask(const GemmProblem& gemm, Form form);
 
-void multiply(const Product& product, Form form, const Context& context);
+void multiply(const GemmProblem& gemm, Form form, const Context& context);
 
 }  // namespace gemm8::impl::cublaslt

@@ -34,7 +34,7 @@ class Accumulator {
 
   // `scales` is null unless they come by cell.
   __device__ __forceinline__ void add_cell(int stage, int cell, const float* scales) {
-    const uint32_t offset = stage * S::kStageBytes + cell * kCell;
+    const uint32_t offset = stage * S::kStageBytes + cell * kScaleBlock;
     if constexpr (S::kExact) {
 #pragma unroll
       for (int turn = 0; turn < 2 / S::kTeams; ++turn) {

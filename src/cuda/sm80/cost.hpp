@@ -13,13 +13,13 @@ inline double overlapped(double first, double second) {
 }
 
 // A multiprocessor's clocks for one element of K. The tensor cores' rates follow the cards' data sheets.
-inline double clocks_per_element(const Tile& tile, const Product& product, int capability) {
-  const Sums sums = sums_of(product);
+inline double clocks_per_element(const Tile& tile, const GemmProblem& gemm, int capability) {
+  const Sums sums = sums_of(gemm);
   const bool large = capability == 80 || capability == kHopper || capability / 10 == 10;
   const bool widens = sums == Sums::kFp8Cells && (large || capability < 89);
   const bool converts = capability > kHopper || (capability == kHopper && tile.unaligned);  // else by integer steps
   const double multiply_adds = (capability == kHopper ? 2600.0 : large ? 2048.0 : 1024.0) / (widens ? 2 : 1);
-  const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, product.m()));
+  const double fetched = tile.channels + static_cast<double>(std::min<int64_t>(tile.tokens, gemm.m()));
   const double warps = tile.team_warps(sums);
   const double read = warps * (tile.warp_channels + tile.warp_tokens(sums));
   const double reread = tile.unaligned ? 2 * warps * tile.warp_channels : 0;  // two words for one, and conflicts

@@ -1,11 +1,11 @@
 // A block makes one tile of one group, with the dense kernel's pipeline and mainloop. It takes any layout: aligned rows
 // come by cp.async, and all others by the byte.
 //
-// For an expert layer's first product, a block runs the mainloop twice: on 128 gate rows, whose results it keeps in
+// For an expert layer's first GEMM, a block runs the mainloop twice: on 128 gate rows, whose results it keeps in
 // registers, and on the same 128 up rows. In the epilogue a warp has one token's 128 channels, four to a lane.
-#include "cuda/common/dependency.cuh"
-#include "cuda/common/launch.hpp"
-#include "cuda/experts/gate.cuh"
+#include "cuda/device/dependency.cuh"
+#include "cuda/device/hidden.cuh"
+#include "cuda/host/launch.hpp"
 #include "cuda/sm80/accumulator.cuh"
 #include "cuda/sm80/grouped.hpp"
 #include "numeric/epilogue.hpp"
@@ -22,7 +22,7 @@ class GatheringLoader {
   __device__ __forceinline__ GatheringLoader(const Matrix& matrix, int count, uint32_t ring, const SourceOf& source_of)
       : aligned_(matrix.has_aligned_rows()) {
     const int row = static_cast<int>(threadIdx.x) / kChunks;
-    target_ = ring + row * kCell + 16 * (chunk() ^ row % 8);
+    target_ = ring + row * kScaleBlock + 16 * (chunk() ^ row % 8);
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int own = row + turn * kPass;
@@ -33,13 +33,13 @@ class GatheringLoader {
 
   // Columns beyond the matrix become zeros.
   __device__ __forceinline__ void load(const Matrix& matrix, int step, int stage) const {
-    const int col = step * kCell + 16 * chunk();
+    const int col = step * kScaleBlock + 16 * chunk();
     const int bytes = static_cast<int>(matrix.cols) - col;
     const uint32_t target = target_ + stage * S::kStageBytes;
     if (aligned_ && bytes >= 16) {
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
-        if (rows_[turn] != nullptr) gpu::copy_async_piece(target + turn * kPass * kCell, rows_[turn] + col);
+        if (rows_[turn] != nullptr) gpu::copy_async_piece(target + turn * kPass * kScaleBlock, rows_[turn] + col);
       }
       return;
     }
@@ -53,16 +53,17 @@ class GatheringLoader {
 #pragma unroll
         for (int i = 0; i < 8; ++i, from += matrix.col_stride)
           word |= uint64_t{first + i < bytes ? *from : 0U} << 8 * i;
-        asm volatile("st.shared.b64 [%0], %1;" ::"r"(target + turn * kPass * kCell + first), "l"(word) : "memory");
+        asm volatile("st.shared.b64 [%0], %1;" ::"r"(target + turn * kPass * kScaleBlock + first), "l"(word)
+                     : "memory");
       }
     }
   }
 
  private:
-  static constexpr int kChunks = kCell / 16;
+  static constexpr int kChunks = kScaleBlock / 16;
   static constexpr int kPass = S::kThreads / kChunks;
   static constexpr int kTurns = ceil_div(kRows, kPass);
-  static_assert(S::kDepth == kCell && kPass % 8 == 0);
+  static_assert(S::kDepth == kScaleBlock && kPass % 8 == 0);
 
   __device__ __forceinline__ static int chunk() { return static_cast<int>(threadIdx.x) % kChunks; }
 
@@ -73,7 +74,7 @@ class GatheringLoader {
 
 // What a block multiplies in one run of the mainloop.
 struct Operands {
-  const Product& product;
+  const GemmProblem& gemm;
   const int* token_of_row;
   int first_row;  // of the result
   int rows;
@@ -89,25 +90,25 @@ struct Operands {
 template <class S>
 __device__ __forceinline__ void mainloop(const Operands& in, typename S::Shared& shared) {
   static_assert(S::kThreads >= S::kRows, "a thread copies one scale of a stage");
-  const Product& product = in.product;
+  const GemmProblem& gemm = in.gemm;
   const auto ring = static_cast<uint32_t>(__cvta_generic_to_shared(&shared));
-  const GatheringLoader<S, S::kChannels> weights(product.w, in.channels, ring,
+  const GatheringLoader<S, S::kChannels> weights(gemm.w, in.channels, ring,
                                                  [&](int row) { return int64_t{in.first_channel} + row; });
-  const GatheringLoader<S, S::kTokens> tokens(product.a, in.rows, ring + S::kWeightBytes,
+  const GatheringLoader<S, S::kTokens> tokens(gemm.a, in.rows, ring + S::kWeightBytes,
                                               [&](int row) { return in.token(row); });
 
-  const bool block_scaled = !S::kExact && product.block_scaled();
+  const bool block_scaled = !S::kExact && gemm.block_scaled();
   const int own = static_cast<int>(threadIdx.x);
   const float* scale = nullptr;
   if (block_scaled && own < in.channels) {
-    scale = &product.scale_w.at(in.first_channel + own);
+    scale = &gemm.scale_w.at(in.first_channel + own);
   } else if (block_scaled && own >= S::kChannels && own - S::kChannels < in.rows) {
-    scale = &product.scale_a.at(in.token(own - S::kChannels));
+    scale = &gemm.scale_a.at(in.token(own - S::kChannels));
   }
-  const int64_t scale_step = own < S::kChannels ? product.scale_w.group_stride : product.scale_a.group_stride;
+  const int64_t scale_step = own < S::kChannels ? gemm.scale_w.group_stride : gemm.scale_a.group_stride;
 
-  Accumulator<S> accumulator(ring, product.w, in.first_channel);
-  const int steps = static_cast<int>(ceil_div(product.k(), kCell));
+  Accumulator<S> accumulator(ring, gemm.w, in.first_channel);
+  const int steps = static_cast<int>(ceil_div(gemm.k(), kScaleBlock));
   // Turn `next` fills a stage, and multiplies the one after it. The first turns only fill.
 #pragma unroll 1
   for (int next = 0, stage = 0; next < steps + S::kStages - 1; ++next) {
@@ -117,8 +118,8 @@ __device__ __forceinline__ void mainloop(const Operands& in, typename S::Shared&
       __syncthreads();
     }
     if (next < steps) {
-      weights.load(product.w, next, stage);
-      tokens.load(product.a, next, stage);
+      weights.load(gemm.w, next, stage);
+      tokens.load(gemm.a, next, stage);
       if (scale != nullptr) copy_async(&shared.scales[stage][0][own], scale + next * scale_step);
     }
     commit_copies();
@@ -138,15 +139,15 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const int64_t channel = int64_t{in.first_channel} + min(quad() + i, in.channels - 1);
-      if (!in.product.block_scaled()) channels_[i].scale = in.product.scale_w.at(channel);
-      channels_[i].bias = in.product.bias_at(channel);
+      if (!in.gemm.block_scaled()) channels_[i].scale = in.gemm.scale_w.at(channel);
+      channels_[i].bias = in.gemm.bias_at(channel);
     }
   }
 
   __device__ __forceinline__ static int quad() { return static_cast<int>(threadIdx.x) % 32 * kQuad; }
 
   __device__ __forceinline__ void results(const typename S::Shared& shared, int row, float (&values)[kQuad]) const {
-    const TokenTerms token{in_.product.block_scaled() ? 1 : in_.product.scale_a.at(in_.token(row))};
+    const TokenTerms token{in_.gemm.block_scaled() ? 1 : in_.gemm.scale_a.at(in_.token(row))};
     using Quad = std::conditional_t<S::kExact, int4, float4>;
     const Quad first = *reinterpret_cast<const Quad*>(&shared.sums[0][row][quad()]);
     typename S::Total sums[kQuad]{first.x, first.y, first.z, first.w};
@@ -200,10 +201,10 @@ __device__ __forceinline__ void store_hidden(const GroupedJob& job, int row, int
     amax = max(amax, magnitude_bits(values[i]));
   }
   const gpu::HiddenQuantizer<kFormat> quantizer(__reduce_max_sync(~0U, amax));
-  const Matrix& out = job.product.first.out;
+  const Matrix& out = job.gemm.first.out;
   *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
       quantizer.codes(values[0], values[1], values[2], values[3]);
-  if (threadIdx.x % 32 == 0) job.out_scales.at(row, channel / kCell) = quantizer.scale;
+  if (threadIdx.x % 32 == 0) job.out_scales.at(row, channel / kScaleBlock) = quantizer.scale;
 }
 
 template <Sums kSums, size_t kIndex, class S = Shape<kSums, kIndex, GroupedTiles>>
@@ -215,8 +216,8 @@ __global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_co
   if (static_cast<int>(blockIdx.x) >= job.scheduler.count()) return;
 
   const gpu::WorkTile tile = job.scheduler.at(static_cast<int>(blockIdx.x), {0, 0});
-  const Product product = job.product.product_of(tile.group);
-  const auto width = static_cast<int>(product.out.cols);
+  const GemmProblem gemm = job.gemm.gemm_of(tile.group);
+  const auto width = static_cast<int>(gemm.out.cols);
   constexpr int kWarps = S::kThreads / 32;
   constexpr int kTurns = S::kTokens / kWarps;
   static_assert(S::kTokens % kWarps == 0 && S::kChannels == 32 * kQuad);
@@ -226,7 +227,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_co
   float gates[kTurns][kQuad] = {};
 #pragma unroll 1
   for (int half = 0;; ++half) {
-    const Operands in{product,
+    const Operands in{gemm,
                       job.token_of_row,
                       tile.token,
                       tile.tokens,
@@ -239,7 +240,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_co
       for (int row = warp; row < tile.tokens; row += kWarps) {
         float values[kQuad];
         epilogue.results(shared, row, values);
-        store_results(product.out, tile.token + row, channel, values);
+        store_results(gemm.out, tile.token + row, channel, values);
       }
       return;
     }
@@ -272,7 +273,7 @@ void launch_sums(size_t tile, const GroupedJob& job, int blocks, const Context& 
 }  // namespace
 
 void launch_grouped(size_t tile, const GroupedJob& job, int blocks, const Context& context) {
-  switch (sums_of(job.product.first)) {
+  switch (sums_of(job.gemm.first)) {
     case Sums::kExact: return launch_sums<Sums::kExact>(tile, job, blocks, context);
     case Sums::kInt8Cells: return launch_sums<Sums::kInt8Cells>(tile, job, blocks, context);
     case Sums::kFp8Cells: return launch_sums<Sums::kFp8Cells>(tile, job, blocks, context);

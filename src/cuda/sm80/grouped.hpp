@@ -1,8 +1,8 @@
-// The family's grouped kernel, which also makes both products of an expert layer. Plain C++.
+// The family's grouped kernel, which also makes both GEMMs of an expert layer. Plain C++.
 #pragma once
 
 #include "core/experts.hpp"
-#include "cuda/common/tile_scheduler.hpp"
+#include "cuda/device/tile_scheduler.hpp"
 #include "cuda/sm80/tiles.hpp"
 
 namespace gemm8::impl::sm80 {
@@ -10,13 +10,14 @@ namespace gemm8::impl::sm80 {
 // A tile is one cell of channels wide, so that a block finds the scale of a group of hidden values alone.
 // Both fit the 99 KB of sm_86, sm_89 and sm_120.
 struct GroupedTiles {
-  static constexpr std::array<Tile, 2> kAll{{{kCell, 16, 16, 16, kCell, 5}, {kCell, 64, 32, 32, kCell, 4}}};
+  static constexpr std::array<Tile, 2> kAll{
+      {{kScaleBlock, 16, 16, 16, kScaleBlock, 5}, {kScaleBlock, 64, 32, 32, kScaleBlock, 4}}};
 };
 
 struct GroupedJob {
-  GroupedProduct product;
+  GroupedGemm gemm;
   gpu::GroupedScheduler scheduler;
-  // Only for an expert layer's first product. Its rows of `a` are gathered, and its results are gated and quantized.
+  // Only for an expert layer's first GEMM. Its rows of `a` are gathered, and its results are gated and quantized.
   const int* token_of_row = nullptr;
   Activation activation = Activation::kSilu;
   Scales out_scales;

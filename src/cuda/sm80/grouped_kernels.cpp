@@ -1,8 +1,8 @@
-// The family's rows for grouped products and expert layers: one for each tile. They accept any layout and scales.
+// The family's rows for grouped GEMMs and expert layers: one for each tile. They accept any layout and scales.
 #include <cmath>
 
 #include "core/error.hpp"
-#include "cuda/experts/stages.hpp"
+#include "cuda/ops/experts/stages.hpp"
 #include "cuda/sm80/cost.hpp"
 #include "cuda/sm80/grouped.hpp"
 #include "cuda/sm80/kernels.hpp"
@@ -11,11 +11,11 @@ namespace gemm8::impl::sm80 {
 namespace {
 
 template <class Problem>
-class PortableRow : public KernelFor<Problem> {
+class PortableEntry : public KernelFor<Problem> {
  public:
   // The table's first `faster` rows are another family's.
-  PortableRow(const char* kind, size_t index, const TableFor<Problem>& table, size_t faster)
-      : KernelFor<Problem>(concat("sm80.", kind, ".", kCell, "x", GroupedTiles::kAll[index].tokens)),
+  PortableEntry(const char* kind, size_t index, const TableFor<Problem>& table, size_t faster)
+      : KernelFor<Problem>(concat("sm80.", kind, ".", kScaleBlock, "x", GroupedTiles::kAll[index].tokens)),
         index_(index),
         tile_(GroupedTiles::kAll[index]) {
     for (size_t row = 0; row < faster; ++row) faster_.push_back(table[row].get());
@@ -28,15 +28,15 @@ class PortableRow : public KernelFor<Problem> {
                                                  : nullptr;
   }
 
-  // For `rows` in all, spread at random over the groups unless the product is batched.
-  double microseconds(const GroupedProduct& problem, int64_t rows, bool even, const Hardware& hardware) const {
+  // For `rows` in all, spread at random over the groups unless the GEMM is batched.
+  double microseconds(const GroupedGemm& problem, int64_t rows, bool even, const Hardware& hardware) const {
     constexpr double kClocksPerUs = 1600;
-    const Product& first = problem.first;
+    const GemmProblem& first = problem.first;
     const auto groups = static_cast<double>(problem.groups);
     const double touched = even ? groups : std::max(1.0, -groups * std::expm1(-static_cast<double>(rows) / groups));
     const double height = static_cast<double>(rows) / touched / tile_.tokens;
     const double blocks = touched * (even ? std::ceil(height) : std::max(1.0, height + 0.5)) *
-                          static_cast<double>(ceil_div(first.n(), kCell));
+                          static_cast<double>(ceil_div(first.n(), kScaleBlock));
     const double clocks = static_cast<double>(first.k()) * clocks_per_element(tile_, first, hardware.capability) + 2000;
     const double work = std::ceil(blocks / hardware.multiprocessors) * clocks / kClocksPerUs;
     const double stream = touched * static_cast<double>(first.n() * first.k()) / (0.88 * hardware.memory_bytes_per_us);
@@ -44,14 +44,14 @@ class PortableRow : public KernelFor<Problem> {
     return hardware.capability == kHopper ? 100 + 4 * time : time;  // there it stands back for wgmma
   }
 
-  // A batched product has no table.
+  // A batched GEMM has no table.
   void multiply(GroupedJob job, const gpu::BandTable& table, const Context& context) const {
-    const Matrix& out = job.product.first.out;
-    const int64_t cols = ceil_div(out.cols, kCell);
+    const Matrix& out = job.gemm.first.out;
+    const int64_t cols = ceil_div(out.cols, kScaleBlock);
     const int64_t batch_tile_rows = ceil_div(out.rows, tile_.tokens);
     const auto units =
-        static_cast<int>(cols * (table.bands != nullptr ? table.capacity : job.product.groups * batch_tile_rows));
-    job.scheduler = {.shape = {tile_.tokens, kCell, 1, 1},
+        static_cast<int>(cols * (table.bands != nullptr ? table.capacity : job.gemm.groups * batch_tile_rows));
+    job.scheduler = {.shape = {tile_.tokens, kScaleBlock, 1, 1},
                      .k_blocks = {},
                      .cols = Divisor(cols),
                      .table = table,
@@ -69,38 +69,38 @@ class PortableRow : public KernelFor<Problem> {
   std::vector<const KernelFor<Problem>*> faster_;
 };
 
-class GroupedRow final : public PortableRow<GroupedProduct> {
+class GroupedEntry final : public PortableEntry<GroupedGemm> {
  public:
-  using PortableRow::PortableRow;
+  using PortableEntry::PortableEntry;
 
-  const char* declines(const GroupedProduct& problem, const Hardware& hardware) const override {
+  const char* declines(const GroupedGemm& problem, const Hardware& hardware) const override {
     return problem.first.batch_invariant ? unless_faster_rows_accept(problem, hardware) : nullptr;
   }
 
-  double estimate(const GroupedProduct& problem, const Hardware& hardware) const override {
+  double estimate(const GroupedGemm& problem, const Hardware& hardware) const override {
     return microseconds(problem, problem.first.m() * (problem.batched() ? problem.groups : 1), problem.batched(),
                         hardware);
   }
 
-  size_t workspace_bytes(const GroupedProduct& problem, const Hardware& /*hardware*/) const override {
+  size_t workspace_bytes(const GroupedGemm& problem, const Hardware& /*hardware*/) const override {
     return problem.batched() ? 0 : gpu::table_bytes(gpu::table_for(problem, tokens()));
   }
 
-  void launch(const GroupedProduct& problem, const Context& context) const override {
+  void launch(const GroupedGemm& problem, const Context& context) const override {
     gpu::BandTable table;
     if (!problem.batched()) {
       table = gpu::table_for(problem, tokens(), context.workspace);
       gpu::fill_table(problem, table, context);
     }
     GroupedJob job{};
-    job.product = problem;
+    job.gemm = problem;
     multiply(job, table, context);
   }
 };
 
-class ExpertRow final : public PortableRow<ExpertLayer> {
+class ExpertEntry final : public PortableEntry<ExpertLayer> {
  public:
-  using PortableRow::PortableRow;
+  using PortableEntry::PortableEntry;
 
   const char* declines(const ExpertLayer& layer, const Hardware& hardware) const override {
     return layer.batch_invariant ? unless_faster_rows_accept(layer, hardware) : nullptr;
@@ -110,8 +110,8 @@ class ExpertRow final : public PortableRow<ExpertLayer> {
     const gpu::ExpertBuffers buffers = gpu::lay_out(layer, tokens());
     const int64_t rows = buffers.results.rows;
     const bool even = layer.routing.experts == 1;
-    return microseconds(gpu::first_product(layer, buffers), rows, even, hardware) +
-           microseconds(gpu::second_product(layer, buffers), rows, even, hardware) +
+    return microseconds(gpu::first_gemm(layer, buffers), rows, even, hardware) +
+           microseconds(gpu::second_gemm(layer, buffers), rows, even, hardware) +
            static_cast<double>(2 * buffers.bytes) / hardware.memory_bytes_per_us;
   }
 
@@ -122,10 +122,10 @@ class ExpertRow final : public PortableRow<ExpertLayer> {
   void launch(const ExpertLayer& layer, const Context& context) const override {
     const gpu::ExpertBuffers buffers = gpu::lay_out(layer, tokens(), context.workspace);
     gpu::dispatch(layer, buffers, context);
-    multiply({gpu::first_product(layer, buffers), {}, buffers.token_of_row, layer.activation, buffers.hidden_scales},
+    multiply({gpu::first_gemm(layer, buffers), {}, buffers.token_of_row, layer.activation, buffers.hidden_scales},
              buffers.table, context);
     GroupedJob second{};
-    second.product = gpu::second_product(layer, buffers);
+    second.gemm = gpu::second_gemm(layer, buffers);
     multiply(second, buffers.table, context);
     gpu::combine(layer, buffers, context);
   }
@@ -141,7 +141,7 @@ void add_rows(const char* kind, Table& table) {
 
 }  // namespace
 
-void add_kernels(GroupedKernelTable& table) { add_rows<GroupedRow>("grouped", table); }
-void add_kernels(ExpertKernelTable& table) { add_rows<ExpertRow>("experts", table); }
+void add_kernels(GroupedKernelTable& table) { add_rows<GroupedEntry>("grouped", table); }
+void add_kernels(ExpertKernelTable& table) { add_rows<ExpertEntry>("experts", table); }
 
 }  // namespace gemm8::impl::sm80

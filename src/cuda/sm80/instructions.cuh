@@ -1,8 +1,8 @@
 // The asynchronous copies and matrix instructions of the family. Shared addresses are 32-bit.
 #pragma once
 
-#include "cuda/common/pieces.cuh"
-#include "cuda/common/widen.hpp"
+#include "cuda/device/pieces.cuh"
+#include "cuda/device/widen.hpp"
 #include "cuda/sm80/tiles.hpp"
 
 namespace gemm8::impl::sm80 {
@@ -65,7 +65,7 @@ struct ShrunkSum {
 };
 
 // The order within K is free as long as both operands share it, so a word's odd codes go first. The compiler widens
-// each word once, however many products use it.
+// each word once, however many GEMMs use it.
 __device__ __forceinline__ void multiply_widened(ShrunkSum (&sums)[4], uint32_t upper, uint32_t lower, uint32_t a) {
   using gpu::shrunk_fp8_pair;
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "

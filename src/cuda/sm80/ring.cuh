@@ -28,7 +28,7 @@ struct Shape {
   static constexpr bool kDecodes = Tiles::kAll[kIndex].decodes();
   static constexpr bool kExact = kSums == Sums::kExact;
   static constexpr int kRows = kChannels + kTokens;
-  static constexpr int kCells = kDepth / kCell;
+  static constexpr int kCells = kDepth / kScaleBlock;
   static constexpr int kStageBytes = Tiles::kAll[kIndex].stage_bytes();
   static constexpr bool kUnaligned = Tiles::kAll[kIndex].unaligned;
   static constexpr int kPitch = Tiles::kAll[kIndex].pitch();
@@ -159,19 +159,18 @@ class UnalignedLoader {
 };
 
 template <class S>
-__device__ __forceinline__ void load_cell_scales(float (&scales)[S::kCells][S::kRows], const Product& product,
+__device__ __forceinline__ void load_cell_scales(float (&scales)[S::kCells][S::kRows], const GemmProblem& gemm,
                                                  int first_channel, int first_token, int step) {
 #pragma unroll
   for (int first = 0; first < S::kCells * S::kRows; first += S::kThreads) {
     const int cell = (first + threadIdx.x) / S::kRows;
     const int row = (first + threadIdx.x) % S::kRows;
     const int group = step * S::kCells + cell;
-    if (cell >= S::kCells || group * kCell >= product.k()) return;
+    if (cell >= S::kCells || group * kScaleBlock >= gemm.k()) return;
     if (row < S::kChannels) {
-      if (first_channel + row < product.n())
-        copy_async(&scales[cell][row], &product.scale_w.at(first_channel + row, group));
-    } else if (const int token = first_token + row - S::kChannels; token < product.m()) {
-      copy_async(&scales[cell][row], &product.scale_a.at(token, group));
+      if (first_channel + row < gemm.n()) copy_async(&scales[cell][row], &gemm.scale_w.at(first_channel + row, group));
+    } else if (const int token = first_token + row - S::kChannels; token < gemm.m()) {
+      copy_async(&scales[cell][row], &gemm.scale_a.at(token, group));
     }
   }
 }

@@ -1,10 +1,11 @@
-// The family's tiles, and how a grid of them covers a product. Plain C++: selection and its tests share it.
+// The family's tiles, and how a grid of them covers a GEMM. Plain C++: selection and its tests share it.
 #pragma once
 
 #include <algorithm>
 #include <array>
 
 #include "core/kernel.hpp"
+#include "numeric/epilogue.hpp"
 
 namespace gemm8::impl::sm80 {
 
@@ -15,9 +16,9 @@ enum class Sums {
   kFp8Cells,   // each 128 of K is added in fp32, scaled or not
 };
 
-GEMM8_HOST_DEVICE Sums sums_of(const Product& product) {
-  if (product.w.type == Type::kFp8) return Sums::kFp8Cells;
-  return product.block_scaled() ? Sums::kInt8Cells : Sums::kExact;
+GEMM8_HOST_DEVICE Sums sums_of(const GemmProblem& gemm) {
+  if (gemm.w.type == Type::kFp8) return Sums::kFp8Cells;
+  return gemm.block_scaled() ? Sums::kInt8Cells : Sums::kExact;
 }
 
 // Channels lie on mma's side of 16 and tokens on its side of 8, so that few tokens waste little.
@@ -49,7 +50,9 @@ struct Tile {
   constexpr int stage_bytes() const { return channels * pitch() + tokens * depth; }
 
   // Beside its codes, a stage has one scale a row for each cell.
-  constexpr int shared_bytes() const { return stages * (stage_bytes() + (channels + tokens) * (depth / kCell * 4)); }
+  constexpr int shared_bytes() const {
+    return stages * (stage_bytes() + (channels + tokens) * (depth / kScaleBlock * 4));
+  }
 };
 
 // All but the last fit the 99 KB of sm_86, sm_89 and sm_120, and twice into Hopper's 228 KB.
@@ -68,9 +71,6 @@ inline constexpr std::array<Tile, 10> kTiles{{
 
 inline constexpr int kMostSplits = 8;
 
-// A thread finishes this many neighbouring channels of a token.
-inline constexpr int kQuad = 4;
-
 struct Position {
   int token_tile;
   int channel_tile;
@@ -78,7 +78,7 @@ struct Position {
 
 // Blocks along x take tiles, and blocks along y split K. Splits leave raw sums in `partials`, for a second kernel.
 struct Job {
-  Product product;
+  GemmProblem gemm;
   int token_tiles;
   int channel_tiles;
   int steps;  // stages' worth of K
@@ -101,11 +101,11 @@ struct Job {
   GEMM8_HOST_DEVICE int first_step(int split) const { return steps * split / splits; }
 
   GEMM8_HOST_DEVICE int64_t partial_offset(int split, int64_t token, int64_t channel) const {
-    return (split * product.m() + token) * round_up(product.n(), kQuad) + channel;
+    return (split * gemm.m() + token) * round_up(gemm.n(), kQuad) + channel;
   }
 };
 
-Job make_job(const Product& product, const Tile& tile, int splits, const Hardware& hardware);
+Job make_job(const GemmProblem& gemm, const Tile& tile, int splits, const Hardware& hardware);
 
 // Each kind of sums is compiled in a file of its own.
 template <Sums kSums>

@@ -10,8 +10,8 @@ namespace gemm8::impl::sm90 {
 void add_kernels(KernelTable& table);
 void add_fused_mlp(ExpertKernelTable& table, const KernelTable& products);
 
-// For a product with aligned rows, as Kernel::declines.
-const char* declines(const Variant& variant, const Product& product, const Hardware& hardware);
+// For a GEMM with aligned rows, as Kernel::declines.
+const char* declines(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware);
 
 // As in sm90.swap_ab.fp8.64x16.split4: the tile's rows by its columns, then the cluster.
 std::string name_of(const Variant& variant);

@@ -1,33 +1,33 @@
 // Fills in a launch's parameters.
-#include "cuda/common/tensor_map.hpp"
-#include "cuda/sm90/parameters.hpp"
+#include "cuda/host/tensor_map.hpp"
+#include "cuda/sm90/kernel/parameters.hpp"
 
 namespace gemm8::impl::sm90 {
 
 using gpu::map_of;
 
 template <class Scheduler>
-void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule,
-              const GroupedProduct& product, int fetch_bytes) {
+void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule, const GroupedGemm& gemm,
+              int fetch_bytes) {
   const gpu::TileShape& tile = schedule.tile;
-  const GroupStrides& strides = product.strides;
-  const int64_t groups = config.grouped() ? product.groups : 0;
-  const Matrix& out = product.first.out;
+  const GroupStrides& strides = gemm.strides;
+  const int64_t groups = config.grouped() ? gemm.groups : 0;
+  const Matrix& out = gemm.first.out;
   const int quad_bytes = 4 * bytes_of(out.type);
   p.schedule = schedule;
   p.layout = layout_of(config, schedule);
   p.stores_by_tma = !config.swapped() && suits_tma(out) && strides.out % 8 == 0 &&
                     (strides.out == 0 || strides.out >= out.rows * out.row_stride);
   p.stores_quads = out.has_aligned_rows(quad_bytes) && out.cols % 4 == 0 && strides.out % 4 == 0;
-  p.scale_mask = scale_mask_for(product.first.scale_w, config.gated() ? out.cols : 8);
+  p.scale_mask = scale_mask_for(gemm.first.scale_w, config.gated() ? out.cols : 8);
   p.weight_policy = schedule.reads_once ? kEvictFirst : kEvictNormal;
-  p.product = product.first;
+  p.gemm = gemm.first;
 
   if (config.gathering_warps() == 0 && !config.quantizes()) {  // a group's last tile may need only one warpgroup's rows
-    p.activation = map_of({product.first.a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
+    p.activation = map_of({gemm.first.a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
   }
   if (!config.realigns()) {
-    p.weight = map_of({product.first.w, groups, strides.w}, config.gated() ? kCell : tile.channels / tile.multicast,
+    p.weight = map_of({gemm.first.w, groups, strides.w}, config.gated() ? kScaleBlock : tile.channels / tile.multicast,
                       kBlockK, fetch_bytes);
   }
   if (p.stores_by_tma) {
@@ -36,17 +36,17 @@ void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedu
   }
 }
 
-DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const Product& product) {
+DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const GemmProblem& gemm) {
   DenseParameters p{};
   // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
-  const bool streams = config.swapped() || product.m() <= 3 * config.tokens();
-  describe(p, config, schedule, {.first = product, .strides = {}, .offsets = {}}, streams ? 128 : 256);
-  p.scheduler = scheduler_for(config, schedule, product);
+  const bool streams = config.swapped() || gemm.m() <= 3 * config.tokens();
+  describe(p, config, schedule, {.first = gemm, .strides = {}, .offsets = {}}, streams ? 128 : 256);
+  p.scheduler = scheduler_for(config, schedule, gemm);
   p.split_divisor = Divisor(schedule.tile.split);
   return p;
 }
 
-template void describe(CommonParameters<gpu::GroupedScheduler>&, const Config&, const Schedule&, const GroupedProduct&,
+template void describe(CommonParameters<gpu::GroupedScheduler>&, const Config&, const Schedule&, const GroupedGemm&,
                        int);
 
 }  // namespace gemm8::impl::sm90

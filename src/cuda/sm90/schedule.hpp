@@ -2,22 +2,22 @@
 #pragma once
 
 #include "core/kernel.hpp"
-#include "cuda/common/tile_scheduler.hpp"
-#include "cuda/sm90/config.hpp"
+#include "cuda/device/tile_scheduler.hpp"
+#include "cuda/sm90/kernel/config.hpp"
 
 namespace gemm8::impl::sm90 {
 
 // What a row of the table fixes. A cluster splits K or multicasts, never both.
 struct Variant {
   Config config;
-  int split;      // blocks that share a tile's K
-  int multicast;  // 2 if two tiles of tokens share their weight: each block loads half of it for both
+  int split;      // CTAs that share a tile's K
+  int multicast;  // 2 if two tiles of tokens share their weight: each CTA loads half of it for both
 };
 
 struct Schedule {
   gpu::TileShape tile;  // it may fill wgmma's shape only in part: the rest of the result is garbage, and is dropped
   int clusters;
-  int pair = 1;     // 2 if independent blocks start as clusters of two, so that their tile is in one half of L2
+  int pair = 1;     // 2 if independent CTAs start as clusters of two, so that their tile is in one half of L2
   int band;         // of the tile order
   bool reads_once;  // a weight tile's readers all run together, so L2 should keep the activation and the results
   int stages;
@@ -31,12 +31,12 @@ struct Schedule {
 };
 
 // A tile has as many tokens as the kernel takes, unless `most_tokens` is given.
-Schedule schedule_for(const Variant& variant, const Product& product, const Hardware& hardware, int most_tokens = 0);
+Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware, int most_tokens = 0);
 
-// Two such blocks, one of each launch, leave a multiprocessor enough for a quantizer's block between them.
+// Two such CTAs, one of each launch, leave a multiprocessor enough for a quantizer's CTA between them.
 inline int half_multiprocessor_bytes(const Hardware& card) { return card.shared_bytes_per_multiprocessor / 2 - 4096; }
 
-// Every block must still find a multiprocessor.
+// Every CTA must still find a multiprocessor.
 inline int pair_if(bool helps, const Schedule& schedule, const Hardware& card) {
   return helps && schedule.cluster() == 1 && 2 * card.clusters[2] == card.multiprocessors ? 2 : 1;
 }
@@ -44,11 +44,11 @@ inline int pair_if(bool helps, const Schedule& schedule, const Hardware& card) {
 // Sets the most stages that fit so many bytes, up to `wanted`.
 void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int budget);
 
-inline int64_t units_of(const Schedule& schedule, const Product& product) {
-  return ceil_div(product.m(), schedule.tile.cluster_tokens()) * ceil_div(product.out.cols, schedule.tile.channels);
+inline int64_t units_of(const Schedule& schedule, const GemmProblem& gemm) {
+  return ceil_div(gemm.m(), schedule.tile.cluster_tokens()) * ceil_div(gemm.out.cols, schedule.tile.channels);
 }
 
-gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const Product& product);
+gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const GemmProblem& gemm);
 
 // TMA clips a store at the matrix's edge only to 16 bytes.
 inline bool suits_tma(const Matrix& out) {
@@ -61,11 +61,11 @@ GEMM8_HOST_DEVICE int rows_copied_by_consumers(int64_t k_blocks) { return k_bloc
 
 inline constexpr int kSubtileBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
 
-// Of each strip that a block of a split owns.
+// Of each warp tile that a CTA of a split owns.
 GEMM8_HOST_DEVICE int received_parts(int split) { return split > 2 ? split : split - 1; }
 
-// Byte offsets into a block's shared memory, which holds: the barriers and the epilogue's terms; any raw lines; the
-// stages, each a weight tile and then an activation tile; space for results, or a split's parts; and each stage's block
+// Byte offsets into a CTA's shared memory, which holds: the barriers and the epilogue's terms; any raw lines; the
+// stages, each a weight tile and then an activation tile; space for results, or a split's parts; and each stage's CTA
 // scales.
 struct Layout {
   int stage_bytes;
@@ -87,7 +87,8 @@ constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
   // Small parts have space of their own, so that they are sent without waiting for their owner's mainloop to end.
   const int split = schedule.tile.split;
   const int part_bytes =
-      config.grouped() ? 0 : ceil_div(config.consumer_warps(), split) * received_parts(split) * config.strip_bytes();
+      config.grouped() ? 0
+                       : ceil_div(config.consumer_warps(), split) * received_parts(split) * config.warp_tile_bytes();
   const bool apart = !config.has_one_tile(split) || (config.swapped() && !config.grouped() && part_bytes <= 8192);
   layout.parts = apart ? stages_end : config.stages_offset();
   layout.results = layout.parts + part_bytes;

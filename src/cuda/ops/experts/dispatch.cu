@@ -1,0 +1,267 @@
+// The kernels that come before a grouped GEMM: they turn ids or offsets into a table of tiles.
+//
+// An expert layer's one launch has two kinds of block. The first few sort the slots by expert, and the rest quantize x.
+// Each sorting block counts all slots, so that none waits for another and the workspace needs no clearing. It then
+// places its own share of them.
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/device/dependency.cuh"
+#include "cuda/host/launch.hpp"
+#include "cuda/ops/experts/stages.hpp"
+#include "cuda/ops/operators.hpp"
+#include "cuda/ops/quantize/fragment.cuh"
+
+namespace gemm8::impl::gpu {
+namespace {
+
+constexpr int kThreads = 512;  // and so many experts are counted at a time
+constexpr int kFragments = 2;  // that a thread quantizes
+constexpr int kIdsAtOnce = 8;
+
+// Gives the sum over the threads before this one and over all earlier calls, which `total` carries.
+__device__ __forceinline__ uint64_t running_sum(uint64_t value, uint64_t& total) {
+  using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  uint64_t sum;
+  Scan(storage).ExclusiveSum(value, value, sum);
+  value += total;
+  total += sum;
+  return value;
+}
+
+__device__ __forceinline__ void write_bands(const BandTable& table, const Band& group, int tile_rows) {
+  for (int index = 0; index < tile_rows; ++index) {
+    table.bands[group.first_tile_row + index] = band_in(group, index, table.cluster_tokens);
+  }
+}
+
+__device__ __forceinline__ void write_count(const BandTable& table, int tile_rows) {
+  if (threadIdx.x <= kTileCounters) table.count[threadIdx.x] = threadIdx.x == 0 ? tile_rows : 0;
+}
+
+struct Dispatch {
+  Routing routing;
+  Divisor slots_per_token{1};
+  int slots;
+  bool many_dense_ids;
+  int sorters;  // blocks
+  int share;    // of the slots, for each
+  int* token_of_row;
+  int* row_of_slot;
+  BandTable table;
+  Quantization quantization;
+  Divisor team_warps{1};  // that take one token
+  int teams;              // in a block
+};
+
+// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight.
+template <int kAtOnce, class Load, class Map, class Visit>
+__device__ __forceinline__ void for_each_slot(unsigned first, unsigned end, const Load& load, const Map& map,
+                                              const Visit& visit) {
+  for (unsigned slot = first + threadIdx.x; slot < end; slot += kAtOnce * kThreads) {
+    int experts[kAtOnce];
+    decltype(load(slot)) ids[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = load(min(slot + i * kThreads, end - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) experts[i] = map(ids[i]);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (slot + i * kThreads < end) visit(static_cast<int>(slot + i * kThreads), experts[i]);
+    }
+  }
+}
+
+// The same for ids in any layout.
+template <class Visit>
+__device__ __forceinline__ void for_each_slot(const Dispatch& p, int first, int end, const Visit& visit) {
+  const auto load = [&](unsigned slot) {
+    const Place place = p.slots_per_token.split(slot);
+    return p.routing.id_of(place.row, place.piece);
+  };
+  for_each_slot<1>(
+      first, end, load, [&](int64_t id) { return p.routing.expert_for(id); }, visit);
+}
+
+// Every sorting block reads all ids, so the usual kinds have loops of a few instructions an id.
+template <class Id, class Visit>
+__device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, const Visit& visit) {
+  using Unsigned = std::make_unsigned_t<Id>;
+  const Routing& routing = p.routing;
+  const auto load = [&](unsigned slot) { return static_cast<const Unsigned*>(routing.ids.data)[slot]; };
+  const auto held = [&](auto id) {
+    id -= static_cast<unsigned>(routing.first_expert);
+    return id < static_cast<unsigned>(routing.experts) ? static_cast<int>(id) : -1;
+  };
+  if (routing.expert_map.type == Type::kAbsent) return for_each_slot<kIdsAtOnce>(0, p.slots, load, held, visit);
+  const auto mapped = [&](Unsigned id) {
+    const auto* map = static_cast<const unsigned*>(routing.expert_map.data);
+    return held(id < static_cast<unsigned>(routing.mapped_ids) ? map[id] : ~0U);
+  };
+  for_each_slot<kIdsAtOnce>(0, p.slots, load, mapped, visit);
+}
+
+__device__ __forceinline__ void sort_slots(const Dispatch& p) {
+  __shared__ int counts[2][kThreads];  // of the slots before this block's share, and of the rest
+  int(&next_row)[kThreads] = counts[0];
+  const int first_slot = static_cast<int>(blockIdx.x) * p.share;
+  const int end_slot = first_slot + min(p.share, p.slots - first_slot);
+  uint64_t total = 0;  // tile rows in the high half, and rows in the low
+  for (int first = 0;; first += kThreads) {
+    const auto in_window = [&](int expert) { return static_cast<unsigned>(expert - first) < kThreads; };
+    counts[0][threadIdx.x] = counts[1][threadIdx.x] = 0;
+    __syncthreads();
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+    const auto count = [&](int slot, int expert) {
+      if (in_window(expert)) atomicAdd(&counts[slot < first_slot ? 0 : 1][expert - first], 1);
+    };
+    if (!p.many_dense_ids) {
+      for_each_slot(p, 0, p.slots, count);
+    } else {
+      p.routing.ids.type == Type::kInt32 ? for_each_dense_slot<int32_t>(p, count)
+                                         : for_each_dense_slot<int64_t>(p, count);
+    }
+    __syncthreads();
+
+    const int rows = counts[0][threadIdx.x] + counts[1][threadIdx.x];
+    const int tile_rows = ceil_div(rows, p.table.cluster_tokens);
+    const uint64_t before = running_sum(static_cast<uint64_t>(tile_rows) << 32 | rows, total);
+    const Band group{first + static_cast<int>(threadIdx.x), static_cast<int>(before), rows,
+                     static_cast<int>(before >> 32)};
+    next_row[threadIdx.x] += group.first_token;
+    __syncthreads();
+
+    for_each_slot(p, first_slot, end_slot, [&](int slot, int expert) {
+      if (expert < 0) p.row_of_slot[slot] = -1;
+      if (!in_window(expert)) return;
+      const int row = atomicAdd(&next_row[expert - first], 1);
+      p.row_of_slot[slot] = row;
+      p.token_of_row[row] = p.slots_per_token.split(slot).row;
+    });
+    if (blockIdx.x == 0) write_bands(p.table, group, tile_rows);
+    if (first + kThreads >= p.routing.experts) break;
+    __syncthreads();
+  }
+  if (blockIdx.x == 0) write_count(p.table, static_cast<int>(total >> 32));
+}
+
+// A team of whole warps holds a token in its registers.
+template <Type kType>
+__device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
+  const Quantization& problem = p.quantization;
+  const auto [team, warp] = p.team_warps.split(threadIdx.x / 32);
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int64_t token = team < p.teams ? int64_t{blockIdx.x - p.sorters} * p.teams + team : problem.x.rows;
+  Spot spots[kFragments];
+  Fragment<kType> fragments[kFragments];
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i) {
+    spots[i] = Fragment<kType>::locate(problem.x, token, 32 * (i * p.team_warps.value() + warp) + lane);
+  }
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i) fragments[i].load(problem.x, spots[i]);
+
+  if (!needs_whole_rows(problem)) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      fragments[i].encode(Quotient(fragments[i].cell_scale(problem, spots[i])), problem.codes, spots[i]);
+    }
+    return;
+  }
+  const uint32_t of_warp = across_warps(lanes_max(max(fragments[0].largest(), fragments[1].largest()), 32));
+  const float scale =
+      problem.scale_for(__uint_as_float(lanes_max(p.team_warps.split(lane).row == team ? of_warp : 0, 32)));
+  if (warp == 0 && lane == 0 && token < problem.x.rows) problem.scales.at(token) = scale;
+  const Quotient quotient(scale);
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i) fragments[i].encode(quotient, problem.codes, spots[i]);
+}
+
+template <Type kType>
+__global__ void __launch_bounds__(kThreads, kType == Type::kFloat32 ? 2 : 3)
+    dispatch_kernel(const __grid_constant__ Dispatch p) {
+  blockIdx.x < p.sorters ? sort_slots(p) : quantize_tokens<kType>(p);
+}
+
+struct Offsets {
+  Vector ends;
+  int groups;
+  int rows;
+  BandTable table;
+};
+
+// An offset that falls counts as the highest before it, so groups never overlap.
+__global__ void __launch_bounds__(kThreads) offsets_kernel(const __grid_constant__ Offsets p) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage storage;
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  uint64_t total = 0;
+  int highest = 0;
+  for (int first = 0; first < p.groups; first += kThreads) {
+    const int group = first + static_cast<int>(threadIdx.x);
+    const int end = min(max(p.ends.int32_at(min(group, p.groups - 1)), highest), p.rows);
+    int begin;
+    Scan(storage).ExclusiveScan(
+        end, begin, int{highest}, [](int a, int b) { return max(a, b); }, highest);
+    const int rows = max(end - begin, 0);
+    const int tile_rows = ceil_div(rows, p.table.cluster_tokens);
+    write_bands(p.table, {group, begin, rows, static_cast<int>(running_sum(tile_rows, total))}, tile_rows);
+    __syncthreads();
+  }
+  write_count(p.table, static_cast<int>(total));
+}
+
+// Whether the ids are contiguous, and 32 bits serve for all that turns them into experts.
+bool has_dense_ids(const Routing& routing) {
+  const Matrix& ids = routing.ids;
+  const Vector& map = routing.expert_map;
+  return ids.type != Type::kAbsent && ids.col_stride == 1 && (ids.rows == 1 || ids.row_stride == ids.cols) &&
+         routing.first_expert >= 0 && routing.first_expert <= INT32_MAX - routing.experts &&
+         (map.type == Type::kAbsent || (map.type == Type::kInt32 && map.stride == 1));
+}
+
+}  // namespace
+
+void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context) {
+  Dispatch p{};
+  p.routing = layer.routing;
+  p.slots_per_token = Divisor(std::max<int64_t>(layer.routing.slots(), 1));
+  p.slots = static_cast<int>(buffers.results.rows);
+  p.many_dense_ids = p.slots > kThreads && has_dense_ids(layer.routing);
+  p.share = std::max(1, ceil_div(p.slots / 32, kThreads)) * kThreads;
+  p.sorters = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, p.share), 1));
+  p.token_of_row = buffers.token_of_row;
+  p.row_of_slot = buffers.row_of_slot;
+  p.table = buffers.table;
+  p.quantization.x = layer.x;
+  p.quantization.codes = buffers.codes;
+  p.quantization.scales = buffers.code_scales;
+  p.quantization.dynamic = layer.dynamic;
+
+  const int64_t team_warps = ceil_div(layer.hidden(), 32 * kFragments * kFragmentLength);
+  int64_t quantizers = 0;
+  if (is_code(layer.x.type)) {
+    if (!layer.x.has_aligned_rows()) copy_codes(layer.x, buffers.codes, context);
+  } else if (!is_dense(p.quantization) || team_warps > kThreads / 32) {
+    quantize(p.quantization, context);
+  } else {  // a few tokens are spread over the multiprocessors
+    const int64_t wanted = ceil_div(layer.tokens(), context.hardware.multiprocessors);
+    p.team_warps = Divisor(team_warps);
+    p.teams = static_cast<int>(std::min(kThreads / 32 / team_warps, wanted));
+    quantizers = ceil_div(layer.tokens(), p.teams);
+  }
+  const auto kernel = with_float_type(layer.x.type, [](auto type) { return dispatch_kernel<type()>; });
+  launch(kernel, {.blocks = dim3(p.sorters + quantizers), .threads = kThreads, .among_gemms = is_small(layer.x)},
+         context, p);
+}
+
+void fill_table(const GroupedGemm& gemm, const BandTable& table, const Context& context) {
+  launch(offsets_kernel, {.blocks = 1, .threads = kThreads, .among_gemms = true}, context,
+         Offsets{gemm.offsets, static_cast<int>(gemm.groups), static_cast<int>(gemm.first.m()), table});
+}
+
+}  // namespace gemm8::impl::gpu

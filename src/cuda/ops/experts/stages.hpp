@@ -1,0 +1,48 @@
+// The portable kernels around an expert layer's two GEMMs, and the workspace that joins them:
+//
+//   dispatch        quantizes x, and sorts the slots by expert. A sorted slot is a row of the buffers below.
+//   first GEMM   codes[token_of_row[row]] . w13^T, gated and quantized into `hidden`
+//   second GEMM  hidden . w2^T into `results`
+//   combine         out[token] = the sum over its slots of weight x results[row_of_slot[slot]]
+//
+// The order of one expert's rows varies from call to call, so no GEMM's bits may depend on a row's place.
+// Each of the first three lets the next kernel start only after its own wait for earlier kernels. So before their
+// waits, the first GEMM may read the ids, and the second and `combine` what `dispatch` wrote.
+#pragma once
+
+#include "core/experts.hpp"
+#include "core/kernel.hpp"
+#include "cuda/device/tile_scheduler.hpp"
+
+namespace gemm8::impl::gpu {
+
+struct ExpertBuffers {
+  Matrix codes;  // [tokens, hidden], with aligned rows: x itself, if that is such a matrix of codes
+  Scales code_scales;
+  Matrix hidden;         // [rows, inner] codes, whose pitch is a multiple of 128
+  Scales hidden_scales;  // by group
+  Matrix results;        // [rows, hidden] bfloat16, with aligned rows
+  int* token_of_row;
+  int* row_of_slot;  // or -1, where the stacks do not hold the slot's expert
+  BandTable table;
+  size_t bytes;
+};
+
+// Both GEMMs take tiles of `cluster_tokens` rows. For a query, `workspace` is null.
+ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace = nullptr);
+
+// The two GEMMs, without offsets: the table stands for those. The first one's `out` is `hidden`.
+GroupedGemm first_gemm(const ExpertLayer& layer, const ExpertBuffers& buffers);
+GroupedGemm second_gemm(const ExpertLayer& layer, const ExpertBuffers& buffers);
+
+void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);
+void combine(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);
+
+// A table for a grouped GEMM's offsets, at the start of a workspace.
+BandTable table_for(const GroupedGemm& gemm, int cluster_tokens, std::byte* workspace = nullptr);
+size_t table_bytes(const BandTable& table);
+
+// Whatever the offsets hold, every band lies within the GEMM's rows.
+void fill_table(const GroupedGemm& gemm, const BandTable& table, const Context& context);
+
+}  // namespace gemm8::impl::gpu

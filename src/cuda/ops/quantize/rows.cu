@@ -1,0 +1,161 @@
+// Quantizes rows that are held in registers between their one read and their one write.
+//
+// A team of threads takes a row: a few lanes if it is short, else a block. Before a GEMM of few tokens this kernel
+// is pure latency, and must fit beside two GEMMs. So a row of up to 8192 takes four warps and 8K registers, and
+// where multiprocessors are spare several blocks find its scale and each encodes a share.
+#include <algorithm>
+#include <bit>
+
+#include "cuda/device/dependency.cuh"
+#include "cuda/host/launch.hpp"
+#include "cuda/ops/quantize/fragment.cuh"
+
+namespace gemm8::impl::gpu {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kUsualThreads = 128;
+
+// As many as fill 32 registers, with a producer's second operand.
+__host__ __device__ constexpr int fragments_per_thread(Type type, Prologue prologue, bool dense) {
+  return (dense ? 8 / bytes_of(type) : 2) / (prologue == Prologue::kNone ? 1 : 2);
+}
+
+struct Rows {
+  int team;
+  int team_shift;  // turns a thread's index into its team's
+  int teams;       // in a block
+  bool small;
+  float most_steps;
+  Quantization problem;
+};
+
+// Left to choose, the compiler saves registers by loading `up` only after it has used x.
+template <Type kType, Prologue kPrologue, bool kDense = true, bool kZeroPoints = false>
+__global__ void __launch_bounds__(kMostThreads, kPrologue == Prologue::kSiluMul ? 1 : 0)
+    rows_kernel(const __grid_constant__ Rows rows) {
+  constexpr int kFragments = fragments_per_thread(kType, kPrologue, kDense);
+  let_next_kernel_start();
+  const Quantization& problem = rows.problem;
+  const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
+  const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
+  const Spot first = Fragment<kType, kDense>::locate(problem.x, row, member);
+  const int step = rows.team * kFragmentLength;
+  const auto spot = [&](int fragment) { return Spot{row, first.col + fragment * step, first.end}; };
+  const auto for_each_fragment = [&](const auto& work) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      if (i == 0 || i * step < static_cast<int>(problem.x.cols)) work(i);
+    }
+  };
+
+  if (rows.small) {  // takes the misses in the caches and the page tables while there is nothing else to do
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const int col = spot(i).col / kScaleBlock * kScaleBlock + member % kGroupLanes * kFragmentLength;
+      if (col < first.end) prefetch_to_l2(Fragment<kType, kDense>::address(problem.x, {row, col, first.end}));
+    }
+    if (member == 0 && first.end > 0) {
+      prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
+      prefetch_to_l2(&problem.scales.at(row));
+      if (kZeroPoints) prefetch_to_l2(&problem.zero_points.int32_at(row));
+    }
+  }
+  wait_for_earlier_kernels();
+
+  Fragment<kType, kDense> fragments[kFragments];
+#pragma unroll
+  for (int i = 0; i < kFragments; ++i) fragments[i].load(problem.x, spot(i));
+  const float limit = problem.amax_limit_pointer != nullptr ? *problem.amax_limit_pointer : problem.amax_limit;
+
+  if constexpr (kPrologue != Prologue::kNone) {
+    Fragment<kType, kDense> others[kFragments];
+    const auto load_others = [&](const Matrix& matrix) {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) others[i].load(matrix, spot(i));
+    };
+    if constexpr (kPrologue == Prologue::kSiluMul) {
+      load_others(problem.up);
+      for_each_fragment([&](int i) { fragments[i].silu_mul(others[i]); });
+    } else {
+      if (problem.residual.type != Type::kAbsent) {
+        load_others(problem.residual);
+        for_each_fragment([&](int i) {
+          fragments[i].add(others[i]);
+          fragments[i].store(problem.residual, spot(i));
+        });
+      }
+      load_others(Matrix{problem.norm_weight.data});
+      float sum = 0;
+      for_each_fragment([&](int i) { sum += fragments[i].sum_of_squares(); });
+      const float factor = inverse_rms(problem, team_sum(sum, rows.team));
+      for_each_fragment([&](int i) { fragments[i].produce([=](float h) { return h * factor; }, others[i]); });
+
+      if (!problem.dynamic || problem.scales.block_scaled()) {
+        for_each_fragment([&](int i) {
+          fragments[i].encode(Quotient(fragments[i].cell_scale(problem, spot(i))), problem.codes, spot(i));
+        });
+        return;
+      }
+    }
+  }
+
+  const auto encode_share = [&](const auto& quotient) {
+    for_each_fragment([&](int i) {
+      if ((i & (gridDim.y - 1)) == blockIdx.y) fragments[i].encode(quotient, problem.codes, spot(i));
+    });
+  };
+  const bool records = member == 0 && blockIdx.y == 0 && first.end > 0;
+  if constexpr (kZeroPoints) {
+    if (!problem.dynamic) return encode_share(ShiftedQuotient(static_map(problem, first.end > 0 ? row : 0)));
+    ValueRange range;
+    for_each_fragment([&](int i) { fragments[i].widen_range(range, spot(i)); });
+    const AffineMap map = dynamic_map(team_range(range, rows.team), rows.most_steps, limit, problem.min_scale);
+    if (records) record_map(problem, row, map);
+    return encode_share(ShiftedQuotient(map));
+  }
+
+  uint32_t largest = 0;
+  for_each_fragment([&](int i) { largest = max(largest, fragments[i].largest()); });
+  const float amax = __uint_as_float(team_max(largest, rows.team));
+  const float scale = dynamic_scale(amax, problem.codes.type, limit, problem.min_scale);
+  if (records) problem.scales.at(row) = scale;
+  encode_share(Quotient(scale));
+}
+
+}  // namespace
+
+int64_t longest_held_row(const Quantization& problem) {
+  return int64_t{kMostThreads} * kFragmentLength *
+         fragments_per_thread(problem.x.type, problem.prologue, is_dense(problem));
+}
+
+void quantize_rows(const Quantization& problem, const Context& context) {
+  const Matrix& x = problem.x;
+  const bool dense = is_dense(problem);
+  const int fragments = static_cast<int>(round_up(x.cols, kScaleBlock) / kFragmentLength);
+  int team = ceil_div(fragments, fragments_per_thread(x.type, problem.prologue, dense));
+  // A norm's sum follows its team, which therefore must not depend on the number of rows.
+  const bool norm = problem.prologue == Prologue::kRmsNorm;
+  if (is_small(x) && !norm) team = std::max(team, std::min(fragments, kUsualThreads));
+  team = team > 32 ? round_up(team, 32) : std::max<int>(kGroupLanes, std::bit_ceil<unsigned>(team));
+  const int teams = team > 32 ? 1 : kUsualThreads / team;
+  const int64_t blocks = ceil_div(x.rows, teams);
+
+  int shares = 1;  // never with a residual, which one block would overwrite under another
+  while (!norm && 2 * shares <= ceil_div(fragments, team) && 2 * shares * blocks <= context.hardware.multiprocessors) {
+    shares *= 2;
+  }
+
+  const auto kernel = with_float_type(x.type, [&](auto type) {
+    if (problem.has_zero_points()) return rows_kernel<type(), Prologue::kNone, true, true>;
+    if (norm) return rows_kernel<type(), Prologue::kRmsNorm>;
+    if (problem.prologue == Prologue::kSiluMul) return rows_kernel<type(), Prologue::kSiluMul>;
+    return dense ? rows_kernel<type(), Prologue::kNone> : rows_kernel<type(), Prologue::kNone, false>;
+  });
+  const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
+  launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_gemms = is_small(x)}, context,
+         Rows{team, team_shift, teams, is_small(x), most_steps(x.cols), problem});
+}
+
+}  // namespace gemm8::impl::gpu

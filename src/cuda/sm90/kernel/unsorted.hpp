@@ -1,0 +1,47 @@
+// An expert layer of a few tokens in two launches, which route, quantize and sum by themselves. unsorted.cu says how.
+#pragma once
+
+#include "cuda/sm90/kernel/parameters.hpp"
+
+namespace gemm8::impl::sm90 {
+
+inline constexpr int kMostUnsortedSlots = 32;     // of a token: a lane takes each
+inline constexpr int kLongestUnsortedRow = 8192;  // of x: the consumers hold it in their registers
+inline constexpr int kUnsortedThreads = 288;
+inline constexpr int kUnsortedStageBytes = kScaleBlock * kBlockK;
+inline constexpr int kUnsortedStages = 6;  // at most
+
+// It follows the stages in shared memory. After it come the codes of the CTA's row, and then a scale for each 128.
+struct alignas(128) UnsortedHeader {
+  uint64_t full[kUnsortedStages];
+  uint64_t empty[kUnsortedStages];
+  uint64_t summed;      // completes in a cluster's first CTA when all sums have arrived
+  uint32_t largest[8];  // magnitude that each consumer warp holds of the row
+  alignas(16) float weight_scales[kUnsortedStages][kScaleBlock];
+  float sums[kMaxCluster + 1][kScaleBlock];  // each CTA's; one CTA may have both the gate's and the up projection's
+};
+
+struct UnsortedParameters {
+  CUtensorMap weight;
+  int stages;
+  int split;
+  int cells;  // of 128 codes, that shared memory has room for
+  int scale_mask;
+  Divisor k_blocks{1};
+  Divisor rows{1};  // of tiles: slots in the first GEMM, and tokens in the second
+  Divisor slots{1};
+  Routing routing;
+  Matrix a;  // x, or the hidden codes of each slot
+  Scales scale_a;
+  bool dynamic;
+  Activation activation;
+  WeightStack stack;
+  Matrix out;  // the hidden codes, or the layer's result
+  Scales out_scales;
+};
+
+const void* unsorted_kernel(Type format, bool gated);
+
+void add_unsorted_rows(ExpertKernelTable& table);
+
+}  // namespace gemm8::impl::sm90
