@@ -1,12 +1,13 @@
 /* gemm8: 8-bit operators for LLM inference. This is the C ABI; gemm8.hpp is its C++ face.
  *
  * Zero an argument struct, set `size` to its sizeof, and fill in what the call needs: zero always means "absent" or
- * "the default". Fields are only ever appended: the size of every earlier release is accepted, and a non-zero field
- * that the library does not know is refused.
+ * "the default". Fields are only ever appended. Those past `size` count as zero, and a non-zero field that the library
+ * does not know is refused.
  *
- * All tensors of a call lie on one device. An operator queues its work on `stream` and returns. It never allocates
- * device memory, synchronizes or tunes, and it may be called from any thread and under graph capture. After a refusal
- * nothing has been written.
+ * All tensors of a call lie on one device. An operator queues its work on `stream` and returns. It may be called from
+ * any thread and under graph capture, and neither synchronizes, tunes nor allocates device memory. Only cuBLASLt, where
+ * that runs a GEMM, may allocate for itself, once: at the device's first GEMM or query. After a refusal nothing has
+ * been written.
  */
 #ifndef GEMM8_GEMM8_H_
 #define GEMM8_GEMM8_H_
@@ -120,6 +121,8 @@ enum {
   GEMM8_PRODUCER_SILU_MUL = 2  /* silu(x) x up */
 };
 
+/* Without a producer or zero points, x may be a stack [E, R, K]. Its codes and the values of its scales then have rank
+ * 3 too, and each matrix is quantized alone. */
 typedef struct gemm8_quantize_args {
   size_t size;
   gemm8_queue queue;
@@ -136,6 +139,7 @@ typedef struct gemm8_quantize_args {
   /* Optional, for asymmetric int8: real value = (code - zero point) x scale. int32. With dynamic row scales it is a
    * result, [R]; with static tensor or row scales an input, [1] or [R]. */
   gemm8_tensor zero_points;
+  double norm_offset; /* RMS_NORM: as in gemm8_norm */
 } gemm8_quantize_args;
 
 GEMM8_API gemm8_status gemm8_quantize(const gemm8_quantize_args* args);
@@ -144,9 +148,9 @@ GEMM8_API gemm8_status gemm8_quantize_workspace(const gemm8_quantize_args* args,
 typedef struct gemm8_dequantize_args {
   size_t size;
   gemm8_queue queue;
-  gemm8_tensor codes; /* [R, K] */
+  gemm8_tensor codes; /* [R, K], or a stack as in gemm8_quantize */
   gemm8_scales scales;
-  gemm8_tensor out; /* [R, K] float32, float16 or bfloat16 */
+  gemm8_tensor out; /* of the same shape: float32, float16 or bfloat16 */
 } gemm8_dequantize_args;
 
 GEMM8_API gemm8_status gemm8_dequantize(const gemm8_dequantize_args* args);
@@ -160,6 +164,17 @@ enum {
   GEMM8_CONSTANT_WEIGHT = 2, /* no work still queued writes w or scale_w, so they may be read early */
   GEMM8_BATCH_INVARIANT = 4  /* a row's bits depend on that row alone: not on M, its position, or a plan */
 };
+
+/* The start of a layer on a residual stream: h = x + residual, and h / sqrt(mean(h^2) + epsilon) x (offset + weight)
+ * then stands for x. The arithmetic is GEMM8_PRODUCER_RMS_NORM's, and all tensors have x's type. Dynamic scales are by
+ * row or by group. */
+typedef struct gemm8_norm {
+  gemm8_tensor weight;   /* [K]; without it there is no norm */
+  gemm8_tensor residual; /* optional: of x's shape */
+  gemm8_tensor sum;      /* with a residual, a result: h. It is exactly the residual, or overlaps nothing. */
+  double epsilon;
+  double offset; /* 1 for Gemma. Unless it is 0, the normalized h is not rounded before it is multiplied. */
+} gemm8_norm;
 
 /* out = (a . w^T) x scale_a x scale_w + bias.
  *
@@ -183,13 +198,15 @@ typedef struct gemm8_product_args {
    * computes zero points by row if it computes the scales and has weight_sums; else the two come together. */
   gemm8_tensor zero_points; /* [1] or [M] int32 */
   gemm8_tensor weight_sums; /* [N] int32: the sum of each row of w */
+  gemm8_norm norm;          /* optional, for gemm8_linear */
 } gemm8_product_args;
 
 GEMM8_API gemm8_status gemm8_scaled_mm(const gemm8_product_args* args);
 GEMM8_API gemm8_status gemm8_linear(const gemm8_product_args* args);
 
 /* The answer holds for operands of the same sizes, strides and 16-byte alignment, with the same kernel or plan.
- * Queries read no tensor's data, so null pointers do for aligned ones. */
+ * Queries read no tensor's data, so null pointers do for aligned ones. A norm's sum counts as its residual if their
+ * pointers are equal, even null. */
 GEMM8_API gemm8_status gemm8_product_workspace(const gemm8_product_args* args, size_t* bytes);
 
 /* For a server that allocates once: enough for this call and for each that differs only by a smaller M, whichever
@@ -219,8 +236,9 @@ GEMM8_API gemm8_status gemm8_product_candidates(const gemm8_product_args* args, 
  * zero shares one grid, or one matrix, among all.
  *
  * gemm8_grouped_mm multiplies rows offsets[e - 1] .. offsets[e] of `a` by w[e]. Groups need no padding and may be
- * empty, and rows past the last end are not written. Offsets that fall or pass M leave the rows of `out` unspecified,
- * and do no other harm. gemm8_batched_mm multiplies a[e] by w[e]. The queries answer for whichever a's rank means. */
+ * empty, and rows past the last end are not written. Offsets that fall or pass M are refused on the CPU. On a GPU they
+ * leave the rows of `out` unspecified, and do no other harm. gemm8_batched_mm multiplies a[e] by w[e]. The queries
+ * answer for whichever a's rank means. */
 typedef struct gemm8_grouped_args {
   size_t size;
   gemm8_queue queue;
@@ -247,12 +265,48 @@ GEMM8_API gemm8_status gemm8_grouped_candidates(const gemm8_grouped_args* args, 
 
 /* ---- Expert layers and gated MLPs ---- */
 
-enum { GEMM8_SILU = 0, GEMM8_GELU_TANH = 1 };
+/* The function of a gate g. */
+enum {
+  GEMM8_SILU = 0, /* g x sigmoid(alpha x g) */
+  GEMM8_GELU_TANH = 1,
+  GEMM8_GELU = 2,
+  GEMM8_RELU2 = 3, /* max(g, 0)^2 */
+  GEMM8_RELU = 4,
+  GEMM8_SITU = 5 /* cap(g, softcap) x sigmoid(g), where cap(g, c) = c x tanh(g / c) */
+};
 
-/* out[t] = the sum over the slots s, in order, of topk_weights[t, s] x ((activation(gate) x up) . w2[e]^T + bias2[e]),
- * where gate and up are the halves of x[t] . w13[e]^T + bias13[e], and e is the expert that topk_ids[t, s] names. An
- * id that names none of the E experts adds nothing, so a layer's shards sum to the
- * whole. The values between the two products are quantized dynamically, by row or finer.
+/* The rows of w13. */
+enum {
+  GEMM8_GATE_HALVES = 0,      /* [2 I, H]: the gate's, then the up projection's */
+  GEMM8_GATE_INTERLEAVED = 1, /* [2 I, H]: gate, up, gate, up */
+  GEMM8_UNGATED = 2           /* [I, H]: a hidden value is the function alone */
+};
+
+enum { GEMM8_SOFTMAX = 0, GEMM8_SIGMOID = 1 };
+
+/* Picks each token's experts among R, at most 1024. An expert's key is its logit, or with a correction bias its score
+ * plus that. A group's key is its highest, or with a correction bias the sum of its two highest. The top_k highest keys
+ * within the top_groups highest groups win: ties go to the lowest id, and NaN is above everything. The winners' scores
+ * are their weights, which are divided by their sum if asked, and then multiplied by scaling_factor. */
+typedef struct gemm8_router {
+  gemm8_tensor logits;          /* [T, R] floats; or else */
+  gemm8_tensor weight;          /* [R, H] floats: the logits are x . weight^T + bias in float32, after any norm */
+  gemm8_tensor bias;            /* optional, with the weight: [R] floats */
+  gemm8_tensor correction_bias; /* optional: [R] floats */
+  gemm8_tensor padding;         /* optional: [T] int8. A token where it is not zero takes no expert. */
+  int64_t top_k;                /* at most 32, with the shared experts */
+  int64_t groups;               /* 0: 1. At most 32, of equal size. */
+  int64_t top_groups;           /* 0: 1 */
+  int64_t shared_experts;       /* the stacks' last, past all R. Every token takes them, at weight 1. */
+  int32_t scoring;              /* GEMM8_SOFTMAX or GEMM8_SIGMOID */
+  int32_t renormalize;
+  double scaling_factor; /* 0: 1 */
+} gemm8_router;
+
+/* out[t] = the sum over the slots s, in order, of topk_weights[t, s] x (hidden . w2[e]^T + bias2[e]), where e is the
+ * expert that topk_ids[t, s] names. With gate and up from x[t] . w13[e]^T + bias13[e],
+ * hidden = activation(min(gate, limit)) x (clamp(up, -limit, limit) + beta). It is quantized dynamically, by row or
+ * finer. An id that names none of the E experts adds nothing, so a layer's shards sum to the whole.
  *
  * gemm8_mlp is one expert that every token takes: its weights, scales and biases lack the first side, and it has no
  * routing. The queries answer for whichever w13's rank means. */
@@ -261,9 +315,9 @@ typedef struct gemm8_expert_args {
   gemm8_queue queue;
   gemm8_tensor x;       /* [T, H] floats, or codes of the weights' type */
   gemm8_scales scale_x; /* as gemm8_linear's or gemm8_scaled_mm's scale_a; if dynamic, by row or by group */
-  gemm8_tensor w13;     /* [E, 2 I, H] float8_e4m3 or int8: the gate's rows, then the up projection's */
+  gemm8_tensor w13;     /* [E, 2 I, H] float8_e4m3 or int8, or ungated [E, I, H] */
   gemm8_scales scale13;
-  gemm8_tensor bias13; /* optional: [E, 2 I] floats */
+  gemm8_tensor bias13; /* optional: a float for each row of w13 */
   gemm8_tensor w2;     /* [E, H, I] of w13's type */
   gemm8_scales scale2;
   gemm8_tensor bias2;        /* optional: [E, H] floats */
@@ -271,11 +325,21 @@ typedef struct gemm8_expert_args {
   gemm8_tensor topk_weights; /* [T, k] floats */
   gemm8_tensor expert_map;   /* optional, rank 1, int32 or int64: each id's index into the stacks, or -1 */
   int64_t first_expert;      /* without a map: the id of w13[0] */
-  int64_t activation;        /* GEMM8_SILU or GEMM8_GELU_TANH */
+  int64_t activation;        /* GEMM8_SILU, ... */
   gemm8_tensor out;          /* [T, H] float32, float16 or bfloat16 */
   uint64_t options;          /* these three as in gemm8_product_args */
   const char* kernel;
   const gemm8_plan* plan;
+  int32_t gating;      /* GEMM8_GATE_HALVES, ... */
+  int32_t clamp_after; /* 1: the limit bounds the function's value, in place of the gate */
+  float limit;         /* 0: none. It and beta need a gate, and are not for GEMM8_SITU. */
+  float beta;
+  float alpha;               /* GEMM8_SILU; 0: 1 */
+  float softcap;             /* GEMM8_SITU; 0: none */
+  float up_softcap;          /* GEMM8_SITU: up stands for cap(up, up_softcap); 0: none */
+  gemm8_tensor scale_hidden; /* optional, for gemm8_mlp: one float32 element, the hidden values' static scale */
+  gemm8_norm norm;           /* optional, where x holds floats */
+  gemm8_router router;       /* for gemm8_moe, in place of topk_ids and topk_weights */
 } gemm8_expert_args;
 
 GEMM8_API gemm8_status gemm8_moe(const gemm8_expert_args* args);
@@ -315,7 +379,8 @@ GEMM8_API void gemm8_plan_destroy(gemm8_plan* plan);
 GEMM8_API gemm8_status gemm8_plan_load(gemm8_plan* plan, const char* path);
 GEMM8_API gemm8_status gemm8_plan_deserialize(gemm8_plan* plan, const char* text, size_t bytes);
 
-/* Merges the plan into the file at `path`, atomically. A damaged file is replaced, and kept as `path`.damaged. */
+/* Merges the plan into the file at `path`, atomically. A damaged file is replaced, and kept as `path`.damaged, or
+ * as `path`.damaged.2 and so on if that exists. */
 GEMM8_API gemm8_status gemm8_plan_save(const gemm8_plan* plan, const char* path);
 
 /* `*text` is JSON, valid until the calling thread serializes again. */

@@ -40,6 +40,8 @@ std::string name_of(gemm8_device device) {
   return device.kind == GEMM8_CPU ? "cpu" : "cuda:" + std::to_string(device.index);
 }
 
+int64_t cells_along(int64_t length) { return length / kCellSide + (length % kCellSide != 0 ? 1 : 0); }
+
 // The grids of scales that may lie over one matrix.
 struct Grids {
   Sizes leading;
@@ -60,7 +62,10 @@ struct Grids {
     }
     const Shape expected = shape(granularity);
     if (expected.fits(sizes)) return true;
-    if (granularity == Granularity::kBlock) return false;
+    if (granularity == Granularity::kBlock) {  // a stack's grids are one grid, if no block spans two matrices
+      return !stacked && leading.size() == 2 && (leading[0] == 1 || leading[1] % kCellSide == 0) &&
+             std::ranges::equal(sizes, std::array{leading[0], cells_along(leading[1]), groups});
+    }
     const Sizes folded = stacked ? leading : Sizes{&rows, 1};
     return Shape{folded, expected.last}.fits(sizes) || (granularity == Granularity::kRow && Shape{folded}.fits(sizes));
   }
@@ -80,8 +85,6 @@ struct Grids {
     return text.str();
   }
 };
-
-int64_t cells_along(int64_t length) { return length / kCellSide + (length % kCellSide != 0 ? 1 : 0); }
 
 Granularity granularity_of(const Call& call, const Array& scales, const Array& matrix, const Grids& grids,
                            std::optional<Granularity> stated) {
@@ -140,7 +143,8 @@ Array::Array(Call& call, const char* name, Types types, Presence presence) : cal
   if (argument_.absent() && presence == Presence::kOptional) return;
   if (argument_.value->type_index != kTVMFFITensor) call.refuse_type(argument_, "an array");
   array_ = TVMFFITensorGetDLTensorPtr(argument_.value->v_obj);
-  type_ = type_of(array_->dtype);
+  const bool as_bytes = array_->dtype.code == kDLBool && std::string_view(types.names) == kBools.names;
+  type_ = as_bytes ? GEMM8_INT8 : type_of(array_->dtype);
   if ((types.mask >> type_ & 1U) == 0) {
     call.refuse("TypeError", name, " has type ", name_of(array_->dtype), ": expected ", types.names);
   }
@@ -241,6 +245,12 @@ gemm8_scales Array::over(const Array& matrix, std::optional<Granularity> stated)
     scales.values.sizes[1] = scales.values.strides[1] = 1;
   }
   return scales;
+}
+
+bool Array::has_grid_for_each_of(const Array& stack) const {
+  if (array_->ndim != 3 || stack.array_->ndim != 3 || sizes()[0] != stack.sizes()[0]) return false;
+  const bool single = std::ranges::count(sizes(), 1) == 3;
+  return !single && sizes()[1] != stack.sizes()[1];
 }
 
 gemm8_scales Array::over_stack(const Array& stack, std::optional<Granularity> stated) const {

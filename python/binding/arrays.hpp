@@ -30,6 +30,7 @@ inline constexpr Types kCodes{1U << GEMM8_FLOAT8_E4M3 | 1U << GEMM8_INT8, "float
 inline constexpr Types kFloatsOrCodes{kFloats.mask | kCodes.mask, "float16, bfloat16, float32, float8_e4m3fn or int8"};
 inline constexpr Types kFp8{1U << GEMM8_FLOAT8_E4M3, "float8_e4m3fn"};
 inline constexpr Types kInt8{1U << GEMM8_INT8, "int8"};
+inline constexpr Types kBools{1U << GEMM8_INT8, "bool"};
 inline constexpr Types kFloat32{1U << GEMM8_FLOAT32, "float32"};
 inline constexpr Types kInt32{1U << GEMM8_INT32, "int32"};
 inline constexpr Types kIds{1U << GEMM8_INT32 | 1U << GEMM8_INT64, "int32 or int64"};
@@ -65,6 +66,8 @@ class Array {
   gemm8_scales over(const Array& matrix, std::optional<Granularity> stated) const;
   // The same over a stack of rank 3. They are one matrix's with the count in front, or one element for all.
   gemm8_scales over_stack(const Array& stack, std::optional<Granularity> stated) const;
+  // Whether these scales fit only a stack, and not its rows taken as one matrix.
+  bool has_grid_for_each_of(const Array& stack) const;
 
  private:
   gemm8_tensor fold(size_t dimensions) const;

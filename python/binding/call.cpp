@@ -92,6 +92,14 @@ std::optional<double> Call::number(const char* name) {
   return argument.value->v_float64;
 }
 
+float Call::positive(const char* name) {
+  const auto value = number(name);
+  if (!value) return 0;
+  const auto narrowed = static_cast<float>(*value);
+  if (!(narrowed > 0)) refuse("ValueError", name, " is ", *value, ": expected a positive float32");
+  return narrowed;
+}
+
 std::optional<std::string_view> Call::text(const char* name) {
   const Argument argument = next(name);
   if (argument.absent()) return std::nullopt;

@@ -48,13 +48,14 @@ struct Argument {
 // allocator. Otherwise tvm-ffi gets both from the framework.
 class Call {
  public:
-  Call(const char* name, std::span<const TVMFFIAny> arguments, TVMFFIAny* result)
-      : name_(name), arguments_(arguments), result_(result) {}
+  Call(std::string_view name, std::span<const TVMFFIAny> arguments, TVMFFIAny* result)
+      : name_(name.substr(name.starts_with("fused_") ? 6 : 0)), arguments_(arguments), result_(result) {}
 
   Argument next(const char* name);
   bool flag(const char* name);
   std::optional<int64_t> integer(const char* name);
   std::optional<double> number(const char* name);
+  float positive(const char* name);                        // zero for None, which is how C says that there is none
   std::optional<std::string_view> text(const char* name);  // null-terminated
   std::string_view bytes(const char* name);
 
@@ -81,7 +82,7 @@ class Call {
     void operator()(void* object) const { TVMFFIObjectDecRef(object); }
   };
 
-  const char* name_;
+  std::string_view name_;
   std::span<const TVMFFIAny> arguments_;
   TVMFFIAny* result_;
   int position_ = 0;
@@ -93,7 +94,7 @@ int guard(Call call, void (*body)(Call&)) noexcept;
 
 }  // namespace gemm8::python
 
-// Exports `void function(Call&)` under its own name.
+// Exports `void function(Call&)` under its own name. Messages leave out the prefix of a fused form.
 #define GEMM8_PYTHON_EXPORT(function)                                                                                  \
   extern "C" GEMM8_API int __tvm_ffi_##function(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) { \
     return guard(Call(#function, {arguments, static_cast<size_t>(count)}, result), function);                          \

@@ -1,4 +1,7 @@
 // The operators on stacks of weights. Each reads the arguments that gemm8/_native.py lists for it.
+#include <algorithm>
+#include <array>
+
 #include "products.hpp"
 
 namespace gemm8::python {
@@ -56,20 +59,80 @@ void grouped_candidates(Call& call) { list_candidates(call, read_grouped(call, k
 
 // ---- Expert layers ----
 
-int32_t read_activation(Call& call) {
+int32_t read_function(Call& call) {
+  constexpr std::array<std::string_view, 6> kNames{"silu", "gelu_tanh", "gelu", "relu2", "relu", "situ"};
   const std::string_view name = call.text("activation").value_or("None");
-  if (name == "silu") return GEMM8_SILU;
-  if (name == "gelu_tanh") return GEMM8_GELU_TANH;
-  call.refuse("ValueError", "activation is \"", name, R"(": expected "silu" or "gelu_tanh")");
+  const auto* found = std::ranges::find(kNames, name);
+  if (found != kNames.end()) return static_cast<int32_t>(found - kNames.begin());
+  call.refuse("ValueError", "activation is \"", name,
+              R"(": expected "silu", "gelu_tanh", "gelu", "relu2", "relu" or "situ")");
 }
 
-gemm8_expert_args read_layer(Call& call, Presence ids_presence) {
+// The fields of gemm8.Activation after its function.
+void read_formula(Call& call, gemm8_expert_args& args) {
+  const bool gated = call.flag("activation.gated");
+  args.limit = call.positive("activation.limit");
+  args.alpha = call.positive("activation.alpha");
+  args.beta = static_cast<float>(call.number("activation.beta").value_or(0));
+  const bool interleaved = call.flag("activation.interleaved");
+  if (interleaved && !gated) call.refuse("ValueError", "activation is interleaved, but not gated: expected a gate");
+  args.gating = interleaved ? GEMM8_GATE_INTERLEAVED : gated ? GEMM8_GATE_HALVES : GEMM8_UNGATED;
+  args.clamp_after = call.flag("activation.clamp_after") ? 1 : 0;
+  args.softcap = call.positive("activation.softcap");
+  args.up_softcap = call.positive("activation.up_softcap");
+}
+
+// In C a zero means "one", so one that Python's caller wrote must not get that far.
+int64_t read_count(Call& call, const char* name) {
+  const auto value = call.integer(name);
+  if (value == 0) call.refuse("ValueError", name, " is 0: expected at least 1");
+  return value.value_or(0);
+}
+
+// The fields of gemm8.Router, or None for each.
+gemm8_router read_router(Call& call, const Array& x) {
+  gemm8_router router{};
+  router.top_k = read_count(call, "router.top_k");
+  const Array logits(call, "router.logits", kFloats, kOptional);
+  const Array weight(call, "router.weight", kFloats, kOptional);
+  const Array bias(call, "router.bias", kFloats, kOptional);
+  const std::string_view scoring = call.text("router.scoring").value_or("softmax");
+  if (scoring != "softmax" && scoring != "sigmoid") {
+    call.refuse("ValueError", "router.scoring is \"", scoring, R"(": expected "softmax" or "sigmoid")");
+  }
+  router.scoring = scoring == "softmax" ? GEMM8_SOFTMAX : GEMM8_SIGMOID;
+  router.renormalize = call.flag("router.renormalize") ? 1 : 0;
+  const Array correction_bias(call, "router.correction_bias", kFloats, kOptional);
+  router.groups = read_count(call, "router.groups");
+  router.top_groups = read_count(call, "router.top_groups");
+  router.scaling_factor = call.positive("router.scaling_factor");
+  router.shared_experts = call.integer("router.shared_experts").value_or(0);
+  const Array padding(call, "router.padding", kBools, kOptional);
+  expect_one_device(x, {&logits, &weight, &bias, &correction_bias, &padding});
+  if (router.top_k != 0 && !logits && !weight)
+    call.refuse("ValueError", "router has no logits: expected them, or a weight");
+  weight.expect_rank(2, "[E, H]");
+  bias.expect_rank(1, "[E]");
+  correction_bias.expect_rank(1, "[E]");
+  router.logits = logits.matrix();
+  if (logits && logits.sizes().size() != 2) logits.expect_shape({x.leading(), logits.sizes().back()});
+  router.weight = weight.matrix();
+  router.bias = bias.vector();
+  router.correction_bias = correction_bias.vector();
+  router.padding = padding.vector();
+  return router;
+}
+
+// A query is for whichever the rank of w13 means.
+enum class Layer { kMlp, kMoe, kQuery };
+
+gemm8_expert_args read_layer(Call& call, Layer layer, bool fused) {
   const Array x(call, "x", kFloatsOrCodes);
   const Array w13(call, "w13", kCodes);
   const Array scale13(call, "scale13", kFloat32);
   const Array w2(call, "w2", kCodes);
   const Array scale2(call, "scale2", kFloat32);
-  const Array ids(call, "topk_ids", kIds, ids_presence);
+  const Array ids(call, "topk_ids", kIds, layer == Layer::kMoe && !fused ? Presence::kRequired : kOptional);
   const Array weights(call, "topk_weights", kFloats, ids ? Presence::kRequired : kOptional);
   const Array map(call, "expert_map", kIds, kOptional);
   const Array scale_x(call, "scale_x", kFloat32, is_float(x) ? kOptional : Presence::kRequired);
@@ -77,8 +140,9 @@ gemm8_expert_args read_layer(Call& call, Presence ids_presence) {
   const Array bias2(call, "bias2", kFloats, kOptional);
   const Array out(call, "out", kFloats);
   expect_one_device(x, {&w13, &w2, &ids, &weights, &map, &bias13, &bias2, &out});
-  w13.expect_rank(ids ? 3 : 2, ids ? "[E, 2 I, H]" : "[2 I, H]");
-  w2.expect_rank(ids ? 3 : 2, ids ? "[E, H, I]" : "[H, I]");
+  const bool routed = layer == Layer::kQuery ? ids || w13.sizes().size() == 3 : layer == Layer::kMoe;
+  w13.expect_rank(routed ? 3 : 2, routed ? "[E, 2 I, H]" : "[2 I, H]");
+  w2.expect_rank(routed ? 3 : 2, routed ? "[E, H, I]" : "[H, I]");
   map.expect_rank(1, "one dimension");
   bias13.expect_shape({w13.leading()});
   bias2.expect_shape({w2.leading()});
@@ -100,7 +164,7 @@ gemm8_expert_args read_layer(Call& call, Presence ids_presence) {
   args.topk_weights = weights.matrix();
   args.expert_map = map.tensor();
   args.first_expert = call.integer("first_expert").value_or(0);
-  args.activation = read_activation(call);
+  args.activation = read_function(call);
 
   const auto granularity_a = read_granularity(call, "granularity_a");
   const auto granularity_w = read_granularity(call, "granularity_w");
@@ -109,23 +173,35 @@ gemm8_expert_args read_layer(Call& call, Presence ids_presence) {
   } else if (granularity_a) {
     args.scale_x = cells(*granularity_a);
   }
-  args.scale13 = ids ? scale13.over_stack(w13, granularity_w) : scale13.over(w13, granularity_w);
-  args.scale2 = ids ? scale2.over_stack(w2, granularity_w) : scale2.over(w2, granularity_w);
+  args.scale13 = routed ? scale13.over_stack(w13, granularity_w) : scale13.over(w13, granularity_w);
+  args.scale2 = routed ? scale2.over_stack(w2, granularity_w) : scale2.over(w2, granularity_w);
   read_options(call, args);
+  if (!fused) return args;
+
+  read_formula(call, args);
+  if (layer != Layer::kMoe) {
+    const Array scale_hidden(call, "scale_hidden", kFloat32, kOptional);
+    scale_hidden.expect_device_of(x);
+    args.scale_hidden = scale_hidden.vector();
+  }
+  if (layer != Layer::kMlp) args.router = read_router(call, x);
+  args.norm = read_norm(call, x);
   return args;
 }
 
-void moe(Call& call) {
-  gemm8_expert_args args = read_layer(call, Presence::kRequired);
-  run(call, args, gemm8_moe, gemm8_expert_workspace, gemm8_expert_tune);
+void run_layer(Call& call, Layer layer, bool fused) {
+  gemm8_expert_args args = read_layer(call, layer, fused);
+  run(call, args, layer == Layer::kMoe ? gemm8_moe : gemm8_mlp, gemm8_expert_workspace, gemm8_expert_tune);
 }
 
-void mlp(Call& call) {
-  gemm8_expert_args args = read_layer(call, kOptional);
-  run(call, args, gemm8_mlp, gemm8_expert_workspace, gemm8_expert_tune);
-}
+void moe(Call& call) { run_layer(call, Layer::kMoe, false); }
+void mlp(Call& call) { run_layer(call, Layer::kMlp, false); }
+void fused_moe(Call& call) { run_layer(call, Layer::kMoe, true); }
+void fused_mlp(Call& call) { run_layer(call, Layer::kMlp, true); }
 
-void expert_candidates(Call& call) { list_candidates(call, read_layer(call, kOptional), gemm8_expert_candidates); }
+void expert_candidates(Call& call) {
+  list_candidates(call, read_layer(call, Layer::kQuery, true), gemm8_expert_candidates);
+}
 
 }  // namespace
 
@@ -134,6 +210,8 @@ GEMM8_PYTHON_EXPORT(batched_mm)
 GEMM8_PYTHON_EXPORT(grouped_candidates)
 GEMM8_PYTHON_EXPORT(moe)
 GEMM8_PYTHON_EXPORT(mlp)
+GEMM8_PYTHON_EXPORT(fused_moe)
+GEMM8_PYTHON_EXPORT(fused_mlp)
 GEMM8_PYTHON_EXPORT(expert_candidates)
 
 }  // namespace gemm8::python

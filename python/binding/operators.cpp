@@ -8,22 +8,13 @@ namespace {
 
 constexpr Presence kOptional = Presence::kOptional;
 
-// In C a zero means "none", so one that Python's caller wrote must not get that far.
-float read_bound(Call& call, const char* name) {
-  const auto value = call.number(name);
-  if (!value) return 0;
-  const auto bound = static_cast<float>(*value);
-  if (!(bound > 0)) call.refuse("ValueError", name, " is ", *value, ": expected a positive float32");
-  return bound;
-}
-
 gemm8_scale_limits read_limits(Call& call, const Array& x) {
   const Array limit(call, "amax_limit", kFloat32, kOptional);
   limit.expect_device_of(x);
   gemm8_scale_limits limits{};
   limits.amax_limit_tensor = limit.vector();
-  limits.amax_limit = read_bound(call, "amax_limit");
-  limits.min_scale = read_bound(call, "min_scale");
+  limits.amax_limit = call.positive("amax_limit");
+  limits.min_scale = call.positive("min_scale");
   return limits;
 }
 
@@ -53,13 +44,17 @@ void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
   out.expect_device_of(x);
 
   args.size = sizeof args;
-  args.x = x.matrix();
-  out.expect_shape({x.sizes()});
-  args.codes = out.matrix();
   args.static_scales = scale ? 1 : 0;
   // "row" is the default, so beside a static scale it states nothing.
-  args.scales = scale ? scale.over(x, granularity == Granularity::kRow ? std::nullopt : granularity)
-                      : out_scale.over(x, granularity.value_or(Granularity::kRow));
+  const auto stated = !scale                             ? granularity.value_or(Granularity::kRow)
+                      : granularity == Granularity::kRow ? std::nullopt
+                                                         : granularity;
+  const Array& scales = scale ? scale : out_scale;
+  const bool stacked = args.producer == GEMM8_PRODUCER_NONE && scales.has_grid_for_each_of(x);
+  args.x = stacked ? x.tensor() : x.matrix();
+  out.expect_shape({x.sizes()});
+  args.codes = stacked ? out.tensor() : out.matrix();
+  args.scales = stacked ? scales.over_stack(x, stated) : scales.over(x, stated);
   args.limits = read_limits(call, x);
   const Array zero_point(call, "zero_point", kInt32, kOptional);
   const Array out_zero_point(call, "out_zero_point", kInt32, kOptional);
@@ -95,6 +90,7 @@ void rms_norm_quantize(Call& call) {
   const auto epsilon = call.number("eps");
   if (!epsilon) call.refuse("TypeError", "eps is None: expected a number");
   args.epsilon = *epsilon;
+  args.norm_offset = call.number("offset").value_or(0);
   quantize_with(call, x, args);
 }
 
@@ -118,10 +114,12 @@ void dequantize(Call& call) {
 
   gemm8_dequantize_args args{};
   args.size = sizeof args;
-  args.codes = codes.matrix();
+  const auto granularity = read_granularity(call, "granularity");
+  const bool stacked = scale.has_grid_for_each_of(codes);
+  args.codes = stacked ? codes.tensor() : codes.matrix();
   out.expect_shape({codes.sizes()});
-  args.scales = scale.over(codes, read_granularity(call, "granularity"));
-  args.out = out.matrix();
+  args.scales = stacked ? scale.over_stack(codes, granularity) : scale.over(codes, granularity);
+  args.out = stacked ? out.tensor() : out.matrix();
   args.queue = call.queue(codes.device());
   call.check(gemm8_dequantize(&args));
 }
@@ -180,8 +178,18 @@ void linear(Call& call) {
   run(call, args, gemm8_linear, gemm8_product_workspace, gemm8_tune);
 }
 
+void fused_linear(Call& call) {
+  const Array x(call, "x", kFloats);
+  gemm8_product_args args = read_product(call, x, "scale_x", /*limited=*/true);
+  args.norm = read_norm(call, x);
+  run(call, args, gemm8_linear, gemm8_product_workspace, gemm8_tune);
+}
+
 void candidates(Call& call) {
-  list_candidates(call, read_product(call, Array(call, "a", kFloatsOrCodes), "scale_a"), gemm8_product_candidates);
+  const Array a(call, "a", kFloatsOrCodes);
+  gemm8_product_args args = read_product(call, a, "scale_a");
+  args.norm = read_norm(call, a);
+  list_candidates(call, args, gemm8_product_candidates);
 }
 
 // ---- Embedding ----
@@ -216,6 +224,7 @@ GEMM8_PYTHON_EXPORT(silu_mul_quantize)
 GEMM8_PYTHON_EXPORT(dequantize)
 GEMM8_PYTHON_EXPORT(scaled_mm)
 GEMM8_PYTHON_EXPORT(linear)
+GEMM8_PYTHON_EXPORT(fused_linear)
 GEMM8_PYTHON_EXPORT(candidates)
 GEMM8_PYTHON_EXPORT(embedding)
 

@@ -1,4 +1,4 @@
-// What the operators that choose among kernels share: their options, the active plan, and the workspace.
+// What the operators that choose among kernels share: their options and norm, the active plan, and the workspace.
 #pragma once
 
 #include <string>
@@ -14,6 +14,23 @@ void read_options(Call& call, Args& args) {
   if (call.flag("constant_weight")) args.options |= GEMM8_CONSTANT_WEIGHT;
   if (call.flag("batch_invariant")) args.options |= GEMM8_BATCH_INVARIANT;
   if (const auto kernel = call.text("kernel")) args.kernel = kernel->data();
+}
+
+inline gemm8_norm read_norm(Call& call, const Array& x) {
+  const Array weight(call, "norm.weight", kFloats, Presence::kOptional);
+  gemm8_norm norm{};
+  norm.epsilon = call.number("norm.epsilon").value_or(0);
+  norm.offset = call.number("norm.offset").value_or(0);
+  const Array residual(call, "residual", kFloats, Presence::kOptional);
+  const Array sum(call, "sum", kFloats, Presence::kOptional);
+  if (residual && !weight) call.refuse("ValueError", "residual is given without norm: expected both, or only norm");
+  expect_one_device(x, {&weight, &residual});
+  weight.expect_shape({x.sizes().last(1)});
+  residual.expect_shape({x.sizes()});
+  norm.weight = weight.vector();
+  norm.residual = residual.matrix();
+  norm.sum = sum.matrix();
+  return norm;
 }
 
 template <class Args>

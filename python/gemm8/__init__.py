@@ -12,11 +12,15 @@ from ._operators import (
     scaled_mm,
     silu_mul_quantize,
 )
+from ._parts import Activation, RmsNorm, Router
 from ._plans import Plan, autotune, use_plan
 
 __version__: str = _library.version()
 __all__ = [
+    "Activation",
     "Plan",
+    "RmsNorm",
+    "Router",
     "autotune",
     "batched_mm",
     "candidates",

@@ -1,8 +1,8 @@
-"""The part of gemm8.h that works on an engine's raw pointers. Its structs only grow, so these prefixes stay valid."""
+"""The part of gemm8.h that works on an engine's raw pointers."""
 
 import ctypes
 import weakref
-from ctypes import c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,11 @@ Tensor = _struct(
 Scales = _struct("Scales", values=Tensor, cell_rows=c_int64, cell_cols=c_int64, layout=c_int64)
 Limits = _struct("Limits", amax_limit=c_float, min_scale=c_float, amax_limit_tensor=Tensor)
 Queue = _struct("Queue", stream=c_void_p, workspace=c_void_p, workspace_bytes=c_size_t)
+Norm = _struct("Norm", weight=Tensor, residual=Tensor, sum=Tensor, epsilon=c_double, offset=c_double)
 ProductArgs = _struct(
     "ProductArgs", size=c_size_t, queue=Queue, a=Tensor, w=Tensor, scale_a=Scales, scale_w=Scales, bias=Tensor,
-    out=Tensor, limits=Limits, options=c_uint64, kernel=c_char_p, plan=c_void_p,
+    out=Tensor, limits=Limits, options=c_uint64, kernel=c_char_p, plan=c_void_p, zero_points=Tensor,
+    weight_sums=Tensor, norm=Norm,
 )  # fmt: skip
 EmbeddingArgs = _struct(
     "EmbeddingArgs", size=c_size_t, queue=Queue, ids=Tensor, table=Tensor, scales=Scales, out=Tensor, first_id=c_int64

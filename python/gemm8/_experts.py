@@ -1,30 +1,30 @@
 """The operators on stacks of weights: expert layers, gated MLPs, and grouped and batched products."""
 
-from typing import Any, Literal
+from typing import Any
 
 from ._dispatch import dispatch
-from ._frameworks import Array, DType
-from ._operators import Granularity, float_type, product_result, shape_of
+from ._frameworks import Array, DType, Framework
+from ._operators import Granularity, float_type, product_result, shape_of, sum_for_query
+from ._parts import Activation, Function, RmsNorm, Router, activation_of, fields_of
 
-Activation = Literal["silu", "gelu_tanh"]
 
-
-def _layer(operator: str, x: Array, inputs: tuple[Array, ...], out_dtype: DType, out: Array, *rest: Any) -> Any:
-    """The result, or the binding's answer to a query."""
+def _start_layer(operator: str, x: Array, out_dtype: DType, out: Array) -> tuple[Framework, Array, Array]:
+    """As :func:`dispatch`, and the result's array."""
     framework, like = dispatch(operator, "x", x, out)
     if out is None:
         with framework.allocating():
             out = framework.empty(like, shape_of(operator, "x", x), float_type(framework, operator, out_dtype, x))
     elif operator != "expert_candidates":
         framework.note_write(out)
-    answer = framework.run(operator, like, x, *inputs, out, *rest)
-    return out if answer is None else answer
+    return framework, like, out
 
 
 def _product(operator: str, a: Array, w: Array, inputs: tuple[Array, ...], dtype: DType, out: Array, *rest: Any) -> Any:
     framework, like = dispatch(operator, "a", a, out)
     if out is None:
         out = product_result(framework, operator, a, w, float_type(framework, operator, dtype, None))
+        if operator == "grouped_mm":  # only the device knows how many rows the groups cover
+            framework.clear(out)
     else:
         framework.note_write(out)
     framework.run(operator, like, a, w, *inputs, out, *rest)
@@ -37,10 +37,13 @@ def moe(
     scale13: Array,
     w2: Array,
     scale2: Array,
-    topk_ids: Array,
-    topk_weights: Array,
+    topk_ids: Array | None = None,
+    topk_weights: Array | None = None,
     *,
-    activation: Activation = "silu",
+    router: Router | None = None,
+    norm: RmsNorm | None = None,
+    residual: Array | None = None,
+    activation: Activation | Function = "silu",
     first_expert: int = 0,
     expert_map: Array | None = None,
     scale_x: Array | None = None,
@@ -59,19 +62,31 @@ def moe(
 
     Args:
         x: ``[T, H]`` floats, quantized as :func:`linear` does it; or codes, with ``scale_x``.
-        w13: ``[E, 2 I, H]`` codes: each expert's gate rows, then its up rows.
+        w13: ``[E, 2 I, H]`` codes: each expert's gate rows, then its up rows, unless ``activation`` says otherwise.
         w2: ``[E, H, I]`` codes. The scales and bias of a stack are one matrix's, with E in front.
         topk_ids, topk_weights: ``[T, k]``. An id that the weights do not hold adds nothing.
+        router: In place of those two, it picks each token's experts.
+        norm, residual: As in :func:`linear`. With a residual, the result is ``(y, x + residual)``.
         first_expert: The id of the first expert that the weights hold.
         expert_map: In place of ``first_expert``: each id's index into the weights, or -1.
         out_dtype: The result's type. By default that of ``x``, or bfloat16 for codes.
 
     The other options are those of :func:`scaled_mm`. ``granularity_w`` speaks of both weights.
     """
-    return _layer(
-        "moe", x, (w13, scale13, w2, scale2, topk_ids, topk_weights, expert_map, scale_x, bias13, bias2),
-        out_dtype, out, first_expert, activation,
-        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+    framework, like, y = _start_layer("moe", x, out_dtype, out)
+    if router is None and norm is None and residual is None and isinstance(activation, str):
+        framework.run(
+            "moe", like, x, w13, scale13, w2, scale2, topk_ids, topk_weights, expert_map, scale_x, bias13, bias2, y,
+            first_expert, activation,
+            granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        )  # fmt: skip
+        return y
+    function, *formula = activation_of("moe", activation)
+    return framework.run_fused(
+        "fused_moe", like, residual, out is not None, y,
+        x, w13, scale13, w2, scale2, topk_ids, topk_weights, expert_map, scale_x, bias13, bias2, y,
+        first_expert, function, granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        *formula, *fields_of("moe", "router", router, Router), *fields_of("moe", "norm", norm, RmsNorm),
     )  # fmt: skip
 
 
@@ -82,8 +97,11 @@ def mlp(
     w2: Array,
     scale2: Array,
     *,
-    activation: Activation = "silu",
+    norm: RmsNorm | None = None,
+    residual: Array | None = None,
+    activation: Activation | Function = "silu",
     scale_x: Array | None = None,
+    scale_hidden: Array | None = None,
     bias13: Array | None = None,
     bias2: Array | None = None,
     out_dtype: DType | None = None,
@@ -95,10 +113,23 @@ def mlp(
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
 ) -> Array:
-    """:func:`moe` with one expert that every token takes. ``x`` is ``[..., H]``, and the weights are matrices."""
-    return _layer(
-        "mlp", x, (w13, scale13, w2, scale2, None, None, None, scale_x, bias13, bias2), out_dtype, out, 0, activation,
-        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+    """:func:`moe` with one expert that every token takes. ``x`` is ``[..., H]``, and the weights are matrices.
+
+    ``scale_hidden`` is one static scale for the second GEMM's input, which is else quantized dynamically.
+    """
+    framework, like, y = _start_layer("mlp", x, out_dtype, out)
+    if norm is None and residual is None and scale_hidden is None and isinstance(activation, str):
+        framework.run(
+            "mlp", like, x, w13, scale13, w2, scale2, None, None, None, scale_x, bias13, bias2, y,
+            0, activation, granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        )  # fmt: skip
+        return y
+    function, *formula = activation_of("mlp", activation)
+    return framework.run_fused(
+        "fused_mlp", like, residual, out is not None, y,
+        x, w13, scale13, w2, scale2, None, None, None, scale_x, bias13, bias2, y,
+        0, function, granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        *formula, scale_hidden, *fields_of("mlp", "norm", norm, RmsNorm),
     )  # fmt: skip
 
 
@@ -111,10 +142,14 @@ def expert_candidates(
     topk_ids: Array | None = None,
     topk_weights: Array | None = None,
     *,
-    activation: Activation = "silu",
+    router: Router | None = None,
+    norm: RmsNorm | None = None,
+    residual: Array | None = None,
+    activation: Activation | Function = "silu",
     first_expert: int = 0,
     expert_map: Array | None = None,
     scale_x: Array | None = None,
+    scale_hidden: Array | None = None,
     bias13: Array | None = None,
     bias2: Array | None = None,
     out_dtype: DType | None = None,
@@ -126,11 +161,15 @@ def expert_candidates(
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
 ) -> list[str]:
-    """The kernels that can run this :func:`moe`, or without ids this :func:`mlp`; the chosen one first."""
-    names: str = _layer(
-        "expert_candidates", x, (w13, scale13, w2, scale2, topk_ids, topk_weights, expert_map, scale_x, bias13, bias2),
-        out_dtype, out, first_expert, activation,
-        granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+    """The kernels that can run this :func:`moe`, or with matrices this :func:`mlp`; the chosen one first."""
+    operator = "expert_candidates"
+    framework, like, y = _start_layer(operator, x, out_dtype, out)
+    function, *formula = activation_of(operator, activation)
+    names: str = framework.run(
+        operator, like, x, w13, scale13, w2, scale2, topk_ids, topk_weights, expert_map, scale_x, bias13, bias2, y,
+        first_expert, function, granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+        *formula, scale_hidden, *fields_of(operator, "router", router, Router),
+        *fields_of(operator, "norm", norm, RmsNorm), residual, sum_for_query(framework, like, residual),
     )  # fmt: skip
     return names.splitlines()
 
@@ -154,8 +193,8 @@ def grouped_mm(
 ) -> Array:
     """:func:`scaled_mm` of rows ``offsets[e - 1] : offsets[e]`` of ``a`` ``[M, K]`` by ``w[e]`` of ``[E, N, K]``.
 
-    ``offsets`` are the groups' int32 ends, on the device. Groups need no padding, and may be empty. Rows of the result
-    past the last end are not written. ``scale_w`` and ``bias`` are one matrix's, with E in front.
+    ``offsets`` are the groups' int32 ends, on the device. Groups need no padding, and may be empty. Rows past the last
+    end are zeros, or left alone in ``out``. ``scale_w`` and ``bias`` are one matrix's, with E in front.
     """
     return _product(
         "grouped_mm", a, w, (scale_a, scale_w, offsets, bias), out_dtype, out,

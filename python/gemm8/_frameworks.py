@@ -9,7 +9,7 @@ from typing import Any
 
 import tvm_ffi
 
-from ._native import FUNCTIONS, PARAMETERS
+from ._native import FUNCTIONS, PARAMETERS, public_name
 
 Array = Any
 """An array of PyTorch, NumPy, CuPy or Paddle, or anything else with ``__dlpack__``."""
@@ -66,6 +66,9 @@ class Framework:
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         raise NotImplementedError
+
+    def clear(self, array: Array) -> None:
+        array.fill(0)
 
     def contiguous(self, array: Array) -> Array:
         raise NotImplementedError
@@ -139,6 +142,17 @@ class Framework:
             self.hand_over(like, framework_of(guest).stream(guest))
         return self.run_on_copy(operator, like, arguments, answer) if isinstance(answer, int) else answer
 
+    def run_fused(self, operator: str, like: Array, residual: Array, given: bool, out: Array, *arguments: Any) -> Any:
+        """Runs a fused form, whose ``arguments`` lack the residual and the sum. ``out`` was ``given``, or is new."""
+        if residual is None:
+            self.run(operator, like, *arguments, None, None)
+            return out
+        x = arguments[0]
+        with self.allocating():
+            total = self.empty(like, x.shape or (1,), self.dtype(public_name(operator), "x", x.dtype, FLOATS))
+        self.run(operator, like, *arguments, residual, total)
+        return out, total
+
     def gpu_guests(self, like: Array, arguments: Sequence[Any]) -> list[Array]:
         """The arguments that are other frameworks' arrays, on the GPU of ``like``."""
         device = like.__dlpack_device__()
@@ -152,12 +166,12 @@ class Framework:
     def run_on_copy(self, operator: str, like: Array, arguments: Sequence[Any], position: int) -> Any:
         """Runs with a copy of the argument whose leading dimensions do not fold into rows."""
         original, (name, written) = arguments[position], PARAMETERS[operator][position]
-        owner = framework_of(original)
+        owner, public = framework_of(original), public_name(operator)
         if owner is UNKNOWN:
-            raise ValueError(f"{operator}: the leading dimensions of {name} have no single stride: make it contiguous")
+            raise ValueError(f"{public}: the leading dimensions of {name} have no single stride: make it contiguous")
         layout = _export(operator, name, original, self.stream(like), written)
         if written and any(size > 1 and stride == 0 for size, stride in zip(layout.shape, layout.strides, strict=True)):
-            raise ValueError(f"{operator}: {name} has strides {list(layout.strides)}: expected no shared elements")
+            raise ValueError(f"{public}: {name} has strides {list(layout.strides)}: expected no shared elements")
         copy = owner.contiguous(original)
         answer = self.run(operator, like, *arguments[:position], copy, *arguments[position + 1 :])
         if written and answer is None:
@@ -173,7 +187,8 @@ def _export(operator: str, name: str, array: Array, stream: int, written: bool) 
     try:
         return framework_of(array).export(array, stream, written)
     except (BufferError, RuntimeError, TypeError) as error:
-        raise ValueError(f"{operator}: {name} cannot be {'written' if written else 'read'}: {error}") from None
+        use = "written" if written else "read"
+        raise ValueError(f"{public_name(operator)}: {name} cannot be {use}: {error}") from None
 
 
 class _NumPy(Framework):
@@ -230,6 +245,9 @@ class _Paddle(Framework):
 
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         return sys.modules["paddle"].empty(list(shape), dtype, device=like.place)
+
+    def clear(self, array: Array) -> None:
+        array.zero_()
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()

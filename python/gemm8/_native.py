@@ -8,12 +8,11 @@ tvm_ffi.register_error("OSError", OSError)
 library = tvm_ffi.load_module(str(Path(__file__).with_name("libgemm8_python.so")))
 
 _LIMITS = "Tensor? amax_limit_tensor, float? amax_limit, float? min_scale"
-# A parameter that a released operator gains comes last and has a default, so that exported programs still load.
 _QUANTIZE = (
     f"bool fp8, Tensor(a!) out, Tensor? scale, Tensor(b!)? out_scale, str? granularity, {_LIMITS}, "
-    "Tensor? zero_point=None, Tensor(d!)? out_zero_point=None"
+    "Tensor? zero_point, Tensor(d!)? out_zero_point"
 )
-_ZERO_POINTS = "Tensor? zero_point=None, Tensor? weight_sums=None"
+_ZERO_POINTS = "Tensor? zero_point, Tensor? weight_sums"
 _OPTIONS = (
     "str? granularity_a, str? granularity_w, bool fast_accum, bool constant_weight, bool batch_invariant, str? kernel"
 )
@@ -26,18 +25,34 @@ _LAYER = (
     "Tensor? expert_map, Tensor? scale_x, Tensor? bias13, Tensor? bias2, Tensor(a!) out, SymInt first_expert, "
     f"str activation, {_OPTIONS}"
 )
+_LINEAR = f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}, {_ZERO_POINTS}"
+# These follow the fields of RmsNorm, Activation and Router.
+_NORM = "Tensor? norm_weight, float? epsilon, float? offset, Tensor? residual, Tensor(b!)? sum"
+_FORMULA = (
+    "bool gated, float? limit, float alpha, float beta, bool interleaved, bool clamp_after, float? softcap, "
+    "float? up_softcap"
+)
+_ROUTER = (
+    "int? top_k, Tensor? logits, Tensor? router_weight, Tensor? router_bias, str? scoring, bool renormalize, "
+    "Tensor? correction_bias, int? groups, int? top_groups, float? scaling_factor, int? shared_experts, Tensor? padding"
+)
 
-# In PyTorch's notation, where "!" marks what is written.
+# In PyTorch's notation, where "!" marks what is written. A call that needs none of the arguments that a fused form
+# adds takes the plain one, which costs the host less.
 SCHEMAS = {
     "quantize": f"Tensor x, {_QUANTIZE}",
-    "rms_norm_quantize": f"Tensor x, Tensor weight, Tensor(c!)? residual, float eps, {_QUANTIZE}",
+    "rms_norm_quantize": f"Tensor x, Tensor weight, Tensor(c!)? residual, float eps, float offset, {_QUANTIZE}",
     "silu_mul_quantize": f"Tensor gate, Tensor up, {_QUANTIZE}",
     "dequantize": "Tensor codes, Tensor scale, Tensor(a!) out, str? granularity",
     "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}, {_ZERO_POINTS}",
-    "linear": f"Tensor x, Tensor w, Tensor? scale_x, {_PRODUCT}, {_LIMITS}, {_ZERO_POINTS}",
-    "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}, {_ZERO_POINTS}",
+    "linear": _LINEAR,
+    "fused_linear": f"{_LINEAR}, {_NORM}",
+    "candidates": f"Tensor a, Tensor w, Tensor? scale_a, {_PRODUCT}, {_ZERO_POINTS}, {_NORM}",
     **dict.fromkeys(["grouped_mm", "batched_mm", "grouped_candidates"], _GROUPED),
-    **dict.fromkeys(["moe", "mlp", "expert_candidates"], _LAYER),
+    **dict.fromkeys(["moe", "mlp"], _LAYER),
+    "fused_moe": f"{_LAYER}, {_FORMULA}, {_ROUTER}, {_NORM}",
+    "fused_mlp": f"{_LAYER}, {_FORMULA}, Tensor? scale_hidden, {_NORM}",
+    "expert_candidates": f"{_LAYER}, {_FORMULA}, Tensor? scale_hidden, {_ROUTER}, {_NORM}",
     "embedding": (
         "Tensor ids, Tensor table, Tensor? scale, Tensor(a!) out, str? granularity, SymInt first_id, SymInt? check_ids"
     ),
@@ -46,7 +61,11 @@ FUNCTIONS = {operator: library[operator] for operator in SCHEMAS}
 NEEDS_SIGNS = -1
 """An operator's answer if an array may be lazily negated. Any other int is the position of one that it needs copied."""
 PARAMETERS = {
-    operator: [(parameter.split()[1].removesuffix("=None"), "!" in parameter) for parameter in schema.split(", ")]
+    operator: [(parameter.split()[1], "!" in parameter) for parameter in schema.split(", ")]
     for operator, schema in SCHEMAS.items()
 }
 """Each parameter's name, and whether it is written."""
+
+
+def public_name(operator: str) -> str:
+    return operator.removeprefix("fused_")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ._dispatch import dispatch
 from ._frameworks import CODES, FLOATS, Array, DType, Framework, codes_of, type_name
+from ._parts import RmsNorm, fields_of
 
 Granularity = Literal["tensor", "row", "group", "block"]
 
@@ -23,14 +24,18 @@ def shape_of(operator: str, argument: str, array: Array) -> Sequence[int]:
     return shape or (1,)  # where a scalar will not do, the binding refuses it
 
 
-def _scale_shape(shape: Sequence[int], granularity: Granularity) -> Sequence[int]:
+def _scale_shape(shape: Sequence[int], granularity: Granularity, stacks: bool = False) -> Sequence[int]:
     *leading, k = shape
     if granularity == "tensor":
         return (1,)
     if granularity == "row":
         return (*leading, 1)
     groups = cells_along(k)
-    return (*leading, groups) if granularity == "group" else (cells_along(prod(leading)), groups)
+    if granularity == "group":
+        return (*leading, groups)
+    if stacks and len(leading) == 2:
+        return leading[0], cells_along(leading[1]), groups
+    return cells_along(prod(leading)), groups
 
 
 def _tensor_and_number(limit: float | Array) -> tuple[Array, float | None]:
@@ -51,6 +56,12 @@ def product_result(framework: Framework, operator: str, a: Array, w: Array, dtyp
         shape = [*a.shape] or [1]
         shape[-1] = (1, *shape_of(operator, "w", w))[-2]
         return framework.empty(a, shape, a.dtype if dtype is None else dtype)
+
+
+def sum_for_query(framework: Framework, like: Array, residual: Array) -> Array:
+    if residual is None:
+        return None
+    return framework.empty(like, shape_of("candidates", "residual", residual), residual.dtype)
 
 
 def _quantize(
@@ -84,7 +95,7 @@ def _quantize(
                 out = framework.empty(like, shape, framework.dtype(operator, "dtype", name, CODES))
             if scale is None and out_scale is None:
                 scale_type = framework.dtype(operator, "out_scale", "float32", FLOATS)
-                out_scale = framework.empty(like, _scale_shape(shape, granularity), scale_type)
+                out_scale = framework.empty(like, _scale_shape(shape, granularity, operator == "quantize"), scale_type)
     if not symmetric and zero_point is None and out_zero_point is None:
         with framework.allocating():
             shape = _scale_shape(shape_of(operator, argument, x), "row")
@@ -121,6 +132,7 @@ def quantize(
 
     ``dtype`` is ``"fp8"`` or ``"int8"``. Each cell of ``granularity`` gets the scale
     ``max(min(amax, amax_limit) / qmax, min_scale)``. A given ``scale`` is used and returned instead.
+    Block scales of a stack ``[E, R, K]`` are each matrix's own, with E in front.
 
     With ``symmetric=False``, INT8 codes span each row's range, and there is a third result, of int32:
     ``x ≈ (codes - zero_point) * scale``. Giving ``zero_point`` beside ``scale``, or ``out_zero_point``, implies it.
@@ -138,6 +150,7 @@ def rms_norm_quantize(
     granularity: Granularity = "row",
     *,
     eps: float = 1e-6,
+    offset: float = 0.0,
     residual: Array | None = None,
     scale: Array | None = None,
     amax_limit: float | Array | None = None,
@@ -148,11 +161,11 @@ def rms_norm_quantize(
     zero_point: Array | None = None,
     out_zero_point: Array | None = None,
 ) -> tuple[Array, ...]:
-    """:func:`quantize` of ``h / sqrt(mean(h²) + eps) * weight``, in one pass.
+    """:func:`quantize` of ``h / sqrt(mean(h²) + eps) * (offset + weight)``, in one pass.
 
     ``h`` is ``x``, or ``x + residual``, which then replaces the contents of ``residual``.
     """
-    inputs = x, weight, residual, eps
+    inputs = x, weight, residual, eps, offset
     return _quantize(
         "rms_norm_quantize", "x", inputs, dtype, granularity, scale, amax_limit, min_scale, out, out_scale,
         symmetric, zero_point, out_zero_point, residual,
@@ -250,6 +263,8 @@ def linear(
     scale_w: Array,
     bias: Array | None = None,
     *,
+    norm: RmsNorm | None = None,
+    residual: Array | None = None,
     scale_x: Array | None = None,
     amax_limit: float | Array | None = None,
     min_scale: float | None = None,
@@ -269,20 +284,30 @@ def linear(
     ``x`` is quantized with ``scale_x`` if that is given; else by ``granularity_a``; else by group if the weight has
     group or block scales; else by row. With ``weight_sums`` it is quantized asymmetrically: by row, or with
     ``scale_x`` and ``zero_point``.
+
+    With ``norm``, what is quantized is ``x`` normalized. With ``residual`` too, it is ``h = x + residual`` normalized,
+    and the result is ``(y, h)``.
     """
     framework, like = dispatch("linear", "x", x, out)
+    y = out
     if out is None:
         dtype = None if out_dtype is None else float_type(framework, "linear", out_dtype, None)
-        out = product_result(framework, "linear", x, w, dtype)
+        y = product_result(framework, "linear", x, w, dtype)
     else:
         framework.note_write(out)
     limit_tensor, limit = (None, None) if amax_limit is None else _tensor_and_number(amax_limit)
-    framework.run(
-        "linear", like, x, w, scale_x, scale_w, bias, out,
+    if norm is None and residual is None:
+        framework.run(
+            "linear", like, x, w, scale_x, scale_w, bias, y,
+            granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
+            limit_tensor, limit, min_scale, zero_point, weight_sums,
+        )  # fmt: skip
+        return y
+    return framework.run_fused(
+        "fused_linear", like, residual, out is not None, y, x, w, scale_x, scale_w, bias, y,
         granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel,
-        limit_tensor, limit, min_scale, zero_point, weight_sums,
+        limit_tensor, limit, min_scale, zero_point, weight_sums, *fields_of("linear", "norm", norm, RmsNorm),
     )  # fmt: skip
-    return out
 
 
 def candidates(
@@ -301,6 +326,8 @@ def candidates(
     granularity_a: Granularity | None = None,
     granularity_w: Granularity | None = None,
     offsets: Array | None = None,
+    norm: RmsNorm | None = None,
+    residual: Array | None = None,
     zero_point: Array | None = None,
     weight_sums: Array | None = None,
 ) -> list[str]:
@@ -313,9 +340,10 @@ def candidates(
         out = product_result(framework, "candidates", a, w, float_type(framework, "candidates", out_dtype, a))
     stacked = offsets is not None or len(getattr(w, "shape", ())) == 3
     operator, rest = ("grouped_candidates", (offsets, bias)) if stacked else ("candidates", (bias,))
-    if stacked and (zero_point is not None or weight_sums is not None):
-        raise ValueError("candidates: grouped and batched products take no zero_point or weight_sums")
-    last = () if stacked else (zero_point, weight_sums)
+    if stacked and any(option is not None for option in (zero_point, weight_sums, norm, residual)):
+        raise ValueError("candidates: grouped and batched products take no zero_point, weight_sums, norm or residual")
+    normed = *fields_of("candidates", "norm", norm, RmsNorm), residual, sum_for_query(framework, like, residual)
+    last = () if stacked else (zero_point, weight_sums, *normed)
     names: str = framework.run(
         operator, like, a, w, scale_a, scale_w, *rest, out,
         granularity_a, granularity_w, fast_accum, constant_weight, batch_invariant, kernel, *last,

@@ -9,7 +9,7 @@ import tvm_ffi
 from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework, codes_of
-from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS
+from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS, public_name
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -25,6 +25,9 @@ class _Torch(Framework):
     def empty(self, like: Array, shape: Sequence[int], dtype: DType) -> Array:
         # Not left to the binding: PyTorch does not own memory that arrives by DLPack, and record_stream ignores it.
         return like.new_empty(*shape, dtype=dtype)
+
+    def clear(self, array: Array) -> None:
+        array.zero_()
 
     def contiguous(self, array: Array) -> Array:
         return array.detach().contiguous()
@@ -92,7 +95,7 @@ class _Eager(_Torch):
         try:
             answer = FUNCTIONS[operator](*arguments)
         except (BufferError, RuntimeError, MemoryError) as error:
-            if str(error).startswith(f"{operator}: "):
+            if str(error).startswith(f"{public_name(operator)}: "):
                 if isinstance(error, MemoryError) and like.is_cuda:
                     raise OutOfMemoryError(error) from None
                 raise
@@ -114,26 +117,62 @@ class _Traced(_Torch):
             return EAGER.run(operator, like, *arguments)
         return getattr(torch.ops.gemm8, operator).default(*map(codes_of, arguments))
 
+    def run_fused(self, operator: str, like: Array, residual: Array, given: bool, out: Array, *arguments: Any) -> Any:
+        position = _OUT_POSITIONS[operator]
+        flat = *arguments[:position], out.dtype, *arguments[position + 1 :], residual
+        y, *total = getattr(torch.ops.gemm8, operator).default(*map(codes_of, flat))
+        if given:
+            if out.shape != y.shape:
+                raise ValueError(f"{public_name(operator)}: out has shape {[*out.shape]}: expected {[*y.shape]}")
+            y = out.copy_(y)
+        return (y, *total) if total else y
+
 
 EAGER, TRACED = _Eager(), _Traced()
 BY_PACKAGE["torch"] = _Torch()
 TYPE_NAMES.update({dtype: name for name, dtype in EAGER.types.items()})
 
 
-def _implementation(operator: str, *arguments: Any) -> None:
-    defaults = (None,) * (len(PARAMETERS[operator]) - len(arguments))  # the dispatcher leaves them out
-    EAGER.run(operator, arguments[0], *arguments, *defaults)
+_OUT_POSITIONS = {
+    operator: parameters.index(("out", True))
+    for operator, parameters in PARAMETERS.items()
+    if operator != public_name(operator)
+}
+
+
+def _in_place(operator: str, *arguments: Any) -> None:
+    EAGER.run(operator, arguments[0], *arguments)
+
+
+def _new_results(framework: _Torch, operator: str, *arguments: Any) -> list[torch.Tensor]:
+    """A fused operator's result, and its sum if it has a residual."""
+    x, w = arguments[:2]
+    shape = (*x.shape[:-1], w.shape[0]) if operator == "fused_linear" else x.shape
+    y = framework.empty(x, shape, arguments[_OUT_POSITIONS[operator]])
+    return [y] if arguments[-1] is None else [y, framework.empty(x, x.shape, x.dtype)]
+
+
+def _functional(operator: str, *arguments: Any) -> list[torch.Tensor]:
+    position, results = _OUT_POSITIONS[operator], _new_results(EAGER, operator, *arguments)
+    total = results[1] if len(results) == 2 else None
+    EAGER.run(operator, arguments[0], *arguments[:position], results[0], *arguments[position + 1 :], total)
+    return results
 
 
 def _register() -> torch.library.Library:
-    """Each operator writes into tensors that it is given, so its fake kernel has nothing to do."""
+    """A fused operator takes ``out_dtype`` in place of ``out``, and returns its results. The others write theirs."""
     library = torch.library.Library("gemm8", "DEF")
     for operator, schema in SCHEMAS.items():
-        if not operator.endswith("candidates"):
-            library.define(f"{operator}({schema}) -> ()", tags=[torch.Tag.pt2_compliant_tag])
-            library.impl(operator, partial(_implementation, operator), "CompositeExplicitAutograd")
-            library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
-            torch.library.register_fake(f"gemm8::{operator}", lambda *_: None, lib=library)
+        if operator.endswith("candidates"):
+            continue
+        fused = operator in _OUT_POSITIONS
+        flat = schema.replace("Tensor(a!) out", "ScalarType out_dtype").removesuffix(", Tensor(b!)? sum")
+        signature = f"({flat}) -> Tensor[]" if fused else f"({schema}) -> ()"
+        library.define(operator + signature, tags=[torch.Tag.pt2_compliant_tag])
+        library.impl(operator, partial(_functional if fused else _in_place, operator), "CompositeExplicitAutograd")
+        library.impl(operator, torch.library.fallthrough_kernel, "Autograd")
+        fake = partial(_new_results, TRACED, operator) if fused else lambda *_: None
+        torch.library.register_fake(f"gemm8::{operator}", fake, lib=library)
     return library
 
 

@@ -31,11 +31,9 @@ gemm8_status report_exception(const char* operation) noexcept {
   }
 }
 
-void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size,
-                      std::span<const size_t> earlier_sizes) {
+void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size) {
   constexpr size_t kLargestStruct = 16384;  // beyond it, the field was never set
-  if (std::ranges::find(earlier_sizes, size) != earlier_sizes.end()) return;
-  if (size < known_size || size > kLargestStruct) {
+  if (size == 0 || size > kLargestStruct || (size < known_size && size % sizeof size != 0)) {
     fail(GEMM8_BAD_VALUE, name, "->size is ", size, ": expected the struct's sizeof, ", known_size);
   }
   for (size_t offset = known_size; offset < size; ++offset) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <span>
 
 #include "core/backend.hpp"
 #include "core/error.hpp"
@@ -29,16 +28,7 @@ Pointer non_null(const char* name, Pointer pointer) {
   return pointer;
 }
 
-// The sizes that a struct had in earlier releases. One that gains a field adds its size until then.
-template <class Struct>
-inline constexpr std::array<size_t, 0> kEarlierSizes{};
-template <>
-inline constexpr std::array kEarlierSizes<gemm8_quantize_args>{offsetof(gemm8_quantize_args, zero_points)};
-template <>
-inline constexpr std::array kEarlierSizes<gemm8_product_args>{offsetof(gemm8_product_args, zero_points)};
-
-void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size,
-                      std::span<const size_t> earlier_sizes);
+void check_other_size(const char* name, const void* tagged, size_t size, size_t known_size);
 
 // A copy of the caller's struct, as this release declares it. The fields that an earlier header lacked are zero. A
 // caller built against a later header may pass a longer struct, if it uses none of the fields that were appended.
@@ -46,7 +36,7 @@ template <class Struct>
 Struct size_checked(const char* name, const Struct* tagged) {
   const size_t size = non_null(name, tagged)->size;
   if (size == sizeof(Struct)) return *tagged;
-  check_other_size(name, tagged, size, sizeof(Struct), kEarlierSizes<Struct>);
+  check_other_size(name, tagged, size, sizeof(Struct));
   Struct known{};
   std::memcpy(&known, tagged, std::min(size, sizeof known));
   return known;

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "api/boundary.hpp"
+#include "compose/tables.hpp"
 
 using namespace gemm8::impl;
 
@@ -21,8 +22,9 @@ Json describe(const Backend& (*find_backend)()) {
   try {
     const Backend& backend = find_backend();
     for (const auto& kernel : backend.kernels()) result["kernels"].push_back(kernel->name());
+    for (const auto& kernel : backend.quantizing_kernels()) result["kernels"].push_back(kernel->name());
     for (const auto& kernel : backend.grouped_kernels()) result["grouped_kernels"].push_back(kernel->name());
-    for (const auto& kernel : backend.expert_kernels()) result["expert_kernels"].push_back(kernel->name());
+    for (const auto& kernel : composed_tables(backend).experts) result["expert_kernels"].push_back(kernel->name());
     for (int index = 0; index < backend.device_count(); ++index) {
       const Hardware& hardware = backend.hardware(index);
       result["devices"].push_back({{"index", index},

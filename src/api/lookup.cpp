@@ -42,13 +42,13 @@ using namespace gemm8::impl;
 gemm8_status gemm8_dequantize(const gemm8_dequantize_args* args) {
   return guarded("dequantize", [&] {
     Operands operands(Purpose::kRun);
-    Lookup problem;
     const gemm8_dequantize_args call = size_checked("args", args);
-    const NamedMatrix codes = operands.matrix("codes", call.codes, kCodes);
-    problem.table = codes;
-    problem.scales = operands.scales("scales", call.scales, codes);
-    problem.out = operands.matrix_like("out", call.out, kFloats, codes, Access::kWrite);
-    run(problem, operands, call.queue);
+    const NamedStack codes = operands.stack("codes", call.codes, kCodes, call.codes.rank == 3);
+    const StackedScales scales = operands.stacked_scales("scales", call.scales, codes);
+    const NamedStack out = operands.stack_like("out", call.out, kFloats, codes, Access::kWrite);
+    for (int64_t index = 0; index < codes.count; ++index) {
+      run({{}, 0, codes.entry(index), scales.entry(index), out.entry(index)}, operands, call.queue);
+    }
   });
 }
 

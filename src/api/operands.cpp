@@ -68,6 +68,11 @@ void expect_absent(const char* name, bool present, const char* reason) {
   if (present) fail(GEMM8_BAD_VALUE, name, " is set, but ", reason, ": expected none");
 }
 
+bool flag_of(const char* name, int32_t value) {
+  if (value != 0 && value != 1) fail(GEMM8_BAD_VALUE, name, " is ", value, ": expected 0 or 1");
+  return value == 1;
+}
+
 Granularity granularity_of(const char* name, const gemm8_scales& scales) {
   if (scales.layout != GEMM8_SCALES_STRIDED) {
     fail(GEMM8_UNSUPPORTED, name, " has layout ", scales.layout, ": expected GEMM8_SCALES_STRIDED");
@@ -86,6 +91,11 @@ Granularity granularity_of(const char* name, const gemm8_scales& scales) {
 Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w) {
   if (scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0) return granularity_of(name, scales);
   return scale_w.block_scaled() ? Granularity::kGroup : Granularity::kRow;
+}
+
+void expect_scales_within_rows(const char* name, Granularity granularity, const char* reason, gemm8_status status) {
+  if (granularity == Granularity::kRow || granularity == Granularity::kGroup) return;
+  fail(status, name, " dynamic and by ", name_of(granularity), reason, " row or group scales, or static ones");
 }
 
 Shape grid_of(Granularity granularity, const Matrix& matrix) {
@@ -145,9 +155,19 @@ NamedStack Operands::stack(const char* name, const gemm8_tensor& tensor, TypeSet
   return {{first, name}, count, count > 1 ? tensor.strides[0] : first.rows * first.row_stride, stacked};
 }
 
-StackedScales Operands::stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner) {
-  if (!owner.stacked) return {this->scales(name, scales, owner), 0};
-  const NamedStack values = stack(name, scales.values, only(Type::kFloat32), true);
+NamedStack Operands::stack_like(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedStack& like,
+                                Access access) {
+  const NamedStack result = stack(name, tensor, types, like.stacked, access);
+  if (result.count != like.count || result.rows != like.rows || result.cols != like.cols) {
+    fail(GEMM8_BAD_VALUE, result, ", but ", like, ": expected the same shape");
+  }
+  return result;
+}
+
+StackedScales Operands::stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner,
+                                       Access access) {
+  if (!owner.stacked) return {this->scales(name, scales, owner, access), 0};
+  const NamedStack values = stack(name, scales.values, only(Type::kFloat32), true, access);
   const Granularity granularity = granularity_of(name, scales);
   const Shape grid = grid_of(granularity, owner);
   if (values.count != owner.count || values.rows != grid.rows || values.cols != grid.cols) {
@@ -174,15 +194,18 @@ void Operands::limits(const gemm8_scale_limits& limits, Quantization& problem) {
   if (limits.amax_limit != 0) problem.amax_limit = limits.amax_limit;
   if (limits.min_scale != 0) problem.min_scale = limits.min_scale;
   if (!is_present(tensor)) return;
-
-  const char* name = "amax_limit_tensor";
   expect_absent("amax_limit", limits.amax_limit != 0, "so is amax_limit_tensor");
+  problem.amax_limit_pointer = scalar("amax_limit_tensor", tensor);
+}
+
+float* Operands::scalar(const char* name, const gemm8_tensor& tensor) {
+  static float unread = 0;
   check(name, tensor, only(Type::kFloat32), std::clamp(tensor.rank, 0, GEMM8_MAX_RANK));
   if (std::count(tensor.sizes, tensor.sizes + tensor.rank, 1) != tensor.rank) {
     fail(GEMM8_BAD_VALUE, name, " is ", shape_of(tensor), ": expected one element");
   }
   claim(name, tensor, Access::kRead);
-  problem.amax_limit_pointer = static_cast<const float*>(tensor.data);
+  return tensor.data != nullptr ? static_cast<float*>(tensor.data) : &unread;
 }
 
 std::byte* Operands::workspace(const gemm8_queue& queue, size_t bytes) {

@@ -30,18 +30,26 @@ struct NamedStack : NamedMatrix {
   int64_t count;
   int64_t stride;  // for a single matrix, as if more followed it
   bool stacked;    // else the argument is a plain matrix
+
+  Matrix entry(int64_t index) const {
+    return {advanced(data, type, index * stride), type, rows, cols, row_stride, col_stride};
+  }
 };
 
 std::ostream& operator<<(std::ostream& stream, const NamedStack& stack);  // w13 is [128, 1536, 2048]
 
 struct StackedScales : Scales {
   int64_t stride;
+
+  Scales entry(int64_t index) const { return {data + index * stride, granularity, row_stride, group_stride}; }
 };
 
 // A tensor with data but no type counts as present: its caller meant to pass it.
 inline bool is_present(const gemm8_tensor& tensor) { return tensor.type != GEMM8_ABSENT || tensor.data != nullptr; }
 
 void expect_absent(const char* name, bool present, const char* reason);
+
+bool flag_of(const char* name, int32_t value);
 
 struct Shape {
   int64_t rows;
@@ -53,11 +61,9 @@ Granularity granularity_of(const char* name, const gemm8_scales& scales);
 Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w);
 Shape grid_of(Granularity granularity, const Matrix& matrix);
 
-inline bool has_results(const Quantization& problem) {
-  const Shape written =
-      problem.dynamic ? grid_of(problem.scales.granularity, problem.x) : Shape{problem.x.rows, problem.x.cols};
-  return written.rows > 0 && written.cols > 0;
-}
+// Dynamic scales must keep to one row each, for the reason given.
+void expect_scales_within_rows(const char* name, Granularity granularity, const char* reason,
+                               gemm8_status status = GEMM8_BAD_VALUE);
 
 // What a workspace query answers, so that `bytes` fit behind the first aligned address.
 constexpr size_t with_alignment(size_t bytes) { return bytes == 0 ? 0 : bytes + kWorkspaceAlignment - 1; }
@@ -77,7 +83,13 @@ class Operands {
   // These read a tensor of rank 3, or without `stacked` a matrix as a stack of one.
   NamedStack stack(const char* name, const gemm8_tensor& tensor, TypeSet types, bool stacked,
                    Access access = Access::kRead);
-  StackedScales stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner);
+  NamedStack stack_like(const char* name, const gemm8_tensor& tensor, TypeSet types, const NamedStack& like,
+                        Access access);
+  StackedScales stacked_scales(const char* name, const gemm8_scales& scales, const NamedStack& owner,
+                               Access access = Access::kRead);
+
+  // A float32 tensor of one element. The pointer also says that there is one, so it is not null even in a query.
+  float* scalar(const char* name, const gemm8_tensor& tensor);
 
   // Sets the problem's bounds. Only a dynamic scale may have any.
   void limits(const gemm8_scale_limits& limits, Quantization& problem);
@@ -87,6 +99,9 @@ class Operands {
 
   // That of the first tensor, and so of all.
   gemm8_device device() const { return device_; }
+
+  // Whether the host may read what the tensors hold.
+  bool are_readable() const { return purpose_ == Purpose::kRun && device_.kind == GEMM8_CPU; }
 
  private:
   struct Claim {
@@ -103,7 +118,7 @@ class Operands {
   Purpose purpose_;
   const char* first_name_ = nullptr;
   gemm8_device device_{};
-  std::array<Claim, 16> claims_;  // not cleared: this is on every call's path
+  std::array<Claim, 20> claims_;  // not cleared: this is on every call's path
   size_t claim_count_ = 0;
 };
 

@@ -1,6 +1,5 @@
-// Plans and the tuner.
-#include "api/product_call.hpp"
-#include "api/queries.hpp"
+// The functions on plans.
+#include "api/boundary.hpp"
 #include "runtime/plan_file.hpp"
 #include "runtime/plan_text.hpp"
 
@@ -38,12 +37,5 @@ gemm8_status gemm8_plan_serialize(const gemm8_plan* plan, const char** text, siz
     printed = print_plan(non_null("plan", plan)->entries());
     *text = printed.c_str();
     *bytes = printed.size();
-  });
-}
-
-gemm8_status gemm8_tune(const gemm8_product_args* args, gemm8_plan* plan, gemm8_tuning* tuning) {
-  return guarded("tune", [&] {
-    const ProductCall call(args, kFloats | kCodes, Purpose::kQuery);
-    tune_call(call, *args, plan, tuning);
   });
 }

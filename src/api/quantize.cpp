@@ -1,68 +1,88 @@
 // gemm8_quantize and its query.
-#include <cfloat>
-
 #include "api/boundary.hpp"
-#include "api/operands.hpp"
+#include "api/norm.hpp"
 #include "api/zero_points.hpp"
-#include "core/names.hpp"
 
 namespace gemm8::impl {
 namespace {
 
-void read_producer(const gemm8_quantize_args& args, const NamedMatrix& x, Operands& operands, Quantization& problem) {
+void read_prologue(const gemm8_quantize_args& args, const NamedMatrix& x, Operands& operands, Quantization& problem) {
   if (args.producer < GEMM8_PRODUCER_NONE || args.producer > GEMM8_PRODUCER_SILU_MUL) {
     fail(GEMM8_UNSUPPORTED, "producer is ", args.producer, ": expected GEMM8_PRODUCER_NONE, _RMS_NORM or _SILU_MUL");
   }
   problem.prologue = static_cast<Prologue>(args.producer);
-  const Granularity granularity = problem.scales.granularity;
-  if (problem.prologue != Prologue::kNone && problem.dynamic && granularity != Granularity::kRow &&
-      granularity != Granularity::kGroup) {
-    fail(GEMM8_UNSUPPORTED, "scales are dynamic and by ", name_of(granularity),
-         ": with a producer, expected dynamic row or group scales, or static ones");
+  if (problem.prologue != Prologue::kNone && problem.dynamic) {
+    expect_scales_within_rows("scales are", problem.scales.granularity, ": with a producer, expected dynamic",
+                              GEMM8_UNSUPPORTED);
   }
 
-  if (problem.prologue == Prologue::kSiluMul) {
+  if (problem.prologue == Prologue::kGate) {
     problem.up = operands.matrix_like("up", args.up, only(x.type), x);
   } else {
     expect_absent("up", is_present(args.up), "the producer is not SILU_MUL");
   }
 
-  if (problem.prologue != Prologue::kRmsNorm) {
+  if (problem.prologue == Prologue::kRmsNorm) {
+    if (!is_present(args.norm_weight)) operands.vector("norm_weight", args.norm_weight, only(x.type));  // refuses it
+    problem.norm = read_norm({args.norm_weight, args.residual, args.residual, args.epsilon, args.norm_offset}, x,
+                             operands, "norm_weight");
+  } else {
     const char* reason = "the producer is not RMS_NORM";
     expect_absent("norm_weight", is_present(args.norm_weight), reason);
     expect_absent("residual", is_present(args.residual), reason);
     expect_absent("epsilon", args.epsilon != 0, reason);
-    return;
+    expect_absent("norm_offset", args.norm_offset != 0, reason);
   }
-  problem.norm_weight = operands.vector_for("norm_weight", args.norm_weight, only(x.type), x, x.cols);
-  if (is_present(args.residual)) {
-    problem.residual = operands.matrix_like("residual", args.residual, only(x.type), x, Access::kWrite);
-  }
-  if (!(args.epsilon >= 0 && args.epsilon <= FLT_MAX)) {
-    fail(GEMM8_BAD_VALUE, "epsilon is ", args.epsilon, ": expected a finite float32 that is not negative");
-  }
-  problem.epsilon = static_cast<float>(args.epsilon);
 }
 
-Quantization read_problem(const gemm8_quantize_args& args, Operands& operands) {
-  if (args.static_scales != 0 && args.static_scales != 1) {
-    fail(GEMM8_BAD_VALUE, "static_scales is ", args.static_scales, ": expected 0 or 1");
+// A matrix counts as a stack of one.
+class Quantizations {
+ public:
+  Quantizations(const gemm8_quantize_args& args, Operands& operands)
+      : access_(flag_of("static_scales", args.static_scales) ? Access::kRead : Access::kWrite),
+        x_(operands.stack("x", args.x, kFloats,
+                          args.x.rank == 3 && args.producer == GEMM8_PRODUCER_NONE && !is_present(args.zero_points))),
+        codes_(operands.stack_like("codes", args.codes, kCodes, x_, Access::kWrite)),
+        scales_(operands.stacked_scales("scales", args.scales, x_, access_)) {
+    problem_.dynamic = access_ == Access::kWrite;
+    entry(0);
+    if (is_present(args.zero_points)) {
+      expect_asymmetric_form("zero_points", codes_.type, scales_, problem_.dynamic);
+      problem_.zero_points = read_zero_points(args.zero_points, x_, access_, operands);
+    }
+    operands.limits(args.limits, problem_);
+    read_prologue(args, x_, operands, problem_);
   }
-  Quantization problem;
-  const NamedMatrix x = operands.matrix("x", args.x, kFloats);
-  problem.x = x;
-  problem.codes = operands.matrix_like("codes", args.codes, kCodes, x, Access::kWrite);
-  problem.dynamic = args.static_scales == 0;
-  const Access access = problem.dynamic ? Access::kWrite : Access::kRead;
-  problem.scales = operands.scales("scales", args.scales, x, access);
-  if (is_present(args.zero_points)) {
-    expect_asymmetric_form("zero_points", problem.codes.type, problem.scales, problem.dynamic);
-    problem.zero_points = read_zero_points(args.zero_points, x, access, operands);
+
+  // Of the matrices that have something to write.
+  int64_t count() const {
+    const Shape written = problem_.dynamic ? grid_of(scales_.granularity, x_) : Shape{x_.rows, x_.cols};
+    return written.rows > 0 && written.cols > 0 ? x_.count : 0;
   }
-  operands.limits(args.limits, problem);
-  read_producer(args, x, operands, problem);
-  return problem;
-}
+
+  const Quantization& entry(int64_t index) {
+    problem_.x = x_.entry(index);
+    problem_.codes = codes_.entry(index);
+    problem_.scales = scales_.entry(index);
+    return problem_;
+  }
+
+  // Alignments repeat after 16 matrices.
+  size_t workspace_bytes(const Device& device) {
+    size_t bytes = 0;
+    for (int64_t index = 0; index < std::min<int64_t>(count(), 16); ++index) {
+      bytes = std::max(bytes, device.backend.workspace_bytes(entry(index), device.hardware));
+    }
+    return bytes;
+  }
+
+ private:
+  Access access_;  // to the scales
+  NamedStack x_;
+  NamedStack codes_;
+  StackedScales scales_;
+  Quantization problem_;
+};
 
 }  // namespace
 }  // namespace gemm8::impl
@@ -72,21 +92,20 @@ using namespace gemm8::impl;
 gemm8_status gemm8_quantize(const gemm8_quantize_args* args) {
   return guarded("quantize", [&] {
     Operands operands(Purpose::kRun);
-    const Quantization problem = read_problem(size_checked("args", args), operands);
+    Quantizations stack(size_checked("args", args), operands);
     const Device device(operands.device());
-    if (!has_results(problem)) return;
-    std::byte* workspace = operands.workspace(args->queue, device.backend.workspace_bytes(problem, device.hardware));
+    if (stack.count() == 0) return;
+    const Context context{device.hardware, args->queue.stream,
+                          operands.workspace(args->queue, stack.workspace_bytes(device))};
     const DeviceGuard guard(device);
-    device.backend.quantize(problem, {device.hardware, args->queue.stream, workspace});
+    for (int64_t index = 0; index < stack.count(); ++index) device.backend.quantize(stack.entry(index), context);
   });
 }
 
 gemm8_status gemm8_quantize_workspace(const gemm8_quantize_args* args, size_t* bytes) {
   return guarded("quantize", [&] {
     Operands operands(Purpose::kQuery);
-    const Quantization problem = read_problem(size_checked("args", args), operands);
-    const Device device(operands.device());
-    *non_null("bytes", bytes) =
-        has_results(problem) ? with_alignment(device.backend.workspace_bytes(problem, device.hardware)) : 0;
+    Quantizations stack(size_checked("args", args), operands);
+    *non_null("bytes", bytes) = with_alignment(stack.workspace_bytes(Device(operands.device())));
   });
 }

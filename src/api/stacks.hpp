@@ -1,4 +1,4 @@
-// Weights with their scales and bias, as the operators on stacks take them.
+// Weights with their scales and bias, one matrix's or a stack's.
 #pragma once
 
 #include "api/operands.hpp"
@@ -17,8 +17,12 @@ struct NamedWeights {
   WeightStack stack;
 };
 
-// With `stacked`, the weight and its scales have rank 3 and the bias rank 2. Else they are one matrix's.
+// With `stacked`, the weight and its scales have rank 3 and the bias rank 2. Else they are one matrix's. If the
+// `activation` holds codes, they are of the weight's type.
 NamedWeights read_weights(Operands& operands, const WeightNames& names, const gemm8_tensor& w,
-                          const gemm8_scales& scales, const gemm8_tensor& bias, bool stacked);
+                          const gemm8_scales& scales, const gemm8_tensor& bias, bool stacked,
+                          const NamedMatrix* activation = nullptr);
+
+void expect_type_of(const NamedMatrix& matrix, const NamedMatrix& other);
 
 }  // namespace gemm8::impl

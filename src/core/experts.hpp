@@ -78,6 +78,7 @@ struct Router {
   Matrix weight;  // [experts, hidden] floats, and the logits are x . weight^T + bias in fp32, after any norm
   Vector bias;
   Vector correction_bias;
+  Vector padding;  // optional, a byte (kInt8) for each token: where it is not zero, all of the token's ids are -1
   int64_t top_k = 0;
   int64_t groups = 1;  // it divides the experts
   int64_t top_groups = 1;

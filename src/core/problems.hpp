@@ -94,6 +94,7 @@ struct Norm {
   Matrix sum;       // with a residual: where h goes. It is the residual itself, or overlaps nothing.
   float epsilon = 0;
   float offset = 0;
+  bool in_place = false;  // whether the sum is the residual, which selection cannot tell from their pointers
 
   GEMM8_HOST_DEVICE bool is_present() const { return weight.type != Type::kAbsent; }
   GEMM8_HOST_DEVICE bool adds() const { return residual.type != Type::kAbsent; }

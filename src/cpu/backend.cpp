@@ -58,6 +58,8 @@ class CpuBackend final : public Backend {
   int exchange_device(int /*device*/) const override { return 0; }
   const KernelTable& kernels() const override { return kernels_; }
   const GroupedKernelTable& grouped_kernels() const override { return grouped_kernels_; }
+  const LinearKernelTable& quantizing_kernels() const override { return no_kernels_; }
+  const LinearKernelTable& activating_kernels() const override { return no_kernels_; }
   const ExpertKernelTable& expert_kernels() const override { return expert_kernels_; }
   size_t workspace_bytes(const Quantization& /*problem*/, const Hardware& /*hardware*/) const override { return 0; }
 
@@ -65,6 +67,11 @@ class CpuBackend final : public Backend {
     cpu::quantize(problem, *spans_);
   }
 
+  void router_logits(const RouterLogits& problem, const Context& /*context*/) const override {
+    cpu::router_logits(problem, *spans_);
+  }
+
+  void top_k(const TopK& problem, const Context& /*context*/) const override { cpu::top_k(problem); }
   void look_up(const Lookup& problem, const Context& /*context*/) const override { cpu::look_up(problem, *spans_); }
 
   bool is_capturing(void* /*stream*/) const override { return false; }
@@ -91,6 +98,7 @@ class CpuBackend final : public Backend {
   Hardware hardware_ = describe_processor();
   KernelTable kernels_;
   GroupedKernelTable grouped_kernels_;
+  LinearKernelTable no_kernels_;
   ExpertKernelTable expert_kernels_;
   const cpu::Spans* spans_ = &cpu::kPortableSpans;
 };

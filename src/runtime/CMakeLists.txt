@@ -1,2 +1,2 @@
-gemm8_part(gemm8_runtime plan.cpp plan_file.cpp plan_text.cpp selection.cpp stack_trial.cpp trial.cpp tuner.cpp)
+gemm8_part(gemm8_runtime plan.cpp plan_file.cpp plan_text.cpp selection.cpp trial.cpp tuner.cpp)
 target_link_libraries(gemm8_runtime PRIVATE nlohmann_json::nlohmann_json)

@@ -47,6 +47,28 @@ constexpr void for_each_field(Visit& visit, T& gemm) {
                     batch_invariant, follows_quantizer);
 }
 
+template <class Visit>
+constexpr void for_each_field(Visit& visit, const Activation& activation) {
+  const auto& [function, gating, clamps_after, limit, alpha, beta, softcap, up_softcap] = activation;
+  for_each_field_of(visit, function, gating, clamps_after, limit, alpha, beta, softcap, up_softcap);
+}
+
+template <class Visit>
+constexpr void for_each_field(Visit& visit, const Norm& norm) {
+  const auto& [weight, residual, sum, epsilon, offset, in_place] = norm;
+  for_each_field_of(visit, weight, residual, sum, epsilon, offset, in_place);
+}
+
+// The quantizer's results are the GEMM's activation, and no gate or activation is ever selected for.
+template <class Visit>
+constexpr void for_each_field(Visit& visit, const LinearProblem& problem) {
+  [[maybe_unused]] const auto& [gemm, input, hidden] = problem;
+  [[maybe_unused]] const auto& [x, codes, scales, zero_points, dynamic, amax_limit, amax_limit_pointer, min_scale,
+                                prologue, norm, normalized, activation, up] = input;
+  for_each_field_of(visit, gemm, x, dynamic, amax_limit, min_scale, prologue, norm);
+  visit(amax_limit_pointer != nullptr);
+}
+
 template <class Visit, MaybeConst<GroupStrides> T>
 constexpr void for_each_field(Visit& visit, T& strides) {
   auto& [a, scale_a, out, w, scale_w, bias] = strides;
@@ -71,11 +93,21 @@ constexpr void for_each_field(Visit& visit, T& routing) {
   for_each_field_of(visit, ids, weights, experts, first_expert, expert_map, mapped_ids);
 }
 
-template <class Visit, MaybeConst<ExpertLayer> T>
-constexpr void for_each_field(Visit& visit, T& layer) {
-  auto& [x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight, batch_invariant] = layer;
-  for_each_field_of(visit, x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight,
-                    batch_invariant);
+template <class Visit>
+constexpr void for_each_field(Visit& visit, const Router& router) {
+  const auto& [logits, weight, bias, correction_bias, padding, top_k, groups, top_groups, shared_experts, scoring,
+               renormalize, scaling_factor] = router;
+  for_each_field_of(visit, logits, weight, bias, correction_bias, padding, top_k, groups, top_groups, shared_experts,
+                    scoring, renormalize, scaling_factor);
+}
+
+template <class Visit>
+constexpr void for_each_field(Visit& visit, const ExpertLayer& layer) {
+  const auto& [x, scale_x, dynamic, norm, w13, w2, routing, router, activation, scale_hidden, out, fast_accum,
+               constant_weight, batch_invariant] = layer;
+  for_each_field_of(visit, x, scale_x, dynamic, norm, w13, w2, routing, router, activation, out, fast_accum,
+                    constant_weight, batch_invariant);
+  visit(scale_hidden != nullptr);
 }
 
 }  // namespace gemm8::impl

@@ -1,4 +1,4 @@
-// Plans store kernels by name, so a name that was released keeps selecting its kernel, or the nearest one left.
+// Plans store kernels by name, so there a name that was released keeps selecting its kernel, or the nearest one left.
 #pragma once
 
 #include <string>

@@ -34,6 +34,14 @@ PlanKey key_of(const GemmProblem& gemm, const Hardware& hardware) {
           .bucket = bucket_of(gemm.m())};
 }
 
+PlanKey key_of(const LinearProblem& problem, const Hardware& hardware) {
+  GemmProblem gemm = problem.gemm;
+  gemm.a = problem.input.x;
+  PlanKey key = key_of(gemm, hardware);
+  if (problem.input.norm.is_present()) key.options.emplace("rms_norm");
+  return key;
+}
+
 PlanKey key_of(const GroupedGemm& problem, const Hardware& hardware) {
   [[maybe_unused]] const auto& [first, groups, strides, offsets] = problem;
   PlanKey key = key_of(first, hardware);
@@ -43,10 +51,11 @@ PlanKey key_of(const GroupedGemm& problem, const Hardware& hardware) {
   return key;
 }
 
-// That of its first product, and what the rest adds. Both activations cost about the same.
+// That of its first GEMM, and what the rest adds. All functions cost about the same, and so does what comes before any
+// kernel of a routed layer.
 PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware) {
-  [[maybe_unused]] const auto& [x, scale_x, dynamic, w13, w2, routing, activation, out, fast_accum, constant_weight,
-                                batch_invariant] = layer;
+  [[maybe_unused]] const auto& [x, scale_x, dynamic, norm, w13, w2, routing, router, activation, scale_hidden, out,
+                                fast_accum, constant_weight, batch_invariant] = layer;
   GemmProblem first;
   first.a = x;
   first.scale_a = scale_x;
@@ -61,6 +70,9 @@ PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware) {
   key.aligned = key.aligned && w2.w.has_aligned_rows() && (w13.w_stride | w2.w_stride) % 16 == 0;
   const bool routed = routing.ids.type != Type::kAbsent;
   key.options.emplace(routed ? "moe" : "mlp");
+  if (!activation.gated()) key.options.emplace("ungated");
+  if (scale_hidden != nullptr) key.options.emplace("scale_hidden");
+  if (!routed && norm.is_present()) key.options.emplace("rms_norm");
   if (routed) {
     key.groups = routing.experts;
     key.top_k = routing.slots();

@@ -39,6 +39,7 @@ struct PlanKey {
 int64_t bucket_of(int64_t m);
 
 PlanKey key_of(const GemmProblem& gemm, const Hardware& hardware);
+PlanKey key_of(const LinearProblem& problem, const Hardware& hardware);
 PlanKey key_of(const GroupedGemm& problem, const Hardware& hardware);
 PlanKey key_of(const ExpertLayer& layer, const Hardware& hardware);
 
@@ -47,6 +48,8 @@ struct PlanEntry {
   int64_t m = 1;  // where in the bucket it was timed
   double kernel_us = 0;
   double default_us = 0;
+  // A GEMM's entry also serves a `linear` that has none of its own. With this, it gives way to a single launch.
+  bool gemm_only = false;
 };
 
 using PlanEntries = std::map<PlanKey, PlanEntry>;

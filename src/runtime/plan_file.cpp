@@ -108,7 +108,9 @@ void write_merged(PlanEntries& entries, const std::string& path, const File& dra
   try {
     if (!text.empty()) entries.merge(parse_plan(text, path));
   } catch (const DamagedPlan&) {
-    const File kept(path + ".damaged", O_WRONLY | O_CREAT | O_NOFOLLOW);
+    std::string name = path + ".damaged";
+    for (int count = 2; exists(std::filesystem::symlink_status(name)); ++count) name = concat(path, ".damaged.", count);
+    const File kept(name, O_WRONLY | O_CREAT | O_EXCL);
     kept.copy_permissions(old);
     kept.write_text(text);
   }
@@ -116,11 +118,11 @@ void write_merged(PlanEntries& entries, const std::string& path, const File& dra
   draft.copy_permissions(old);
 }
 
-const Plan* load_startup_plan() {
+const gemm8_plan* load_startup_plan() {
   const char* path = std::getenv("GEMM8_PLAN");
   if (path == nullptr || *path == '\0') return nullptr;
   try {
-    auto plan = std::make_unique<Plan>();
+    auto plan = std::make_unique<gemm8_plan>();
     plan->merge(load_plan(path));
     return plan.release();  // other threads may still call while the process exits
   } catch (const Error& error) {
@@ -153,8 +155,8 @@ void save_plan(PlanEntries entries, const std::string& path) {
   }
 }
 
-const Plan* startup_plan() {
-  static const Plan* const kPlan = load_startup_plan();
+const gemm8_plan* startup_plan() {
+  static const gemm8_plan* const kPlan = load_startup_plan();
   return kPlan;
 }
 

@@ -11,6 +11,6 @@ PlanEntries load_plan(const std::string& path);
 void save_plan(PlanEntries entries, const std::string& path);
 
 // The plan in the file that GEMM8_PLAN names, or null. A file that does not load costs one warning on stderr.
-const Plan* startup_plan();
+const gemm8_plan* startup_plan();
 
 }  // namespace gemm8::impl

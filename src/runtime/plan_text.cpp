@@ -88,6 +88,9 @@ class Fields {
 
   int64_t count_or_zero(const char* name) const { return object_.contains(name) ? count(name) : 0; }
 
+  bool flag(const char* name) const { return get(name, "true or false", &Json::is_boolean); }
+  bool flag_or_false(const char* name) const { return object_.contains(name) && flag(name); }
+
   std::set<std::string> names(const char* name) const {
     return get(name, "a list of strings", [](const Json& value) {
       return value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(&Json::is_string));
@@ -111,14 +114,15 @@ void read_entry(const Fields& fields, PlanEntries& entries) {
   key.scale_a = fields.text("scale_a");
   key.scale_w = fields.text("scale_w");
   key.options = fields.names("options");
-  key.aligned = fields.get("aligned", "true or false", &Json::is_boolean);
+  key.aligned = fields.flag("aligned");
   key.n = fields.count("n");
   key.k = fields.count("k");
   key.groups = fields.count_or_zero("groups");
   key.top_k = fields.count_or_zero("top_k");
   const int64_t m = fields.count("m");
   key.bucket = bucket_of(m);
-  entries[key] = {fields.text("kernel"), m, fields.time("kernel_us"), fields.time("default_us")};
+  entries[key] = {fields.text("kernel"), m, fields.time("kernel_us"), fields.time("default_us"),
+                  fields.flag_or_false("gemm_only")};
 }
 
 std::string print_entry(const PlanKey& key, const PlanEntry& entry) {
@@ -139,6 +143,7 @@ std::string print_entry(const PlanKey& key, const PlanEntry& entry) {
                                 {"default_us", entry.default_us}};
   if (key.groups == 0) object.erase("groups");
   if (key.top_k == 0) object.erase("top_k");
+  if (entry.gemm_only) object["gemm_only"] = true;
   std::string line;
   for (const auto& [name, value] : object.items()) {
     line +=

@@ -3,29 +3,38 @@
 
 #include <algorithm>
 
-#include "core/backend.hpp"
-#include "core/experts.hpp"
+#include "core/kernel.hpp"
 
 namespace gemm8::impl {
 
-inline const KernelTable& table_for(const GemmProblem& /*gemm*/, const Backend& backend) { return backend.kernels(); }
-inline const GroupedKernelTable& table_for(const GroupedGemm& /*problem*/, const Backend& backend) {
-  return backend.grouped_kernels();
-}
-inline const ExpertKernelTable& table_for(const ExpertLayer& /*layer*/, const Backend& backend) {
-  return backend.expert_kernels();
-}
-
 // The size that changes from call to call, and that plans put in buckets.
 inline int64_t tokens_of(const GemmProblem& gemm) { return gemm.m(); }
+inline int64_t tokens_of(const LinearProblem& problem) { return problem.gemm.m(); }
 inline int64_t tokens_of(const GroupedGemm& problem) { return problem.first.m(); }
 inline int64_t tokens_of(const ExpertLayer& layer) { return layer.tokens(); }
 
-inline void set_tokens(GemmProblem& gemm, int64_t tokens) { gemm.a.rows = gemm.out.rows = tokens; }
-inline void set_tokens(GroupedGemm& problem, int64_t tokens) { set_tokens(problem.first, tokens); }
-inline void set_tokens(ExpertLayer& layer, int64_t tokens) {
-  layer.x.rows = layer.out.rows = tokens;
-  if (layer.routing.ids.type != Type::kAbsent) layer.routing.ids.rows = layer.routing.weights.rows = tokens;
+// The matrices that have a row for each token. Some may be absent.
+inline auto token_matrices(GemmProblem& gemm) { return std::array{&gemm.a, &gemm.out}; }
+inline auto token_matrices(GroupedGemm& problem) { return token_matrices(problem.first); }
+inline auto token_matrices(LinearProblem& problem) {
+  Quantization& input = problem.input;
+  return std::array{&problem.gemm.a, &problem.gemm.out, &input.x, &input.codes, &input.norm.residual, &input.norm.sum};
+}
+inline auto token_matrices(ExpertLayer& layer) {
+  return std::array{&layer.x,
+                    &layer.out,
+                    &layer.routing.ids,
+                    &layer.routing.weights,
+                    &layer.router.logits,
+                    &layer.norm.residual,
+                    &layer.norm.sum};
+}
+
+template <class Problem>
+void set_tokens(Problem& problem, int64_t tokens) {
+  for (Matrix* matrix : token_matrices(problem)) {
+    if (matrix->type != Type::kAbsent) matrix->rows = tokens;
+  }
 }
 
 inline uint64_t misalignment(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16; }
@@ -55,6 +64,22 @@ inline void reduce(GemmProblem& gemm) {
   gemm.out.cols = gemm.w.rows;
 }
 
+inline void reduce(Norm& norm) {
+  reduce(norm.weight);
+  reduce(norm.residual);
+  reduce(norm.sum);
+}
+
+inline void reduce(LinearProblem& problem) {
+  Quantization& input = problem.input;
+  reduce(problem.gemm);
+  reduce(input.x);
+  reduce(input.norm);
+  input.codes = problem.gemm.a;
+  input.scales = problem.gemm.scale_a;
+  input.zero_points = problem.gemm.zero_points;
+}
+
 inline void reduce(GroupedGemm& problem) {
   reduce(problem.first);
   reduce(problem.offsets);
@@ -63,10 +88,16 @@ inline void reduce(GroupedGemm& problem) {
 
 inline void reduce(ExpertLayer& layer) {
   Routing& routing = layer.routing;
-  for (Matrix* matrix : {&layer.x, &layer.w13.w, &layer.w2.w, &routing.ids, &routing.weights, &layer.out}) {
+  Router& router = layer.router;
+  for (Matrix* matrix : {&layer.x, &layer.w13.w, &layer.w2.w, &routing.ids, &routing.weights, &layer.out,
+                         &router.logits, &router.weight}) {
     reduce(*matrix);
   }
-  for (Vector* vector : {&layer.w13.bias, &layer.w2.bias, &routing.expert_map}) reduce(*vector);
+  for (Vector* vector :
+       {&layer.w13.bias, &layer.w2.bias, &routing.expert_map, &router.bias, &router.correction_bias, &router.padding}) {
+    reduce(*vector);
+  }
+  reduce(layer.norm);
   if (!layer.dynamic) reduce(layer.scale_x.data);
   reduce(layer.w13.scales.data);
   reduce(layer.w2.scales.data);

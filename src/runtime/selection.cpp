@@ -16,9 +16,7 @@ namespace {
 template <class Problem>
 const KernelFor<Problem>* find(const TableFor<Problem>& table, std::string_view name) {
   const auto row = std::ranges::find_if(table, [&](const auto& kernel) { return kernel->name() == name; });
-  if (row != table.end()) return row->get();
-  const std::string current = current_name(std::string(name));
-  return current != name ? find(table, current) : nullptr;
+  return row != table.end() ? row->get() : nullptr;
 }
 
 // Such rows come before every estimate, in the table's order.
@@ -34,13 +32,13 @@ const KernelFor<Problem>& default_for(const Problem& problem, const TableFor<Pro
     if (is_preferred(*kernel, hardware) && kernel->declines(problem, hardware) == nullptr) return *kernel;
   }
   const KernelFor<Problem>* best = nullptr;
-  double lowest = INFINITY;
+  std::pair<bool, double> lowest{true, INFINITY};
   for (const auto& kernel : table) {
     if (kernel->is_external() || kernel->declines(problem, hardware) != nullptr) continue;
-    const double estimate = kernel->estimate(problem, hardware);
-    if (estimate < lowest) {
+    const std::pair standing{kernel->is_fallback(hardware), kernel->estimate(problem, hardware)};
+    if (standing.second < INFINITY && standing < lowest) {
       best = kernel.get();
-      lowest = estimate;
+      lowest = standing;
     }
   }
   if (best == nullptr) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
@@ -65,6 +63,21 @@ bool keeps_its_lead(const KernelFor<Problem>& kernel, const PlanEntry& entry, co
 }
 
 template <class Problem>
+std::optional<PlanEntry> entry_for(const Problem& problem, const TableFor<Problem>& table, const Hardware& hardware,
+                                   const Plan& plan) {
+  std::optional<PlanEntry> entry = plan.find(key_of(problem, hardware));
+  if constexpr (std::is_same_v<Problem, LinearProblem>) {
+    if (entry) return entry;
+    entry = plan.find(key_of(problem.gemm, hardware));
+    // Only a kernel that quantizes by itself needs no room for the codes.
+    if (entry && entry->gemm_only && default_for(problem, table, hardware).workspace_bytes(problem, hardware) == 0) {
+      entry.reset();
+    }
+  }
+  return entry;
+}
+
+template <class Problem>
 ChoiceFor<Problem> decide(const Problem& problem, const TableFor<Problem>& table, const Hardware& hardware,
                           const char* name, const Plan* plan) {
   const auto chosen = [&](const KernelFor<Problem>* kernel, int32_t origin) {
@@ -80,8 +93,9 @@ ChoiceFor<Problem> decide(const Problem& problem, const TableFor<Problem>& table
     }
     return chosen(kernel, GEMM8_CHOSEN_BY_NAME);
   }
-  if (const auto entry = plan != nullptr ? plan->find(key_of(problem, hardware)) : std::nullopt) {
+  if (const auto entry = plan != nullptr ? entry_for(problem, table, hardware, *plan) : std::nullopt) {
     const KernelFor<Problem>* kernel = find(table, entry->kernel);
+    if (kernel == nullptr) kernel = find(table, current_name(entry->kernel));
     if (kernel != nullptr && kernel->declines(problem, hardware) == nullptr &&
         keeps_its_lead(*kernel, *entry, problem, table, hardware)) {
       return chosen(kernel, GEMM8_CHOSEN_BY_PLAN);
@@ -92,7 +106,7 @@ ChoiceFor<Problem> decide(const Problem& problem, const TableFor<Problem>& table
 
 // The fields of a problem that take a word of a question. The others, and a pointer's misalignment, take four bits.
 template <class Field>
-constexpr bool kIsWide = std::is_integral_v<Field> && !std::is_same_v<Field, bool>;
+constexpr bool kIsWide = std::is_arithmetic_v<Field> && !std::is_same_v<Field, bool>;
 
 template <class Problem>
 constexpr size_t count_fields(bool wide) {
@@ -116,8 +130,9 @@ template <class Problem>
   size_t word = 4;
   size_t nibble = 0;
   const auto add = [&]<class Field>(const Field& field) {
-    static_assert(!std::is_floating_point_v<Field>);
-    if constexpr (kIsWide<Field>) {
+    if constexpr (std::is_floating_point_v<Field>) {
+      question[word++] = bit_cast<uint32_t>(field);
+    } else if constexpr (kIsWide<Field>) {
       question[word++] = field;
     } else {
       uint64_t& packed = question[question.size() - 1 - nibble++ / 16];
@@ -144,8 +159,11 @@ class Answers {
   using Set = std::array<Answer, 4>;  // the newest first
 
   Set& set_of(const QuestionFor<Problem>& question) {
+    // No product waits for the one before it.
+    constexpr uint64_t kOdd = 0x9E3779B97F4A7C15U;
     uint64_t hash = 0;
-    for (const uint64_t word : question) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15U;
+    for (const uint64_t word : question) hash = std::rotl(hash, 23) + word * kOdd;
+    hash = (hash ^ hash >> 32) * kOdd;
     return sets_[hash >> (64 - kSetBits)];
   }
 
@@ -178,9 +196,7 @@ ChoiceFor<Problem> select(const Problem& problem, const TableFor<Problem>& table
   const QuestionFor<Problem> question = question_of(problem, table, hardware, name, plan);
   auto& set = answers->set_of(question);
   for (const auto& answer : set) {
-    if (answer.question != question) continue;
-    const KernelFor<Problem>* kernel = answer.choice.kernel;
-    if (name == nullptr || kernel->name() == name || kernel->name() == current_name(name)) return answer.choice;
+    if (answer.question == question && (name == nullptr || answer.choice.kernel->name() == name)) return answer.choice;
   }
   const ChoiceFor<Problem> choice = decide(reduced(problem), table, hardware, name, plan);
   std::shift_right(set.begin(), set.end(), 1);
@@ -212,24 +228,26 @@ std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<P
     row.workspace_bytes = kernel->workspace_bytes(plain, hardware);
   }
   std::ranges::stable_sort(rows, {}, [&](const CandidateFor<Problem>& row) {
-    return std::tuple(row.declined != nullptr, !is_preferred(*row.kernel, hardware), row.estimate);
+    return std::tuple(row.declined != nullptr, !is_preferred(*row.kernel, hardware), row.kernel->is_fallback(hardware),
+                      row.estimate);
   });
+  // The default may be a fallback, where the card's own kernels have no estimate.
+  const auto usual = std::ranges::find_if(rows, [&](const CandidateFor<Problem>& row) {
+    return row.declined == nullptr && (is_preferred(*row.kernel, hardware) || row.estimate < INFINITY);
+  });
+  if (usual != rows.end()) std::rotate(rows.begin(), usual, usual + 1);
   return rows;
 }
 
-template ChoiceFor<GemmProblem> select(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&, const char*,
-                                       const Plan*);
-template size_t workspace_bound(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&, bool);
-template std::vector<CandidateFor<GemmProblem>> rank(const GemmProblem&, const TableFor<GemmProblem>&, const Hardware&);
+#define GEMM8_SELECT_FOR(Problem)                                                                            \
+  template ChoiceFor<Problem> select(const Problem&, const TableFor<Problem>&, const Hardware&, const char*, \
+                                     const Plan*);                                                           \
+  template size_t workspace_bound(const Problem&, const TableFor<Problem>&, const Hardware&, bool);          \
+  template std::vector<CandidateFor<Problem>> rank(const Problem&, const TableFor<Problem>&, const Hardware&)
 
-template ChoiceFor<GroupedGemm> select(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&, const char*,
-                                       const Plan*);
-template size_t workspace_bound(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&, bool);
-template std::vector<CandidateFor<GroupedGemm>> rank(const GroupedGemm&, const TableFor<GroupedGemm>&, const Hardware&);
-
-template ChoiceFor<ExpertLayer> select(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&, const char*,
-                                       const Plan*);
-template size_t workspace_bound(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&, bool);
-template std::vector<CandidateFor<ExpertLayer>> rank(const ExpertLayer&, const TableFor<ExpertLayer>&, const Hardware&);
+GEMM8_SELECT_FOR(GemmProblem);
+GEMM8_SELECT_FOR(LinearProblem);
+GEMM8_SELECT_FOR(GroupedGemm);
+GEMM8_SELECT_FOR(ExpertLayer);
 
 }  // namespace gemm8::impl

@@ -36,7 +36,7 @@ struct CandidateFor {
 };
 using Candidate = CandidateFor<GemmProblem>;
 
-// Every row: the default, the others that accept by their estimates, then the rest.
+// Every row: the default, the others that accept by their estimates and with fallbacks last, then the rest.
 template <class Problem>
 std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<Problem>& table,
                                         const Hardware& hardware);

@@ -1,63 +1,73 @@
-// The tuner's stand-in for a product: the caller's shapes, strides and alignment over random operands of its own.
-// The caller's own may hold anything during a warm-up, and must not be written.
+// The tuner's stand-in for a call: the caller's shapes, strides and alignment over random operands of its own, with
+// even groups or uniform routing. The caller's own may hold anything during a warm-up, and must not be written.
 #pragma once
+
+#include <list>
 
 #include "core/backend.hpp"
 
 namespace gemm8::impl {
 
-Matrix layout_of(const Scales& scales, const Matrix& owner);
-
-// Device memory in a matrix's layout. It repeats a short random pattern, so the host knows every element.
-class RandomMatrix {
- public:
-  RandomMatrix(const Matrix& layout, float mean, float deviation, int copies, const Backend& backend, void* stream);
-
-  // From a matrix's lowest address to its highest.
-  static int64_t span_bytes(const Matrix& layout);
-
-  void* data(int copy = 0) const { return static_cast<std::byte*>(matrix_.data) + copy * pitch_; }
-  double at(int64_t row, int64_t col) const;
-
- private:
-  Matrix matrix_;
-  int64_t lowest_;  // the offset of the element with the lowest address
-  int64_t pitch_;   // bytes from one copy to the next
-  std::vector<std::byte> pattern_;
-  Buffer memory_;
-};
-
+template <class Problem>
 class Trial {
  public:
-  Trial(const GemmProblem& layout, size_t workspace_bytes, const Backend& backend, const Hardware& hardware,
-        void* stream);
+  // The context has no workspace yet.
+  Trial(const Problem& layout, size_t workspace_bytes, const Backend& backend, const Context& context);
 
-  // Runs the kernel once, and compares a sample of the output, its corners included, with sums made on the host.
-  bool is_right(const Kernel& kernel) const;
+  // Runs the kernel once, and checks a sample of the output that includes its corners. A dense GEMM is compared with
+  // sums made on the host. For other problems, the first kernel's results need only be finite, and are then the model.
+  bool is_right(const KernelFor<Problem>& kernel) const;
 
-  // From now on a timing makes at least `fewest` calls. It makes up to `most` if that many copies of the weight are
+  // From now on a timing makes at least `fewest` calls. It makes up to `most` if that many copies of the weights are
   // needed to push each other out of the cache.
   void lengthen(int fewest, int most);
 
   // Gives microseconds a call.
-  std::function<double()> stopwatch(const Kernel& kernel) const;
+  std::function<double()> stopwatch(const KernelFor<Problem>& kernel) const;
 
  private:
-  struct Probe {
-    int64_t offset;  // in the output, in bytes
-    double expected;
-    double tolerance;
+  // Device memory that repeats a short random pattern, so that the host knows every element.
+  struct Operand {
+    Buffer memory;
+    std::vector<std::byte> pattern;
+    const void* origin;  // of the element [0, 0]
+    int64_t lowest;      // the offset of the element with the lowest address
+    int64_t pitch;       // bytes from one copy to the next
   };
 
-  Probe probe(int64_t token, int64_t channel) const;
+  // `count` matrices, `stride` elements apart.
+  struct Stack {
+    int64_t count = 1;
+    int64_t stride = 0;
+  };
+
+  struct Probe {
+    void* address;
+    double expected = 0;
+    double tolerance = 0;
+  };
+
+  // Each points an operand that is present at new memory, and keeps that.
+  void randomize(Matrix& matrix, float mean, float deviation, Stack stack = {}, int copies = 1);
+  void randomize(Scales& scales, const Matrix& owner, float mean, Stack stack = {});
+  void randomize(Vector& vector, int64_t length, float mean, Stack stack = {});
+  void randomize(Norm& norm, const Matrix& x);
+  void randomize(GemmProblem& gemm, bool with_activation, int64_t groups = 1, const GroupStrides& strides = {});
+  void randomize_weight(Matrix& w, Stack stack);
+  void* upload(const std::vector<int32_t>& integers);
+  const Operand& operand_at(const void* origin) const;
+
+  void fill();
+  void foresee(Probe& probe, int64_t token, int64_t channel) const;
 
   const Backend& backend_;
-  const Hardware& hardware_;
-  void* stream_;
-  GemmProblem gemm_;
-  RandomMatrix a_, w_, scale_a_, scale_w_, bias_, out_;
   Buffer workspace_;
-  std::vector<Probe> probes_;
+  Context context_;
+  Problem problem_;
+  std::list<Operand> operands_;
+  std::vector<std::pair<Matrix*, Stack>> weights_;
+  mutable std::vector<Probe> probes_;
+  mutable bool has_model_ = false;
   int copies_ = 1;
   int calls_ = 1;
 };

@@ -8,7 +8,7 @@
 #include "core/error.hpp"
 #include "runtime/problem_kinds.hpp"
 #include "runtime/selection.hpp"
-#include "runtime/stack_trial.hpp"
+#include "runtime/trial.hpp"
 
 namespace gemm8::impl {
 namespace {
@@ -38,9 +38,6 @@ class Budget {
 };
 
 template <class Problem>
-using TrialFor = std::conditional_t<std::is_same_v<Problem, GemmProblem>, Trial, StackTrial<Problem>>;
-
-template <class Problem>
 struct Runner {
   const KernelFor<Problem>* kernel;
   std::function<double()> stopwatch;
@@ -49,9 +46,12 @@ struct Runner {
 
 // The default comes first. Kernels without an estimate follow it, or no budget would ever reach them.
 template <class Problem>
-std::vector<CandidateFor<Problem>> line_up(const Problem& problem, const Backend& backend, const Hardware& hardware) {
-  std::vector<CandidateFor<Problem>> rows = rank(problem, table_for(problem, backend), hardware);
-  const double lowest = rows.empty() ? INFINITY : std::ranges::min(rows, {}, &CandidateFor<Problem>::estimate).estimate;
+std::vector<CandidateFor<Problem>> line_up(const Problem& problem, const TableFor<Problem>& table,
+                                           const Hardware& hardware) {
+  std::vector<CandidateFor<Problem>> rows = rank(problem, table, hardware);
+  const auto best =
+      std::ranges::find_if(rows, [](const CandidateFor<Problem>& row) { return row.estimate < INFINITY; });
+  const double lowest = best != rows.end() ? best->estimate : INFINITY;
   if (std::isinf(lowest)) fail(GEMM8_UNSUPPORTED, "this build has no kernel for the call on ", hardware.name);
   const auto unestimated = [](const CandidateFor<Problem>& row) { return std::isinf(row.estimate); };
   std::erase_if(rows, [&](const CandidateFor<Problem>& row) {
@@ -62,14 +62,14 @@ std::vector<CandidateFor<Problem>> line_up(const Problem& problem, const Backend
 }
 
 template <class Problem>
-Runner<Problem> run_heat(const KernelFor<Problem>& kernel, const TrialFor<Problem>& trial) {
+Runner<Problem> run_heat(const KernelFor<Problem>& kernel, const Trial<Problem>& trial) {
   Runner<Problem> runner{&kernel, trial.stopwatch(kernel), 0};
   runner.us = runner.stopwatch();
   return runner;
 }
 
 template <class Problem>
-bool passes(const KernelFor<Problem>& kernel, const TrialFor<Problem>& trial) {
+bool passes(const KernelFor<Problem>& kernel, const Trial<Problem>& trial) {
   try {
     return trial.is_right(kernel);
   } catch (const Error&) {
@@ -97,12 +97,13 @@ void run_final(std::vector<Runner<Problem>>& runners, const Budget& budget) {
 }
 
 template <class Problem>
-TuningFor<Problem> race(const Problem& problem, const Backend& backend, const Hardware& hardware, void* stream,
-                        double seconds) {
-  const std::vector<CandidateFor<Problem>> rows = line_up(problem, backend, hardware);
+TuningFor<Problem> race(const Problem& problem, const TableFor<Problem>& table, const Backend& backend,
+                        const Context& context, double seconds) {
+  const Hardware& hardware = context.hardware;
+  const std::vector<CandidateFor<Problem>> rows = line_up(problem, table, hardware);
   const Budget budget(seconds);
-  TrialFor<Problem> trial(problem, std::ranges::max(rows, {}, &CandidateFor<Problem>::workspace_bytes).workspace_bytes,
-                          backend, hardware, stream);
+  Trial<Problem> trial(problem, std::ranges::max(rows, {}, &CandidateFor<Problem>::workspace_bytes).workspace_bytes,
+                       backend, context);
   const KernelFor<Problem>& usual = *rows.front().kernel;
   if (!trial.is_right(usual)) {
     const PlanKey key = key_of(problem, hardware);
@@ -133,30 +134,43 @@ TuningFor<Problem> race(const Problem& problem, const Backend& backend, const Ha
   return {winner.kernel, winner.us, &usual, runners.front().us, timed, rejected};
 }
 
+template <class Problem>
+bool is_covered(const Problem& problem, const Hardware& hardware, const Plan& plan) {
+  if constexpr (std::is_same_v<Problem, LinearProblem>) {
+    const auto shared = plan.find(key_of(problem.gemm, hardware));
+    if (shared && !shared->gemm_only) return true;
+  }
+  return plan.find(key_of(problem, hardware)).has_value();
+}
+
 }  // namespace
 
 template <class Problem>
-std::optional<TuningFor<Problem>> tune(const Problem& problem, const Backend& backend, const Hardware& hardware,
-                                       void* stream, double budget_seconds, Plan& plan) {
+std::optional<TuningFor<Problem>> tune(const Problem& problem, const TableFor<Problem>& table, const Backend& backend,
+                                       const Hardware& hardware, void* stream, double budget_seconds,
+                                       gemm8_plan& plan) {
   const PlanKey key = key_of(problem, hardware);
-  if (key.k == 0 || plan.find(key) || backend.is_capturing(stream)) return std::nullopt;
+  if (key.k == 0 || is_covered(problem, hardware, plan) || backend.is_capturing(stream)) return std::nullopt;
 
   // The race that this one waits for may be for this very problem.
   const std::lock_guard lock(track);
-  if (plan.find(key)) return std::nullopt;
+  if (is_covered(problem, hardware, plan)) return std::nullopt;
 
-  const TuningFor<Problem> tuning = race(problem, backend, hardware, stream, budget_seconds);
+  const TuningFor<Problem> tuning = race(problem, table, backend, {hardware, stream, nullptr, &plan}, budget_seconds);
   const auto rounded = [](double us) { return std::round(us * 100) / 100; };
-  plan.merge(
-      {{key, {tuning.kernel->name(), tokens_of(problem), rounded(tuning.kernel_us), rounded(tuning.default_us)}}});
+  plan.merge({{key,
+               {tuning.kernel->name(), tokens_of(problem), rounded(tuning.kernel_us), rounded(tuning.default_us),
+                std::is_same_v<Problem, GemmProblem>}}});
   return tuning;
 }
 
-template std::optional<TuningFor<GemmProblem>> tune(const GemmProblem&, const Backend&, const Hardware&, void*, double,
-                                                    Plan&);
-template std::optional<TuningFor<GroupedGemm>> tune(const GroupedGemm&, const Backend&, const Hardware&, void*, double,
-                                                    Plan&);
-template std::optional<TuningFor<ExpertLayer>> tune(const ExpertLayer&, const Backend&, const Hardware&, void*, double,
-                                                    Plan&);
+#define GEMM8_TUNE_FOR(Problem)                                                                             \
+  template std::optional<TuningFor<Problem>> tune(const Problem&, const TableFor<Problem>&, const Backend&, \
+                                                  const Hardware&, void*, double, gemm8_plan&)
+
+GEMM8_TUNE_FOR(GemmProblem);
+GEMM8_TUNE_FOR(LinearProblem);
+GEMM8_TUNE_FOR(GroupedGemm);
+GEMM8_TUNE_FOR(ExpertLayer);
 
 }  // namespace gemm8::impl

@@ -22,7 +22,7 @@ using Tuning = TuningFor<GemmProblem>;
 // Enters the winner in `plan`. Gives nothing if the plan has the problem, its K is zero, or `stream` is being captured.
 // The problem is not empty, its pointers count only for their alignment, and its device is current.
 template <class Problem>
-std::optional<TuningFor<Problem>> tune(const Problem& problem, const Backend& backend, const Hardware& hardware,
-                                       void* stream, double budget_seconds, Plan& plan);
+std::optional<TuningFor<Problem>> tune(const Problem& problem, const TableFor<Problem>& table, const Backend& backend,
+                                       const Hardware& hardware, void* stream, double budget_seconds, gemm8_plan& plan);
 
 }  // namespace gemm8::impl

@@ -133,17 +133,13 @@ TEST_F(Choosing, AnEntryIsForOneTypeOfActivation) {
   EXPECT_EQ(choose(mixed).first, "fast");
 }
 
-TEST_F(Choosing, AFormerNameSelectsItsKernel) {
+TEST_F(Choosing, AFormerNameSelectsItsKernelInAPlanAlone) {
   FakeKernel& renamed = add_fake(table_, "sm90.cooperative.fp8.128x192.multicast", 5);
   for (const char* former : {"sm90.tile.fp8.128x192.pair", "sm90.tile.fp8.128x192.shifted.pair"}) {
     enter(product_, former);
     EXPECT_EQ(choose(product_), by(GEMM8_CHOSEN_BY_PLAN, renamed.name().c_str()));
-    EXPECT_EQ(choose(product_, former), by(GEMM8_CHOSEN_BY_NAME, renamed.name().c_str()));
-    const int questions = renamed.questions;
-    choose(product_, former);
-    EXPECT_EQ(renamed.questions, questions);
+    EXPECT_THROW(choose(product_, former), impl::Error);
   }
-  EXPECT_THROW(choose(product_, "sm90.tile.fp8.128x1"), impl::Error);
 }
 
 TEST_F(Choosing, AnswersStayRightWhenTheCacheOverflows) {

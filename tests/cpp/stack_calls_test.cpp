@@ -27,7 +27,8 @@ TEST_P(StackCalls, MoeRefuses) {
   ExpertRun run(*this, kLayer);
   expect_refusals_of<gemm8_expert_args>(
       run, "moe", gemm8_moe,
-      {{[](auto& p) { p.size = 8; }, GEMM8_BAD_VALUE, "args->size is 8"},
+      {{[](auto& p) { p.size = 12; }, GEMM8_BAD_VALUE, "args->size is 12"},
+       {[](auto& p) { p.size = 8; }, GEMM8_BAD_TYPE, "x is absent"},
        {[](auto&) {}, GEMM8_SMALL_WORKSPACE, "workspace has 0 bytes"},
        {[](auto& p) { p.x.type = GEMM8_INT8; }, GEMM8_BAD_TYPE, "x has type int8, but w13 has float8_e4m3fn"},
        {[](auto& p) { p.x.type = GEMM8_FLOAT8_E4M3; }, GEMM8_BAD_TYPE, "scale_x is absent"},
@@ -57,7 +58,7 @@ TEST_P(StackCalls, MoeRefuses) {
        {[](auto& p) { p.first_expert = -1; }, GEMM8_BAD_VALUE, "first_expert is -1"},
        {[](auto& p) { p.first_expert = 1, p.expert_map = as_vector(p.topk_ids); }, GEMM8_BAD_VALUE,
         "first_expert is set, but so is expert_map"},
-       {[](auto& p) { p.activation = 2; }, GEMM8_UNSUPPORTED, "activation is 2"},
+       {[](auto& p) { p.activation = 6; }, GEMM8_UNSUPPORTED, "activation is 6"},
        {[](auto& p) { p.options = 8; }, GEMM8_UNSUPPORTED, "options is 8"},
        {[](auto& p) { p.kernel = "none"; }, GEMM8_BAD_VALUE, "kernel is 'none'"},
        {[](auto& p) { p.out.sizes[1] = 16; }, GEMM8_BAD_VALUE, "out is [5, 16], but x is [5, 32]"},

@@ -31,11 +31,19 @@ class Tuner : public ::testing::Test, public impl::Backend {
   int exchange_device(int /*device*/) const override { return 0; }
   const impl::KernelTable& kernels() const override { return table_; }
   const impl::GroupedKernelTable& grouped_kernels() const override { return impl::cpu_backend().grouped_kernels(); }
+  const impl::LinearKernelTable& quantizing_kernels() const override { return quantizing_; }
+  const impl::LinearKernelTable& activating_kernels() const override {
+    return impl::cpu_backend().activating_kernels();
+  }
   const impl::ExpertKernelTable& expert_kernels() const override { return impl::cpu_backend().expert_kernels(); }
   size_t workspace_bytes(const impl::Quantization& /*problem*/, const impl::Hardware& /*hardware*/) const override {
     return 0;
   }
-  void quantize(const impl::Quantization& /*problem*/, const Context& /*context*/) const override {}
+  void quantize(const impl::Quantization& problem, const Context& context) const override {
+    impl::cpu_backend().quantize(problem, context);
+  }
+  void router_logits(const impl::RouterLogits& /*problem*/, const Context& /*context*/) const override {}
+  void top_k(const impl::TopK& /*problem*/, const Context& /*context*/) const override {}
   void look_up(const impl::Lookup& /*problem*/, const Context& /*context*/) const override {}
   bool is_capturing(void* /*stream*/) const override { return capturing_; }
   impl::Buffer allocate(size_t bytes) const override { return impl::cpu_backend().allocate(bytes); }
@@ -62,7 +70,7 @@ class Tuner : public ::testing::Test, public impl::Backend {
 
   // The real clock, which the budget follows, is given time enough for any machine.
   std::optional<impl::Tuning> tune(double seconds = 1000) {
-    return impl::tune(product_, *this, hardware_, nullptr, seconds, plan_);
+    return impl::tune(product_, table_, *this, hardware_, nullptr, seconds, plan_);
   }
 
   std::string entered() const {
@@ -72,7 +80,8 @@ class Tuner : public ::testing::Test, public impl::Backend {
   GemmProblem product_ = plain_product(3, 16, 64);
   impl::Hardware hardware_{.name = "Test card", .cache_bytes = int64_t{5} * 16 * 64};
   impl::KernelTable table_;
-  impl::Plan plan_;
+  impl::LinearKernelTable quantizing_;
+  gemm8_plan plan_;
   std::set<const void*> weights_;
   bool capturing_ = false;
   mutable double clock_us_ = 0;

@@ -39,10 +39,16 @@ class Block(torch.nn.Module):
         w, scale = self.w_row.view(2, 128, 256), self.scale_row.view(2, 128, 1)
         w2, scale2 = self.w_block.view(4, 256, 64)[:2], self.scale_block[0]
         a, scale_a = gemm8.quantize(x, self.dtype)
+        norm, clamped = gemm8.RmsNorm(self.norm, offset=1.0), gemm8.Activation(limit=0.5, interleaved=True)
+        router = gemm8.Router(2, weight=self.norm.view(1, 256).expand(2, -1), scoring="sigmoid")
         return (
+            *gemm8.linear(x, w[0], scale[0], norm=norm, residual=x),
+            gemm8.linear(x, w[0], scale[0], norm=norm, out=x.new_empty(x.shape[0], 128)),
+            *gemm8.moe(x, w, scale, w2, scale2, router=router, norm=norm, residual=x),
+            gemm8.mlp(x, w[0], scale[0], w2[0], scale2[:1], activation=clamped, scale_hidden=scale2[:1]),
             gemm8.moe(x, w, scale, w2, scale2, ids % 3, x[:, :1]),
             gemm8.mlp(x, w[0], scale[0], w2[0], scale2[:1]),
-            gemm8.grouped_mm(a, w, scale_a, scale, self.ends)[:2],
+            gemm8.grouped_mm(a, w, scale_a, scale, self.ends),
             gemm8.batched_mm(a.expand(2, -1, -1), w, scale2[:1], scale),
         )
 

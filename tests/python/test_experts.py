@@ -235,7 +235,7 @@ MISTAKES = [
     (TypeError, "topk_ids has type float32", {"topk_ids": torch.Tensor.float}),
     (TypeError, "topk_ids is None", {"topk_ids": lambda _: None}),
     (TypeError, "scale_x is None", {"x": lambda x: x.to(FP8)}),
-    (ValueError, 'activation is "relu"', {"activation": lambda _: "relu"}),
+    (ValueError, 'activation is "tanh"', {"activation": lambda _: "tanh"}),
     (ValueError, "scale_x is dynamic and by tensor", {"granularity_a": lambda _: "tensor"}),
     (ValueError, r"bias2 has shape \[272\]", {"bias2": lambda _: torch.zeros(272)}),
     (ValueError, "expert_map has shape", {"expert_map": lambda _: torch.zeros(2, 2, dtype=torch.int32)}),

@@ -165,12 +165,6 @@ def test_numpy_arrays():
     assert_quantized([torch.from_numpy(array) for array in gemm8.quantize(x.numpy(), "int8", symmetric=False)], x)
 
 
-def test_an_operator_still_takes_the_arguments_that_it_was_released_with():
-    a, one, out = torch.ones(2, 4, dtype=INT8), torch.ones(1), torch.zeros(2, 2)
-    torch.ops.gemm8.scaled_mm(a, a, one, one, None, out, None, None, False, False, False, None)
-    assert out.tolist() == [[4, 4], [4, 4]]
-
-
 def test_vllm_by_token_and_with_a_static_zero_point_folded_in(device):
     x, w = torch.rand(2, 5, 256, device=device) + 1, ref.random_codes(INT8, 48, 256, device=device)
     scale_w, bias, sums = torch.full((48, 1), 0.25).to(device), torch.randn(48).to(device), w.sum(1, dtype=INT32)[None]

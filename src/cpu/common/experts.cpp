@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <utility>
 
+#include "core/workspace.hpp"
 #include "cpu/common/dense.hpp"
 #include "cpu/common/experts.hpp"
 #include "cpu/common/threads.hpp"
@@ -20,12 +20,6 @@ constexpr int64_t kPiece = 1024;  // of a row, for one task
 constexpr double kActivationsPerMicrosecond = 200;
 constexpr double kSummandsPerMicrosecond = 4000;
 
-float activate(Activation activation, float gate) {
-  // 0.5 (1 + tanh(y)) is the sigmoid of 2 y.
-  const float argument = activation == Activation::kSilu ? gate : 1.5957691F * gate * (1 + 0.044715F * gate * gate);
-  return gate / (1 + std::exp(-argument));
-}
-
 template <class Work>
 void for_each_piece(int64_t rows, int64_t cols, double microseconds, const Work& work) {
   const int64_t pieces = ceil_div(cols, kPiece);
@@ -38,10 +32,10 @@ void for_each_piece(int64_t rows, int64_t cols, double microseconds, const Work&
 // The parts of the workspace. With a null `memory`, it only measures them.
 class Buffers {
  public:
-  Buffers(const ExpertLayer& layer, std::byte* memory) : memory_(memory) {
+  Buffers(const ExpertLayer& layer, std::byte* memory) : parts_(memory) {
     const Type codes = layer.w13.w.type;
     const int64_t slots = layer.tokens() * layer.routing.slots();
-    const int64_t row_bytes = layer.hidden() + layer.inner() * 9;
+    const int64_t row_bytes = layer.hidden() + layer.inner() + 4 * layer.w13.w.rows;
     // The hidden codes of all slots are never held at once, which leaves their room to wide experts' batches.
     const int64_t fitting = (kBatchBytes + slots * layer.inner()) / row_bytes;
     const int64_t batch =
@@ -49,22 +43,24 @@ class Buffers {
     const Granularity by_token = layer.scale_x.block_scaled() ? Granularity::kGroup : Granularity::kRow;
 
     x = is_code(layer.x.type) ? layer.x : matrix(codes, layer.tokens(), layer.hidden());
-    scale_x = layer.dynamic ? scales(by_token, x) : layer.scale_x;
-    order = take<int32_t>(slots);
-    row_of_slot = take<int32_t>(slots);
-    ends = take<int32_t>(layer.routing.experts + 1);
-    results = layer.routing.ids.type == Type::kAbsent ? layer.out : matrix(Type::kBFloat16, slots, layer.hidden());
+    scale_x = layer.dynamic ? parts_.scales_by_token(x, by_token) : layer.scale_x;
+    order = parts_.take<int32_t>(slots);
+    row_of_slot = parts_.take<int32_t>(slots);
+    ends = parts_.take<int32_t>(layer.routing.experts + 1);
+    results = layer.is_mlp() ? layer.out : matrix(Type::kBFloat16, slots, layer.hidden());
 
     first.a = matrix(codes, batch, layer.hidden());
-    first.scale_a = scales(by_token, first.a);
-    first.out = matrix(Type::kFloat32, batch, 2 * layer.inner());
+    first.scale_a = parts_.scales_by_token(first.a, by_token);
+    first.out = matrix(Type::kFloat32, batch, layer.w13.w.rows);
     second.a = matrix(codes, batch, layer.inner());
-    second.scale_a = scales(Granularity::kGroup, second.a);
+    second.scale_a = layer.scale_hidden != nullptr ? Scales{layer.scale_hidden}
+                                                   : parts_.scales_by_token(second.a, Granularity::kGroup);
     second.out = results;
     second.out.rows = batch;
     choose_expert(layer, 0);
-    first.batch_invariant = layer.batch_invariant && (codes == Type::kFp8 || first.block_scaled());
-    second.batch_invariant = layer.batch_invariant;
+    for (GemmProblem* gemm : {&first, &second}) {
+      gemm->batch_invariant = layer.batch_invariant && (codes == Type::kFp8 || gemm->block_scaled());
+    }
   }
 
   void choose_expert(const ExpertLayer& layer, int64_t expert) {
@@ -72,7 +68,7 @@ class Buffers {
     layer.w2.select(expert, second);
   }
 
-  size_t bytes() const { return used_; }
+  size_t bytes() const { return parts_.bytes(); }
 
   Matrix x;  // as codes
   Scales scale_x;
@@ -84,24 +80,9 @@ class Buffers {
   GemmProblem second;
 
  private:
-  template <class T>
-  T* take(int64_t count) {
-    const size_t offset = std::exchange(used_, used_ + round_up(count * sizeof(T), kWorkspaceAlignment));
-    return memory_ != nullptr ? reinterpret_cast<T*>(memory_ + offset) : nullptr;
-  }
+  Matrix matrix(Type type, int64_t rows, int64_t cols) { return parts_.matrix(type, rows, cols, 1); }
 
-  Matrix matrix(Type type, int64_t rows, int64_t cols) {
-    return {take<std::byte>(rows * cols * bytes_of(type)), type, rows, cols, cols, 1};
-  }
-
-  Scales scales(Granularity granularity, const Matrix& owner) {
-    const bool by_group = granularity == Granularity::kGroup;
-    const int64_t groups = by_group ? ceil_div(owner.cols, kScaleBlock) : 1;
-    return {take<float>(owner.rows * groups), granularity, groups, by_group ? 1 : 0};
-  }
-
-  std::byte* memory_;
-  size_t used_ = 0;
+  Parts parts_;
 };
 
 class Run {
@@ -125,7 +106,7 @@ class Run {
         row += count;
       }
     }
-    if (layer_.routing.ids.type != Type::kAbsent) sum_slots();
+    if (!layer_.is_mlp()) sum_slots();
   }
 
  private:
@@ -177,21 +158,26 @@ class Run {
     for (int64_t row = 0; row < count; ++row) gather(buffers_.order[first_row + row] / layer_.routing.slots(), row);
     dense_.run(buffers_.first, 0, count, dense_context_);
 
+    const Activation& activation = layer_.activation;
     Matrix hidden = buffers_.first.out;  // they replace the gates
     hidden.rows = count;
     hidden.cols = layer_.inner();
+    hidden.col_stride = activation.gate_row(1);
     for_each_piece(count, hidden.cols, static_cast<double>(count * hidden.cols) / kActivationsPerMicrosecond,
                    [&](int64_t row, int64_t col, int64_t length) {
-                     float* gates = static_cast<float*>(hidden.data) + hidden.offset(row, col);
-                     for (int64_t i = 0; i < length; ++i) {
-                       gates[i] = activate(layer_.activation, gates[i]) * gates[hidden.cols + i];
-                     }
+                     float* results = static_cast<float*>(hidden.data) + hidden.offset(row, 0);
+                     with_formula(activation, [&](const auto& formula) {
+                       for (int64_t i = col; i < col + length; ++i) {
+                         float& gate = results[activation.gate_row(i)];
+                         gate = formula(gate, activation.gated() ? results[activation.up_row(i, hidden.cols)] : 1);
+                       }
+                     });
                    });
 
     GemmProblem second = buffers_.second;
     second.a.rows = second.out.rows = count;
     second.out.data = advanced(second.out.data, second.out.type, second.out.offset(first_row, 0));
-    quantize_rows(hidden, second.a, second.scale_a, true);
+    quantize_rows(hidden, second.a, second.scale_a, layer_.scale_hidden == nullptr);
     dense_.run(second, 0, count, dense_context_);
   }
 

@@ -11,4 +11,7 @@ namespace gemm8::impl::cpu {
 std::unique_ptr<const GroupedKernel> grouped_kernel(const KernelTable& dense);
 std::unique_ptr<const ExpertKernel> expert_kernel(const KernelTable& dense, const Spans& spans);
 
+void router_logits(const RouterLogits& problem, const Spans& spans);
+void top_k(const TopK& problem);
+
 }  // namespace gemm8::impl::cpu

@@ -18,7 +18,7 @@ using Piece = std::array<float, kPiece>;
 // The values that one row is quantized from: x, or what the producer makes of it.
 class Row {
  public:
-  // For RMSNorm this reads the whole row, and overwrites the residual.
+  // For RMSNorm this reads the whole row, and writes the sum.
   Row(const Quantization& problem, const Spans& spans, int64_t row)
       : problem_(problem), spans_(spans), row_(row), source_(&problem.x) {
     if (problem.prologue == Prologue::kRmsNorm) prepare_norm();
@@ -49,15 +49,15 @@ class Row {
 
   void prepare_norm() {
     const int64_t cols = problem_.x.cols;
-    const bool has_residual = problem_.residual.type != Type::kAbsent;
-    if (has_residual) source_ = &problem_.residual;
+    const bool has_residual = problem_.norm.adds();
+    if (has_residual) source_ = &problem_.norm.sum;
     std::array<double, 8> squares{};
     for (int64_t col = 0; col < cols; col += kPiece) {
       const int64_t count = std::min(kPiece, cols - col);
       alignas(64) Piece h{};
       spans_.load(problem_.x, row_, col, count, h.data());
       if (has_residual) {
-        spans_.load(*source_, row_, col, count, values_.data());
+        spans_.load(problem_.norm.residual, row_, col, count, values_.data());
         for (int64_t i = 0; i < count; ++i) h[i] += values_[i];
         spans_.store(h.data(), *source_, row_, col, count);
         spans_.load(*source_, row_, col, count, h.data());
@@ -68,23 +68,29 @@ class Row {
     }
     double sum = 0;
     for (const double lane : squares) sum += lane;
-    inverse_rms_ = static_cast<float>(1 / std::sqrt(sum / static_cast<double>(cols) + problem_.epsilon));
+    inverse_rms_ = static_cast<float>(1 / std::sqrt(sum / static_cast<double>(cols) + problem_.norm.epsilon));
   }
 
   void produce(float* values, int64_t col, int64_t count) const {
     alignas(64) Piece factors;
     if (problem_.prologue == Prologue::kRmsNorm) {
-      const Vector& weight = problem_.norm_weight;
+      const Vector& weight = problem_.norm.weight;
       spans_.load(Matrix{weight.data, weight.type, 1, problem_.x.cols, 0, weight.stride}, 0, col, count,
                   factors.data());
       for (int64_t i = 0; i < count; ++i) values[i] *= inverse_rms_;
     } else {
       spans_.load(problem_.up, row_, col, count, factors.data());
-      for (int64_t i = 0; i < count; ++i) values[i] /= 1 + std::exp(-values[i]);
+      const SigmoidUnit unit(problem_.activation);
+      for (int64_t i = 0; i < count; ++i) values[i] = unit(values[i]);
     }
-    round_to_input_type(values, count);
+    if (const float offset = problem_.norm.offset; offset != 0) {
+      for (int64_t i = 0; i < count; ++i) factors[i] += offset;
+    } else {
+      round_to_input_type(values, count);
+    }
     for (int64_t i = 0; i < count; ++i) values[i] *= factors[i];
     round_to_input_type(values, count);
+    if (problem_.normalized.type != Type::kAbsent) spans_.store(values, problem_.normalized, row_, col, count);
   }
 
   const Quantization& problem_;

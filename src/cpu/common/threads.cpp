@@ -1,6 +1,7 @@
 #include "cpu/common/threads.hpp"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,12 +16,17 @@ constexpr int64_t kTurnsPerThread = 16;
 
 std::atomic<int> requested_threads{0};
 
+// A forked child inherits OpenMP's pool without its threads, and would wait for them for ever. The pool is the forking
+// thread's own, and another library may have filled it.
+thread_local bool forked = false;
+[[maybe_unused]] const int kWatchesForks = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
 }  // namespace
 
 void set_cpu_threads(int threads) { requested_threads = threads; }
 
 int cpu_threads() {
-  const int requested = requested_threads;
+  const int requested = forked ? 1 : requested_threads.load();
   return requested > 0 ? requested : omp_get_max_threads();
 }
 

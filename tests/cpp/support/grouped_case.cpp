@@ -68,6 +68,7 @@ GroupedRun::GroupedRun(DeviceTest& test, const GroupedCase& problem)
   args.offsets = as_vector(ends_.input_on(device));
   const bool valid = std::ranges::is_sorted(problem.ends) &&
                      std::ranges::all_of(problem.ends, [&](int32_t end) { return end >= 0 && end <= problem.m; });
+  if (!valid && !DeviceTest::on_gpu()) refusal_ = "offsets has ";
   // Rows past the last end keep their poison, which is a NaN.
   for (int64_t index = 0; index < problem.m * problem.n; ++index) {
     expected_.at(index / problem.n, index % problem.n) = {NAN, valid ? NAN : 0};

@@ -115,6 +115,7 @@ class StackRun {
   virtual std::string mismatches() const = 0;
 
   Tensor out_;
+  std::string refusal_;  // if not empty, the call must be refused with these words
 
  private:
   std::string run(const std::string& kernel) {
@@ -125,7 +126,10 @@ class StackRun {
     const Workspace workspace(DeviceTest::device(), bytes);
     call.queue = workspace.queue();
     out_.poison();
-    if (const gemm8_status status = operation_(&call); status != GEMM8_OK) return refusal(status);
+    std::string refused = refusal(operation_(&call));
+    if (refusal_.empty() ? !refused.empty() : refused.find(refusal_) == std::string::npos) {
+      return refused.empty() ? "  it was not refused\n" : refused;
+    }
     out_.download();
     return workspace.guards_are_intact() ? "" : "  bytes outside the workspace were written\n";
   }
