@@ -35,7 +35,21 @@ def _refusal(config: Any) -> str | None:
     return device_refusal()
 
 
-class Gemm8Experts(ModularExperts):
+class _Stacks:
+    """What the experts add to vLLM's interface."""
+
+    quant_config: Any
+    options: dict[str, Any]
+
+    def run(self, x: torch.Tensor, w13: torch.Tensor, w2: torch.Tensor, **keywords: Any) -> Any:
+        stored = self.quant_config
+        return gemm8.moe(
+            x, w13, stored.w1_scale, w2, stored.w2_scale, bias13=stored.w1_bias, bias2=stored.w2_bias,
+            **self.options, **keywords,
+        )  # fmt: skip
+
+
+class Gemm8Experts(_Stacks, ModularExperts):
     """Gated experts with FP8 weights by block, channel or tensor, or INT8 weights by channel."""
 
     def __new__(cls, moe_config: Any, quant_config: Any, **keywords: Any) -> Any:
@@ -47,7 +61,7 @@ class Gemm8Experts(ModularExperts):
 
     def __init__(self, moe_config: Any, quant_config: Any, activation_key: Any = None) -> None:
         super().__init__(moe_config, quant_config)  # some INT8 layers also pass the key that they were selected by
-        self.options = options()
+        self.options = options() | {"activation": moe_config.activation.value}
         scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
         codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
         self.gemm8_scheme = f"{codes} by {scales}, activations with dynamic scales"
@@ -144,8 +158,13 @@ class Gemm8Experts(ModularExperts):
             )
         if apply_router_weight_on_input:  # vLLM has multiplied them in
             topk_weights = torch.ones_like(topk_weights)
-        gemm8.moe(
-            hidden_states, w1, self.w1_scale, w2, self.w2_scale, topk_ids, topk_weights,
-            activation=activation.value, expert_map=expert_map, bias13=self.w1_bias, bias2=self.w2_bias,
-            scale_x=a1q_scale, out=output, **self.options,
-        )  # fmt: skip
+        self.run(
+            hidden_states,
+            w1,
+            w2,
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            expert_map=expert_map,
+            scale_x=a1q_scale,
+            out=output,
+        )

@@ -3,12 +3,13 @@
 import inspect
 import os
 from functools import partial, wraps
+from pkgutil import resolve_name
 from typing import Any
 
 import gemm8
 
-from . import _vllm, going_without, switched_on
-from ._policy import weights_change_while_serving
+from . import _vllm, going_without, logger, switched_on
+from ._policy import graph_refusal, may_fuse, weights_change_while_serving
 from ._report import log_layers
 
 
@@ -56,17 +57,47 @@ def _install_experts() -> None:
     int8.backend_to_kernel_cls = int8_classes_with_ours
 
 
-def _install_report() -> None:
+def _install_fusion() -> None:
+    platform = type(_vllm.platform)
+    stock = platform.get_pass_manager_cls()
+
+    def pass_manager() -> str:
+        """vLLM's passes import its GPU libraries, so they are left until a worker is about to compile."""
+        if not may_fuse():
+            return str(stock)
+        with going_without("fusion of norms and MLPs"):
+            from ._fusion import PassManager
+
+            if resolve_name(stock) is not PassManager.__base__:
+                raise TypeError(f"the platform has a pass manager of its own, {stock}")
+            return f"{PassManager.__module__}.{PassManager.__name__}"
+        return str(stock)
+
+    platform.get_pass_manager_cls = staticmethod(pass_manager)
+
+
+def _after_loading(model: Any) -> None:
+    with going_without("log of layers"):
+        log_layers(model)
+        if refusal := graph_refusal():
+            logger.info("gemm8 does not fuse norms and MLPs: %s", refusal)
+    if may_fuse():
+        with going_without("routing"):
+            from ._routing import take_routing
+
+            take_routing(model)
+
+
+def _install_loader() -> None:
     load_model = _vllm.ModelLoader.load_model
 
     @wraps(load_model)
-    def load_and_report(*arguments: Any, **keywords: Any) -> Any:
+    def load_and_finish(*arguments: Any, **keywords: Any) -> Any:
         model = load_model(*arguments, **keywords)
-        with going_without("log of layers"):
-            log_layers(model)
+        _after_loading(model)
         return model
 
-    _vllm.ModelLoader.load_model = load_and_report
+    _vllm.ModelLoader.load_model = load_and_finish
 
 
 def install() -> None:
@@ -77,10 +108,16 @@ def install() -> None:
     # vLLM hands the variables that it knows to Ray's engines, and hashes their values into its compile cache's key.
     variables.update(
         GEMM8_VLLM=lambda: gemm8.__version__,
+        GEMM8_VLLM_FUSE=may_fuse,
         GEMM8_VLLM_FAST_ACCUM=partial(switched_on, "GEMM8_VLLM_FAST_ACCUM"),
         **{name: partial(os.getenv, name) for name in ("GEMM8_PLAN", "GEMM8_TIER", "GEMM8_CPU_ISA")},
     )
-    parts = {"linear kernels": _install_linear_kernels, "experts": _install_experts, "log of layers": _install_report}
+    parts = {
+        "linear kernels": _install_linear_kernels,
+        "experts": _install_experts,
+        "fusion of norms and MLPs": _install_fusion,
+        "routing and log of layers": _install_loader,
+    }
     for part, install_part in parts.items():
         with going_without(part):
             install_part()

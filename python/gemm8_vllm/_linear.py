@@ -4,6 +4,7 @@ Each kernel derives from vLLM's CUTLASS kernel for its scheme, and keeps that on
 reloading and cached weights are vLLM's own, and its checks by class (for batch invariance, say) hold for these too.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 
 import gemm8
 
-from ._policy import device_refusal, options
-from ._report import Verdict, verdict
+from ._operators import Settings
+from ._policy import device_refusal, graph_refusal, options
+from ._report import Verdict, family, verdict
 from ._vllm import (
     FP8_BLOCK_KERNELS,
     CutlassFp8,
@@ -49,6 +51,7 @@ def _fp8_verdict(config: Any, quantization: str, known: bool) -> Verdict:
 class _Kernel:
     options: dict[str, Any]
     gemm8_scheme: str | None
+    settings: str | None = None  # of the operator that stands for the layer in a graph that will be rewritten
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
@@ -59,11 +62,24 @@ class _Kernel:
     def supports_batch_invariance(cls) -> bool:
         return True
 
+    def _prepare_for_fusion(self, layer: Any) -> None:
+        if graph_refusal() is not None:
+            return
+        name, given = family(getattr(layer, "prefix", "")), dict(self.options)
+        out_dtype = str(given.pop("out_dtype", None) or "").removeprefix("torch.")
+        self.settings = Settings(name, self.gemm8_scheme or "", given, out_dtype or None).encode()
+        # Otherwise vLLM's MLPs would quantize as they activate, in a kernel that the pass cannot take in. Attention and
+        # shared experts run outside the compiled graph, where such a kernel is a gain.
+        if not re.search("attn|attention|shared_expert", name):
+            layer.requires_unquantized_input = True
+
     def _multiply(self, x: Any, w: torch.Tensor, scale_w: torch.Tensor, bias: Any, **quantizer: Any) -> Any:
         if isinstance(x, QuantizedActivation):  # the layer before has quantized it
             rows, settings = x.flatten(), self.options | {"out_dtype": x.orig_dtype}
             y = gemm8.scaled_mm(rows.data, w, rows.scale, scale_w, bias, **settings)
             return y.view(*x.orig_shape[:-1], w.shape[0])
+        if self.settings is not None and torch.compiler.is_compiling():
+            return torch.ops.gemm8_vllm.linear(x, w, scale_w, self.settings, bias=bias, **quantizer)[0]
         return gemm8.linear(x, w, scale_w, bias, **quantizer, **self.options)
 
 
@@ -83,6 +99,10 @@ class Gemm8Fp8LinearKernel(_Kernel, CutlassFp8):
     def can_implement(cls, c: Any) -> Verdict:
         known = c.weight_quant_key in _FP8_WEIGHTS and c.activation_quant_key in _FP8_ACTIVATIONS
         return _fp8_verdict(c, "fp8_w8a8", known)
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        super().process_weights_after_loading(layer)
+        self._prepare_for_fusion(layer)
 
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> Any:
         w, scale_w, scale_x, amax_limit = self._get_layer_params(layer)
@@ -120,6 +140,7 @@ class Gemm8Fp8BlockLinearKernel(_Kernel, CutlassFp8Block):
         params = self._get_layer_params(layer)
         if params.block_scale.dtype != torch.float32:  # UE8M0, whose every value float32 holds
             replace_parameter(layer, params.block_scale_attr, params.block_scale.float())
+        self._prepare_for_fusion(layer)
 
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None, **kwargs: Any) -> Any:
         if self.stock is not None:
@@ -150,6 +171,7 @@ class Gemm8Int8LinearKernel(_Kernel, CutlassInt8):
             # vLLM has multiplied the zero point into the weight's sums, and gemm8 takes the two apart.
             w = self._get_layer_params(layer)[0]
             replace_parameter(layer, sums_name, w.sum(0, keepdim=True, dtype=torch.int32))
+        self._prepare_for_fusion(layer)
 
     def apply_weights(self, layer: torch.nn.Module, x: Any, bias: torch.Tensor | None = None) -> Any:
         w, scale_w, scale_x, zero_point, sums = self._get_layer_params(layer)

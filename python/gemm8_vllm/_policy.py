@@ -26,6 +26,23 @@ def weights_change_while_serving(offload: Any, parallel: Any) -> bool:
     return any((offload.uva.cpu_offload_gb, offload.prefetch.offload_group_size, parallel.enable_eplb))
 
 
+def may_fuse() -> bool:
+    return switched_on("GEMM8_VLLM_FUSE", default=True)
+
+
+def graph_refusal() -> str | None:
+    """Why the graph of the model that is built now will not be rewritten, if so."""
+    if not may_fuse():
+        return "GEMM8_VLLM_FUSE is 0"
+    compilation = getattr(current_config(), "compilation_config", None)
+    if compilation is None or (getattr(compilation.mode, "name", ""), compilation.backend) != (
+        "VLLM_COMPILE",
+        "inductor",
+    ):
+        return "vLLM does not compile this model with its own passes"
+    return None
+
+
 def options() -> dict[str, Any]:
     """The options of gemm8's operators for a layer that is built now."""
     config = current_config()

@@ -27,6 +27,12 @@ def family(name: str) -> str:
     return re.sub(r"\b\d+\b", "*", name) or "(unnamed)"
 
 
+def log_counted(lines: list[tuple[str, str, str]]) -> None:
+    """Logs each verb, family and explanation once, with the number of layers that it holds for."""
+    for (verb, name, words), count in Counter(lines).items():
+        logger.info("gemm8 %s %s (x%d): %s", verb, name, count, words)
+
+
 def _fate(layer: Any) -> tuple[bool, str]:
     """Whether gemm8 runs a quantized layer; and in which scheme, or why not."""
     method = getattr(layer, "scheme", None) or layer.quant_method
@@ -52,12 +58,12 @@ def _is_quantized(layer: torch.nn.Module) -> bool:
 
 def log_layers(model: torch.nn.Module) -> None:
     """A line for each family of quantized layers in a loaded model."""
-    fates = Counter(
-        (family(getattr(layer, "layer_name", None) or getattr(layer, "prefix", None) or name), *_fate(layer))
-        for name, layer in model.named_modules()
-        if _is_quantized(layer)
-    )
-    for (name, taken, words), count in fates.items():
-        logger.info("gemm8 %s %s (x%d): %s", "runs" if taken else "passes by", name, count, words)
-    if not fates:
+    lines = []
+    for path, layer in model.named_modules():
+        if _is_quantized(layer):
+            taken, words = _fate(layer)
+            name = getattr(layer, "layer_name", None) or getattr(layer, "prefix", None) or path
+            lines.append(("runs" if taken else "passes by", family(name), words))
+    log_counted(lines)
+    if not lines:
         logger.info("gemm8 has nothing to run: %s has no quantized layer", type(model).__name__)

@@ -37,6 +37,18 @@ _PLACES = {
     "AlreadyReduced": f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP",
     "TritonExperts": f"{_MOE}.experts.triton_moe:TritonExperts",
     "int8_oracle": f"{_MOE}.oracle.int8",
+    # Routing
+    "MoERunner": f"{_MOE}.runner.moe_runner:MoERunner",
+    "RoutedExperts": f"{_MOE}.routed_experts:RoutedExperts",
+    "SharedExpertsOrder": f"{_MOE}.runner.shared_experts:SharedExpertsOrder",
+    "LayerName": f"{_MOE}.runner.moe_runner:_layer_name_type",
+    "resolve_layer_name": f"{_MOE}.runner.moe_runner:_resolve_layer_name",
+    "runner_named": f"{_MOE}.runner.moe_runner:get_layer_from_name",
+    "quantization": f"{_LAYERS}.quantization",
+    "padding_mask": f"{_MOE}.router.base_router:get_moe_padding_mask",
+    # The compiled graph
+    "InductorPass": "vllm.compilation.passes.inductor_pass:InductorPass",
+    "StockPassManager": "vllm.compilation.passes.pass_manager:PostGradPassManager",
 }
 
 

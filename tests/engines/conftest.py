@@ -10,11 +10,9 @@ def _seed():
 
 
 @pytest.fixture
-def log():
-    """The levels and texts of what the vLLM plugin logs."""
-    lines, handler, logger = [], logging.Handler(), logging.getLogger("vllm.gemm8")
-    handler.emit = lambda record: lines.append((record.levelno, record.getMessage()))
+def log(monkeypatch):
+    """The levels and texts of what the vLLM plugin logs. vLLM would remove a handler when it sets logging up."""
+    lines, logger = [], logging.getLogger("vllm.gemm8")
     logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    yield lines
-    logger.removeHandler(handler)
+    monkeypatch.setattr(logger, "handle", lambda record: lines.append((record.levelno, record.getMessage())))
+    return lines

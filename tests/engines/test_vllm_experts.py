@@ -28,9 +28,9 @@ def route(hidden_states, gating_output, topk, renormalize):
     return weights, ids.int()
 
 
-def checkpoint(scheme, inner=INNER):
+def checkpoint(scheme, inner=INNER, count=EXPERTS):
     tensors, weights = [], []
-    for expert in range(EXPERTS):
+    for expert in range(count):
         weights.append([])
         for name in "gate_proj", "up_proj", "down_proj":
             part, weight = scheme.tensors(*((HIDDEN, inner) if name == "down_proj" else (inner, HIDDEN)))

@@ -11,53 +11,16 @@ import sys
 import pytest
 import torch
 from checkpoints import SCHEMES
+from models import VOCABULARY, allow_old_pytorch, save_model
 
-VOCABULARY, NEW_TOKENS = 1024, 12
+NEW_TOKENS = 12
 PROMPTS = [[(7 * length + 31 * i * i) % VOCABULARY for i in range(length)] for length in (5, 40, 90)]
-
-
-def save_model(folder, scheme, has_experts):
-    """A Qwen3 of two layers with random 8-bit weights. Returns the same model in float32."""
-    import transformers
-    from safetensors.torch import save_file
-
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 4, "num_key_value_heads": 2}
-    if has_experts:  # every token takes every expert, so no rounding can change the routing
-        sizes |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "norm_topk_prob": True}
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe" if has_experts else "qwen3", vocab_size=VOCABULARY, num_hidden_layers=2, head_dim=128, **sizes
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False)
-    tensors = {}
-
-    def quantized(name, weight):
-        stored, values = scheme.tensors(*weight.shape, input_range=(-8, 8))
-        weight.copy_(values)
-        tensors.update({f"{name}.{key}": tensor for key, tensor in stored.items()})
-
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj.weight"):
-            quantized(name.removesuffix(".weight"), weight)
-        elif ".experts." in name:
-            prefix, fused = name.rsplit(".", 1)
-            parts = ["gate_proj", "up_proj"] if fused == "gate_up_proj" else ["down_proj"]
-            for expert, matrix in enumerate(weight):
-                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                    quantized(f"{prefix}.{expert}.{part}", rows)
-        else:
-            if weight.dim() == 2:
-                weight.normal_(0, 1 if "embed" in name else 1.5 / weight.shape[1] ** 0.5)
-            tensors[name] = weight.copy_(weight.bfloat16()).bfloat16()
-    config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
-    config.quantization_config = scheme.config(["lm_head", *(f"model.layers.{i}.mlp.gate" for i in range(2))])
-    config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    return model
 
 
 def generate(folder):
     from vllm import LLM, SamplingParams
 
+    allow_old_pytorch()
     llm = LLM(
         folder, skip_tokenizer_init=True, max_model_len=256, max_num_seqs=4, max_num_batched_tokens=256,
         gpu_memory_utilization=0.05, kv_cache_memory_bytes=2**26, attention_backend="TRITON_ATTN",
@@ -77,7 +40,7 @@ def generate(folder):
     [("fp8-block", True), ("ct-int8-channel", True), ("ct-fp8-tensor-static", False), ("ct-int8-channel-azp", False)],
 )
 def test_generation(name, has_experts, tmp_path):
-    model = save_model(tmp_path, SCHEMES[name], has_experts)
+    model = save_model(tmp_path, SCHEMES[name], "qwen3_moe" if has_experts else "qwen3")
     environment = {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), **os.environ, "GEMM8_VLLM": "1"}
     environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
     with open(tmp_path / "log", "w") as log:
@@ -86,6 +49,7 @@ def test_generation(name, has_experts, tmp_path):
     assert status == 0, log
     for layer in "self_attn.qkv_proj", "self_attn.o_proj", "mlp.experts" if has_experts else "mlp.down_proj":
         assert log.count(f"gemm8 runs model.layers.*.{layer} (x2):") == 1, log
+    assert "self_attn.qkv_proj: add, RMSNorm, linear" in log, log
 
     errors = []
     for prompt, (tokens, steps) in zip(PROMPTS, json.loads((tmp_path / "answers.json").read_text()), strict=True):

@@ -38,6 +38,8 @@ def not_installed(monkeypatch):
     monkeypatch.setattr(type(current_platform), "get_moe_backends", dict)
     monkeypatch.setattr(int8, "backend_to_kernel_cls", int8.backend_to_kernel_cls)
     monkeypatch.setattr(_vllm.ModelLoader, "load_model", _vllm.ModelLoader.load_model.__wrapped__)
+    stock_passes = staticmethod(lambda: "vllm.compilation.passes.pass_manager.PostGradPassManager")
+    monkeypatch.setattr(type(current_platform), "get_pass_manager_cls", stock_passes)
     variables = {name: read for name, read in envs.environment_variables.items() if "GEMM8" not in name}
     monkeypatch.setattr(envs, "environment_variables", variables)
 

@@ -24,9 +24,10 @@ from gemm8_vllm._report import log_layers  # noqa: E402
 
 
 @cache
-def _start():
+def start():
     if DEVICE == "cpu":
         type(current_platform).check_and_update_config = lambda *_: None  # it demands Triton's build for CPUs
+        type(current_platform).simple_compile_backend = "eager"  # which spares the C++ compiler
         _custom_ops.scaled_fp8_quant = scaled_fp8_quant  # the loader requantizes fused parts with it
     load_general_plugins()
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -42,7 +43,7 @@ def _start():
 @contextmanager
 def engine(scheme, dtype=BF16, rank=0, ranks=1):
     """The configuration of one rank, which talks to no other. Layers are made and run inside it."""
-    _start()
+    start()
     from vllm.model_executor.layers.quantization import get_quantization_config
 
     config = VllmConfig()
@@ -85,6 +86,12 @@ def load_linear(layer, parts):
 def linear_kernel(layer):
     owner = getattr(layer, "scheme", layer.quant_method)
     return getattr(owner, "fp8_linear", None) or owner.kernel
+
+
+def gpu_routers():
+    """While this patch holds, vLLM builds the routers that it has for GPUs."""
+    gpu = SimpleNamespace(is_cpu=bool)
+    return patch("vllm.model_executor.layers.fused_moe.router.router_factory.current_platform", gpu)
 
 
 def reported(log, *layers):
