@@ -90,24 +90,45 @@ class Columns(torch.nn.Module):
         return x[..., self.start : self.stop]
 
 
-class ScaledMmLinear(gemm8.nn.Linear):
+class ScaledMmLinear(torch.nn.Module):
     """Only the product is PyTorch's. It keeps gemm8's one-kernel quantizers, where eager PyTorch would take six."""
 
-    def forward(self, x: Any) -> torch.Tensor:
-        return self._multiply(x, None, x.dtype) if isinstance(x, torch.Tensor) else super().forward(x)
+    def __init__(self, weight: torch.Tensor, fast_accum: bool) -> None:
+        super().__init__()
+        self.codes, self.scale = gemm8.quantize(weight, "fp8")
+        self.fast_accum = fast_accum
 
-    def _multiply(self, a: Any, scale_a: Any, out_dtype: torch.dtype, options: Any = None, *_: Any) -> torch.Tensor:
+    def forward(self, a: torch.Tensor, scale_a: torch.Tensor | None = None) -> torch.Tensor:
         if scale_a is None:
-            a, scale_a = gemm8.quantize(a, self.weight.dtype)
+            a, scale_a = gemm8.quantize(a, "fp8")
         y = torch._scaled_mm(
             a.flatten(0, -2),
-            self.weight.t(),
+            self.codes.t(),
             scale_a.flatten(0, -2),
-            self.weight_scale.view(1, -1),
-            out_dtype=out_dtype,
-            use_fast_accum=(options or self).fast_accum,
+            self.scale.view(1, -1),
+            out_dtype=torch.bfloat16,
+            use_fast_accum=self.fast_accum,
         )
         return y.unflatten(0, a.shape[:-1])
+
+
+class FusedScaledMmLayer(FusedBf16Layer):
+    """Joined projections on torch._scaled_mm, with the norms and the SiLU inside gemm8's quantizers."""
+
+    def __init__(self, layer: Any, fast_accum: bool) -> None:
+        super().__init__(layer)
+        self.qkv, self.gate_up = ScaledMmLinear(self.qkv, fast_accum), ScaledMmLinear(self.gate_up, fast_accum)
+        self.down = ScaledMmLinear(layer.mlp.down_proj.weight, fast_accum)
+        layer.self_attn.o_proj = ScaledMmLinear(layer.self_attn.o_proj.weight, fast_accum)
+
+    def forward(self, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        def normalize(norm: Any, residual: torch.Tensor | None = None) -> Any:
+            return gemm8.rms_norm_quantize(x, norm.weight, "fp8", eps=norm.variance_epsilon, residual=residual)
+
+        layer = self.layer
+        h = layer.self_attn(self.qkv(*normalize(layer.input_layernorm)), **kwargs)[0]
+        gate, up = self.gate_up(*normalize(layer.post_attention_layernorm, h)).chunk(2, -1)  # h is now x + h
+        return h + self.down(*gemm8.silu_mul_quantize(gate, up, "fp8"))
 
 
 def build(dense: Any, library: str, fused: bool, fast_accum: bool) -> Any:
@@ -116,16 +137,17 @@ def build(dense: Any, library: str, fused: bool, fast_accum: bool) -> Any:
     if library == "bf16":
         if fused:
             model.model.layers = torch.nn.ModuleList(map(FusedBf16Layer, layers))
-        return model
-    gemm8.models.quantize_(model, "fp8")
-    if fused:
-        gemm8.models.fuse_(model)
-    products = [module for module in model.modules() if isinstance(module, gemm8.nn.Linear)]
-    for product in products:
-        product.fast_accum = fast_accum
-    if library == "_scaled_mm":
-        joined = [siblings.whole for layer in layers if fused for siblings in (layer.qkv, layer.gate_up)]
-        for product in products + joined:
-            if type(product) is gemm8.nn.Linear:
-                product.__class__ = ScaledMmLinear
+    elif library == "_scaled_mm" and fused:
+        model.model.layers = torch.nn.ModuleList(FusedScaledMmLayer(layer, fast_accum) for layer in layers)
+    elif library == "_scaled_mm":
+        for name, module in list(layers.named_modules()):
+            if isinstance(module, torch.nn.Linear):
+                layers.set_submodule(name, ScaledMmLinear(module.weight, fast_accum))
+    else:
+        gemm8.models.quantize_(model, "fp8")
+        for module in model.modules():
+            if isinstance(module, gemm8.nn.Linear):
+                module.fast_accum, module.constant_weight = fast_accum, True
+        if fused:
+            gemm8.models.fuse_(model)
     return model

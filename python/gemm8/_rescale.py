@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn.functional import pad
 
-_FINE, _CELL = 32, 128
+FINE_CELL, _CELL = 32, 128
 _EXACT_BINADES = 11  # below a row's largest weight
 _SMALLEST_NORMAL_EXPONENT = -6
 _PIECE = 1 << 22  # how many codes are widened at a time
@@ -38,7 +38,7 @@ def _fine_scales(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
             f"rescale_: codes is {list(codes.shape)} {codes.dtype}: expected a float8_e4m3fn matrix or stack"
         )
     *stack, rows, columns = codes.shape
-    shapes = [[*stack, height, -(-columns // _FINE)] for height in (rows, -(-rows // _FINE))]
+    shapes = [[*stack, height, -(-columns // FINE_CELL)] for height in (rows, -(-rows // FINE_CELL))]
     if list(scale.shape) not in shapes:
         raise ValueError(
             f"rescale_: scale has shape {list(scale.shape)}, but codes is {list(codes.shape)}: "
@@ -52,15 +52,15 @@ def _multipliers(scale: torch.Tensor, rows: int) -> torch.Tensor:
     values = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float().double()
     if not ((torch.frexp(values).mantissa == 0.5) | (values == 0)).all():
         raise ValueError("rescale_: scale holds a value that is no power of two, so its codes would be rounded again")
-    return values if len(values) == rows else values.repeat_interleave(_FINE, 0)[:rows]
+    return values if len(values) == rows else values.repeat_interleave(FINE_CELL, 0)[:rows]
 
 
 def _coarse_scales(codes: torch.Tensor, fine: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
     """One matrix's scales by group and by block, and whether the latter keep the bound."""
     amax = torch.empty_like(fine)
     for piece in _pieces(*codes.shape):
-        amax[piece] = _maxima(codes[piece].float().abs_().nan_to_num_(0), _FINE)
-    amax = _maxima(amax * fine, _CELL // _FINE)
+        amax[piece] = _maxima(codes[piece].float().abs_().nan_to_num_(0), FINE_CELL)
+    amax = _maxima(amax * fine, _CELL // FINE_CELL)
     groups, blocks = _scale_for(amax), _scale_for(_maxima(amax.mT, _CELL).mT.contiguous())
     largest = amax.amax(1)
     lowest_exact = torch.frexp(largest).exponent - 1 - _EXACT_BINADES
@@ -87,9 +87,9 @@ def rescale_(codes: torch.Tensor, scale: torch.Tensor, *, blocks: bool = True) -
     blocks = blocks and all(fits for *_, fits in choices)
     chosen = [by_block if blocks else by_group for by_group, by_block, _ in choices]
     for (matrix, fine), coarse in zip(pairs, chosen, strict=True):
-        by_row = coarse.repeat_interleave(_CELL if blocks else 1, 0)[:rows].repeat_interleave(_CELL // _FINE, 1)
+        by_row = coarse.repeat_interleave(_CELL if blocks else 1, 0)[:rows].repeat_interleave(_CELL // FINE_CELL, 1)
         # Only a cell of zeros can have a larger ratio, which must stay finite.
         ratio = (_multipliers(fine, rows) / by_row[:, : fine.shape[1]]).clamp(max=2.0**20).float()
         for piece in _pieces(rows, columns):
-            matrix[piece] = matrix[piece].float().mul_(ratio[piece].repeat_interleave(_FINE, 1)[:, :columns])
+            matrix[piece] = matrix[piece].float().mul_(ratio[piece].repeat_interleave(FINE_CELL, 1)[:, :columns])
     return torch.stack(chosen) if stack else chosen[0]

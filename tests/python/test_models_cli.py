@@ -79,13 +79,16 @@ def test_a_pipe_is_read_no_further_than_the_tokens_need(source, tmp_path, capsys
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_sigterm_leaves_nothing(exists, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(_checkpoint, "write_json", lambda *_: signal.raise_signal(signal.SIGTERM))
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_leaves_nothing(number, exists, request, source, tmp_path, monkeypatch):
+    before = signal.signal(number, signal.SIG_DFL)  # nohup ignores SIGHUP
+    request.addfinalizer(lambda: signal.signal(number, before))
+    monkeypatch.setattr(_checkpoint, "write_json", lambda *_: signal.raise_signal(number))
     (disk := tmp_path / "disk").mkdir()
-    with pytest.raises(SystemExit, match="143"):
+    with pytest.raises(SystemExit, match=str(128 + number)):
         run("quantize", source, disk if exists else disk / "out")
     assert not list(disk.iterdir())
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert signal.getsignal(number) == signal.SIG_DFL
 
 
 def test_eval_agrees_with_transformers_and_with_the_imitation(source, tmp_path, capsys):
@@ -127,6 +130,9 @@ def test_a_mistake_costs_one_line_and_leaves_nothing(source, tmp_path, capsys):
     fails("quantized already", "quantize", done, out)
     fails("need --calibration", "quantize", source, out, "--static")
     fails("no 8-bit layer", "eval", source, source, "--text", TEXT)
+    config = transformers.T5Config(vocab_size=9, d_model=16, d_kv=4, d_ff=16, num_layers=1, num_heads=4)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "t5")
+    fails("is an encoder-decoder", "quantize", tmp_path / "t5", out, "--smooth", "--calibration", TEXT)
     text.write_bytes(b"")
     fails("holds 0 tokens", "eval", source, done, "--text", text)
     text.write_bytes("café au lait".encode("latin-1"))

@@ -1,6 +1,7 @@
 """quantize_ and fuse_."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,6 +152,18 @@ def test_smoothing_leaves_a_norm_that_others_read():
     same_state(model, before)
 
 
+def test_smoothing_keeps_every_output():
+    class Two(torch.nn.Sequential):
+        def forward(self, x):
+            normed = self[0](x)
+            return self[3](self[2](self[1](normed))), SimpleNamespace(normed=normed)
+
+    model = Two(*(kind(16) for kind in [torch.nn.LayerNorm, lambda size: torch.nn.Linear(size, size)] * 2))
+    before = copy.deepcopy(model)
+    quantize_(model, "int8", calibration=[torch.randn(4, 16)], smoothing=0.5)
+    assert [torch.equal(model[at].weight, before[at].weight) for at in (0, 2)] == [True, False]
+
+
 FUSED = [
     ("int8", {}),
     ("fp8", {"kind": "qwen2"}),  # q, k and v have biases
@@ -170,21 +183,22 @@ def test_fusing_keeps_results_state_and_memory(scheme, changes, device):
     same_state(model, plain)
     assert held_bytes(model) == held_bytes(plain)
     attention, whole = model.model.layers[0].self_attn, model.model.layers[0].qkv.whole
-    assert whole is None or whole.weight.data_ptr() == attention.q_proj.weight.data_ptr()
+    assert whole is None or whole[0].data_ptr() == attention.q_proj.weight.codes.data_ptr()
 
 
-def test_a_fused_layer_runs_four_products_and_keeps_its_input(monkeypatch):
-    model, calls = quantized(), []
-    expected = model(IDS, output_hidden_states=True).hidden_states
-    tokens = model.generate(IDS, max_new_tokens=4, do_sample=False)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fused_layer_is_three_calls_and_keeps_its_input(scheme, device, monkeypatch):
+    model, calls = quantized(scheme).to(device), []
+    expected = model(IDS.to(device), output_hidden_states=True).hidden_states
     fuse_(model)
-    assert torch.equal(model.generate(IDS, max_new_tokens=4, do_sample=False), tokens)
-    for name in ("linear", "scaled_mm"):
+    monkeypatch.setattr(_fuse, "_MLP_DEVICES", (device,))
+    for name in ("linear", "mlp"):
         real = getattr(gemm8, name)
         monkeypatch.setattr(gemm8, name, lambda *a, real=real, **k: calls.append(real.__name__) or real(*a, **k))
-    states = model(IDS, output_hidden_states=True).hidden_states
-    assert calls == ["scaled_mm", "linear", "scaled_mm", "scaled_mm"] * 2
-    assert max(typical_error(*pair) for pair in zip(states, expected, strict=True)) < 1e-5
+    states = model(IDS.to(device), output_hidden_states=True).hidden_states
+    assert calls == ["linear", "linear", "mlp"] * 2
+    worst = max(typical_error(*pair) for pair in zip(states, expected, strict=True))
+    assert worst < (0.02 if scheme == "int8" else 0.06)  # gemm8.mlp may give the hidden values finer scales
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -198,24 +212,6 @@ def test_a_fused_model_loads_copies_casts_and_saves(assign, tmp_path):
     assert error(logits(model.bfloat16()), logits(other.bfloat16())) < 0.03
     save(model, tmp_path / "saved")
     same_state(load(tmp_path / "saved"), other)
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_fused_mlp_may_be_one_call(scheme, device, monkeypatch):
-    """Its hidden values may then have finer scales, so the results differ by the scheme's noise."""
-    model, calls, real = quantized(scheme).to(device), [], gemm8.mlp
-    plain = logits(model)
-    fuse_(model)
-    monkeypatch.setattr(_fuse, "_MLP_DEVICES", (device,))
-    monkeypatch.setattr(gemm8, "mlp", lambda *a, **k: calls.append(k["activation"]) or real(*a, **k))
-    assert typical_error(logits(model), plain) < (0.02 if scheme == "int8" else 0.06)
-    assert calls == ["silu"] * 2
-
-    first, second = (layer.mlp.down_proj for layer in model.model.layers)
-    first.batch_invariant = True
-    second.__class__ = type("Subclass", (type(second),), {})
-    assert typical_error(logits(model), plain) < (0.02 if scheme == "int8" else 0.06)
-    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("compile_layers", [False, True])
@@ -249,12 +245,64 @@ def test_capturing_refuses_what_a_graph_would_get_wrong(make, message):
         capture_(make())
 
 
-def test_a_projection_replaced_after_fusing_is_not_ignored():
-    model = quantized()
-    fuse_(model)
-    model.model.layers[0].mlp.up_proj = Linear.from_float(torch.nn.Linear(256, 384))
-    with pytest.raises(RuntimeError, match="replaced after fuse_"):
-        model(IDS)
+def halved(module):
+    module.register_forward_hook(lambda _, inputs, y: y / 2)
+
+
+def replace_forward(module):
+    usual = module.forward
+    module.forward = lambda *inputs, **options: usual(*inputs, **options).roll(1, -1)
+
+
+def other_linear(like):
+    torch.manual_seed(5)
+    return Linear.from_float(torch.nn.Linear(like.in_features, like.out_features, bias=False))
+
+
+CHANGES = {
+    "norm's hook": lambda layer: halved(layer.input_layernorm),
+    "second norm's forward": lambda layer: replace_forward(layer.post_attention_layernorm),
+    "norm": lambda layer: setattr(layer, "input_layernorm", torch.nn.LayerNorm(256).requires_grad_(False)),
+    "layer's forward": replace_forward,
+    "mlp's hook": lambda layer: halved(layer.mlp),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+    "activation's hook": lambda layer: halved(layer.mlp.act_fn),
+    "projection's hook": lambda layer: halved(layer.mlp.down_proj),
+    "projection's input": lambda layer: layer.self_attn.v_proj.register_forward_pre_hook(lambda _, x: x[0] * 2),
+    "attention's input": lambda layer: layer.self_attn.register_forward_pre_hook(
+        lambda _, x, named: (x, named | {"hidden_states": -named["hidden_states"]}), with_kwargs=True
+    ),
+    "projection": lambda layer: setattr(layer.mlp, "up_proj", other_linear(layer.mlp.up_proj)),
+    "weight": lambda layer: setattr(layer.mlp.up_proj, "weight", other_linear(layer.mlp.up_proj).weight),
+    "copy": lambda layer: layer.mlp.up_proj.weight.data.copy_(other_linear(layer.mlp.up_proj).weight),
+    "scale": lambda layer: setattr(layer.self_attn.v_proj.weight_scale, "data", torch.full((128, 1), 1e-3)),
+    "input scale": lambda layer: setattr(layer.self_attn.v_proj, "input_scale", torch.tensor([1e-3])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:left unfused")
+@pytest.mark.parametrize("first", [False, True], ids=["after", "before"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_fusing_keeps_what_the_user_changes(change, first):
+    plain, model = quantized(), quantized()
+    untouched = logits(plain)
+    if not first:
+        fuse_(model)
+    for each in (plain, model):
+        CHANGES[change](each.model.layers[1])
+        if change == "input scale":
+            each.model.layers[1].self_attn.v_proj.granularity_a = "tensor"
+    if first:
+        fuse_(model)
+    assert typical_error(logits(model), logits(plain)) < 1e-5 < 0.01 < typical_error(logits(plain), untouched)
+
+
+@pytest.mark.parametrize("change", [halved, replace_forward])
+def test_a_step_with_a_hook_is_not_captured(change):
+    capture_(model := quantized())
+    change(model.model.layers[1].mlp)
+    with pytest.warns(UserWarning, match=r"not captured.*layers\.1\.mlp"):
+        assert model.get_compiled_call(None) is model
 
 
 def test_a_fused_model_compiles_whole():
@@ -263,7 +311,7 @@ def test_a_fused_model_compiles_whole():
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
 
 
-@pytest.mark.parametrize("make", [tiny_llama, lambda: quantized(kind="gemma"), lambda: quantized(hidden_act="gelu")])
+@pytest.mark.parametrize("make", [tiny_llama, lambda: quantized(kind="gemma")])
 def test_fusing_refuses_what_it_would_change(make):
     with pytest.raises(ValueError, match="no layer to fuse"):
         fuse_(make())

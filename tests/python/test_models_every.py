@@ -1,7 +1,7 @@
 """Builds each causal language model of transformers tiny, and takes it through quantize_, save and load."""
 
-import contextlib
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,11 +13,19 @@ from gemm8.models import load, quantize_, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:left in float", "ignore:transformers cannot load")
 
-# These are never skipped, and the others are marked slow.
+# The others are marked slow.
 SAMPLE = [
     *("bert", "bloom", "falcon", "gemma3_text", "gpt2", "gpt_neox", "mamba", "opt", "phi3", "rwkv"),
     *("dbrx", "deepseek_v3", "gpt_oss", "granitemoe", "jamba", "llama4_text", "mixtral", "nemotron_h", "qwen3_next"),
 ]
+# Built as this file builds them, these do not run in float.
+LEFT_OUT = {
+    *("bailing_hybrid", "cohere_compass_text", "dory", "dots3_note", "dots3_note_text", "kolibri1_1", "zamba"),  # sizes
+    *("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody"),  # other inputs than a text
+    "blt",  # stays large
+    "gemma3n",  # needs timm
+}
+KINDS = [kind for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if kind not in LEFT_OUT]
 IDS = torch.randint(3, 90, (2, 16), generator=torch.Generator().manual_seed(0))
 
 # Each size, under the names that configs have for it.
@@ -36,6 +44,13 @@ SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions|context_length": 64,
     r"(mamba_)?chunk_size": 16,
 }
+QWEN4 = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 32,
+    "indexer_compress_ratio": 4,
+}
 PARTICULAR = {
     "bamba": {"mamba_d_head": 32, "attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -47,6 +62,8 @@ PARTICULAR = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"head_dim": 32},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_exp": QWEN4,
+    "qwen4_exp_text": QWEN4,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False},
     "xmod": {"default_language": "en_XX"},
@@ -107,19 +124,19 @@ def tiny(kind):
     return model
 
 
+def test_the_manual_counts_these_models():
+    manual = " ".join((Path(__file__).parents[2] / "docs" / "models.md").read_text().split())
+    total, version, count = re.search(r"Of the (\d+) in transformers (\d+\.\d+), (\d+) run in float", manual).groups()
+    if not transformers.__version__.startswith(f"{version}."):
+        pytest.skip(f"the manual counts the models of transformers {version}")
+    assert (int(total), int(count)) == (len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), len(KINDS))
+
+
 @pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(kind, marks=[] if kind in SAMPLE else pytest.mark.slow)
-        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    ],
+    "kind", [pytest.param(kind, marks=[] if kind in SAMPLE else pytest.mark.slow) for kind in KINDS]
 )
 def test_a_causal_model_is_right_after_quantizing_saving_and_loading(kind, tmp_path):
-    dense = None
-    with contextlib.suppress(*[Exception] if kind not in SAMPLE else []):
-        dense = logits(model := tiny(kind))
-    if dense is None or not dense.isfinite().all():
-        pytest.skip("built tiny, it does not run in float")
+    dense = logits(model := tiny(kind))
     assert quantize_(model, "int8")
     quantized = logits(model)
     assert 0 < typical_error(quantized, dense) < 0.08

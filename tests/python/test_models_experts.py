@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,8 @@ from model_support import (
 )
 from safetensors.torch import load_file, save_file
 
+import gemm8
+from gemm8 import Activation
 from gemm8.models import Gemm8Config, fuse_, load, quantize_, save
 from gemm8.models.cli import main
 from gemm8.nn import Experts
@@ -45,8 +48,40 @@ def test_experts_compute_what_the_float_ones_do(changes, scheme, device):
         inputs += [torch.rand(8, 4, device=device).topk(2).indices, torch.rand(8, 2, device=device)]
     quantize_(model, scheme)
     assert isinstance(experts_of(model), Experts)
-    assert callable(experts_of(model).activation) == (changes["kind"] == "gpt_oss")
+    assert isinstance(experts_of(model).activation, Activation)
     assert 0 < typical_error(experts_of(model)(*inputs), dense(*inputs)) < (0.03 if scheme == "int8" else 0.09)
+
+
+def clamped(module, both):
+    gate, up = both.chunk(2, -1)
+    return module.act_fn(gate).clamp(max=module.limit) * up.clamp(-module.limit, module.limit)
+
+
+def capped(module, both):
+    gate, up = both.chunk(2, -1)
+    return (gate / module.softcap).tanh() * module.softcap * gate.sigmoid() * up
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "expected"),
+    [
+        ("gpt_oss", {}, Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True)),
+        ("mixtral", {"act_fn": torch.nn.GELU()}, Activation("gelu")),
+        ("mixtral", {"_apply_gate": clamped, "limit": 3}, Activation(limit=3.0, clamp_after=True)),
+        ("mixtral", {"_apply_gate": capped, "softcap": 4.0}, Activation("situ", softcap=4.0)),
+        ("mixtral", {"act_fn": torch.nn.ReLU6()}, None),
+        ("mixtral", {"act_fn": torch.nn.Softmax(-1)}, None),
+    ],
+)
+def test_an_activation_is_known_by_its_values_or_else_called(kind, changes, expected):
+    model = tiny_llama(**FEW, kind=kind, initializer_range=0.3)
+    dense, inputs = experts_of(model), (torch.randn(8, 256), torch.rand(8, 4).topk(2).indices, torch.rand(8, 2))
+    for name, value in changes.items():
+        setattr(dense, name, partial(value, dense) if name == "_apply_gate" else value)
+    quantize_(model, "int8")
+    activation = experts_of(model).activation
+    assert callable(activation) if expected is None else activation == expected
+    assert 0 < typical_error(experts_of(model)(*inputs), dense(*inputs)) < 0.06
 
 
 def test_routers_and_gates_stay_float():
@@ -149,25 +184,21 @@ def test_experts_of_which_one_is_missing_or_float_are_refused(tmp_path):
         load(tmp_path)
 
 
-def test_stacked_codes_come_with_a_warning_about_other_loaders(tmp_path):
-    quantize_(model := tiny_llama(**LLAMA4))
-    with pytest.warns(UserWarning, match="transformers cannot load.*experts.gate_up_proj"):
-        save(model, tmp_path)
-    assert "re:" not in str(json.loads((tmp_path / "config.json").read_text())["quantization_config"]["ignore"])
-
-
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen2_moe", "mixtral"])
-def test_fusing_keeps_the_results(kind):
+def test_fusing_keeps_the_results_and_the_routers_logits(kind, monkeypatch):
     quantize_(model := tiny_moe(kind=kind, intermediate_size=128, shared_expert_intermediate_size=128))
-    plain = logits(model)
+    plain, routed, real = model(IDS, output_router_logits=True), [], gemm8.moe
     assert len(fuse_(model)) == 2
-    assert typical_error(logits(model), plain) < 1e-5
+    monkeypatch.setattr(gemm8, "moe", lambda *a, **k: routed.append("router" in k) or real(*a, **k))
+    assert typical_error(logits(model), plain.logits) < 1e-5
+    assert routed == [kind != "qwen2_moe"] * 2
+    assert typical_error(model(IDS, output_router_logits=True).router_logits[1], plain.router_logits[1]) < 1e-5
 
 
 def test_experts_compile_keep_their_codes_in_a_cast_and_refuse_a_gradient(device):
     quantize_(model := tiny_moe(num_hidden_layers=1))
     experts = experts_of(model.to(device, torch.bfloat16))
-    assert (experts.down_proj.dtype, experts.down_proj_scale.dtype) == (FP8, torch.float32)
+    assert (experts.down_proj.codes.dtype, experts.down_proj_scale.dtype) == (FP8, torch.float32)
     x, weights = torch.randn(12, 256, device=device), torch.rand(12, 2, device=device)
     ids = IDS.t().to(device) % 4
     assert torch.equal(
@@ -184,3 +215,36 @@ def test_the_experts_of_transformers_own_fp8_layers_run_here():
     inputs = torch.randn(12, 256), IDS.t() % 4, torch.rand(12, 2)
     run = transformers.integrations.finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["gemm8"]
     assert torch.equal(run(theirs, *inputs), ours(*inputs))
+
+
+def test_the_experts_of_transformers_own_fp8_layers_may_have_tensor_scales():
+    theirs = transformers.integrations.finegrained_fp8.FP8Experts(tiny_moe(num_hidden_layers=1).config)
+    inputs, operands = (torch.randn(12, 256), IDS.t() % 4, torch.rand(12, 2)), []
+    run = transformers.integrations.finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["gemm8"]
+    for _ in range(2):  # the second time, after a write that no version counter sees
+        for codes, scale in (
+            [theirs.gate_up_proj, theirs.gate_up_proj_scale_inv],
+            [theirs.down_proj, theirs.down_proj_scale_inv],
+        ):
+            codes.data.copy_(torch.randn(codes.shape))
+            rows = scale.data.uniform_(0.1, 1).repeat_interleave(codes.shape[1] // scale.shape[1], 1)
+            operands += [codes.data, rows]
+        assert torch.equal(run(theirs, *inputs), Experts(*operands[-4:])(*inputs))
+
+
+def test_the_input_scales_of_experts_are_saved_again_even_with_some_missing(tmp_path):
+    def static(key, codes, scales):
+        tensors = apart(key, codes, scales)
+        reached = [name for name in tensors if name.endswith("weight") and ".experts.2." not in name]
+        return tensors | {name.replace(".weight", ".input_scale"): torch.rand(1) for name in reached}
+
+    publish(tiny_moe(num_hidden_layers=1), tmp_path, (999, 999), static)
+    edit_json(tmp_path / "config.json", lambda values: values["quantization_config"].update(activation_scheme="static"))
+    save(model := load(tmp_path), tmp_path / "again")
+    before, after = (load_file(folder / "model.safetensors") for folder in (tmp_path, tmp_path / "again"))
+    assert {key: each.flatten().tolist() for key, each in before.items() if "scale" in key} == {
+        key: each.flatten().tolist() for key, each in after.items() if "scale" in key
+    }
+    (group,) = json.loads((tmp_path / "again/config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert (group["weights"]["strategy"], group["input_activations"]["dynamic"]) == ("tensor", False)
+    same_state(load(tmp_path / "again"), model)

@@ -39,8 +39,16 @@ def compressed(weights, inputs, kind="float"):
 
 
 CT_STATIC = compressed({"strategy": "tensor"}, {"strategy": "tensor", "dynamic": False})
+BY_32 = {"strategy": "group", "group_size": 32}
 CT_INT8 = compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True}, "int")
 DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+
+
+def quark(dtype, qscheme, dynamic):
+    common = {"dtype": dtype, "qscheme": qscheme, "symmetric": True}
+    layers = {"weight": common | {"ch_axis": 0}, "input_tensors": common | {"is_dynamic": dynamic}}
+    return {"quant_method": "quark", "global_quant_config": layers, "export": {"weight_format": "real_quantized"}}
+
 
 # name: the config, the weight's cell, the input's cell, and the scales' type
 FORMATS = {
@@ -73,6 +81,13 @@ FORMATS = {
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, TENSOR, STATIC, torch.float32),
     "modelopt-file": ({"quantization": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}}, ROW, ROW, torch.float32),
     "modelopt-blocks": ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, BLOCK, GROUP, torch.float32),
+    "quark-int8": (quark("int8", "per_channel", True), ROW, ROW, torch.float32),
+    "quark-static": (quark("fp8_e4m3", "per_tensor", False), TENSOR, STATIC, torch.float32),
+    "blockwise-int8": (DEEPSEEK | {"quant_method": "blockwise_int8"}, BLOCK, GROUP, torch.float32),
+    "mxfp8-bytes": ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, (1, 32), GROUP, E8M0),
+    "mxfp8-modelopt": ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, (1, 32), GROUP, E8M0),
+    "mxfp8-compressed": (compressed(BY_32, BY_32 | {"dynamic": True}), (1, 32), GROUP, E8M0),
+    "mxfp8-like-32x32": (DEEPSEEK | {"weight_block_size": [32, 32]}, (32, 32), GROUP, E8M0),
     "ministral": ({"quant_method": "fp8", "activation_scheme": "static"}, TENSOR, STATIC, torch.bfloat16),
     "fbgemm": ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1.5}, ROW, ROW, torch.float32),
 }
@@ -81,7 +96,7 @@ FORMATS = {
 def publish(folder, name):
     """Writes a checkpoint, and returns a float model that computes what the checkpoint means."""
     config, cell, inputs, scale_type = FORMATS[name]
-    dtype = torch.int8 if config.get("format") == "int-quantized" else FP8
+    dtype = torch.int8 if config.get("format") == "int-quantized" or "int8" in name else FP8
     model = tiny_llama(num_hidden_layers=1, intermediate_size=200, attention_bias=True)
     tensors = copy.deepcopy(model.state_dict()) | {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(0.1)}
 
@@ -100,7 +115,9 @@ def publish(folder, name):
             tensors[f"{layer}.weight"], scale, module.weight.data = by_cell(module.weight, *cell, dtype, scale_type)
             scale = scale.view(torch.uint8) if name.endswith("bytes") else scale
             suffix = "_inv" if config is DEEPSEEK else ""
-            tensors[f"{layer}.weight_scale{suffix}"] = scale if "compressed" in name else scale.squeeze()
+            tensors[f"{layer}.weight_scale{suffix}"] = (
+                scale.squeeze() if cell in (TENSOR, ROW) and "compressed" not in name else scale
+            )
             if name == "compressed-static-zero-points":
                 tensors[f"{layer}.input_zero_point"] = torch.tensor([-40], dtype=torch.int8)
             if name == "modelopt-blocks":
@@ -109,8 +126,6 @@ def publish(folder, name):
                 leaf = "activation_scale" if name == "ministral" else "input_scale"
                 tensors[f"{layer}.{leaf}"] = torch.tensor(STATIC, dtype=scale_type)
             module.register_forward_pre_hook(round_input)
-    for key in [key for key in tensors if key.endswith("_inv")]:
-        tensors[key] = tensors[key].reshape(-(-len(tensors[key.removesuffix("_scale_inv")]) // 128), -1)
     save_file(tensors, folder / "model.safetensors")
     model.config.save_pretrained(folder)
     if name == "modelopt-file":
@@ -125,11 +140,10 @@ def test_each_format_means_what_it_says(name, tmp_path):
     expected = logits(publish(tmp_path, name))
     model = load(tmp_path)
     assert typical_error(logits(model), expected) < 1e-5
-    if name != "compressed-dynamic-tensor":
-        fuse_(model)
-        assert typical_error(logits(model), expected) < 1e-5
-    if name == "fbgemm":
-        with pytest.raises(ValueError, match="amax_limit"):
+    fuse_(model)
+    assert typical_error(logits(model), expected) < 1e-5
+    if name == "fbgemm" or "mxfp8" in name:
+        with pytest.raises(ValueError, match="amax_limit" if name == "fbgemm" else "MXFP8"):
             save(model, tmp_path / "again")
     else:
         save(model, tmp_path / "again")
@@ -158,6 +172,8 @@ def test_fp32_scales_are_not_rounded_to_the_models_type(tmp_path):
         ({f"{UP}.weight": torch.zeros(200, 256)}, f"{UP}.*no place"),
         ({f"{UP}.weight_zero_point": torch.ones(1, dtype=torch.int8)}, f"{UP}.weight_zero_point is not zero"),
         ({f"{UP}.pre_quant_scale": torch.ones(256)}, f"{UP}.pre_quant_scale has no place"),
+        ({"model.layers.0.self_attn.q_norm.weight": torch.ones(64)}, "q_norm.weight has no place"),
+        ({"model.embed_norm.weight": torch.ones(256)}, "embed_norm.weight has no place"),
         ({"lm_head.weight": torch.zeros(300, 256, dtype=FP8)}, "lm_head.weight has 8 bits, but no target"),
     ],
 )
@@ -183,6 +199,9 @@ def test_a_bad_tensor_is_named(changes, message, tmp_path):
         ("deepseek", "quantization_config.weight_block_size", [64, 64], None),
         ("deepseek", "quantization_config.quant_method", "awq", None),
         ("modelopt", "quantization_config.quant_algo", "NVFP4", None),
+        ("quark-int8", "quantization_config.global_quant_config.input_tensors", None, None),
+        ("quark-int8", "quantization_config.global_quant_config.weight.dtype", "int4", None),
+        ("quark-int8", "quantization_config.export.weight_format", "fake_quantized", None),
         ("fbgemm", "quantization_config.activation_scale_ub", "1200", None),
         ("fbgemm", "model_type", "homemade", None),
         ("fbgemm", "architectures", ["pipeline"], None),
@@ -209,6 +228,29 @@ def test_names_that_transformers_has_changed_are_followed(tmp_path):
     model = tiny_llama(kind="gpt_neox")  # its head is stored as embed_out
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_kimi_k2_is_deepseek_v3(tmp_path):
+    tiny_llama(kind="deepseek_v3", num_key_value_heads=4, num_hidden_layers=1).save_pretrained(tmp_path)
+    expected = logits(load(tmp_path))
+    edit_json(tmp_path / "config.json", lambda values: values.update(model_type="kimi_k2"))
+    assert torch.equal(logits(load(tmp_path)), expected)
+
+
+def test_an_8_bit_head_is_not_tied_to_a_float_table_again(tmp_path):
+    quantize_(model := tiny_llama(num_hidden_layers=1), skip=())
+    save(model, tmp_path)
+    edit_json(tmp_path / "config.json", lambda values: values.update(tie_word_embeddings=True))
+    (loaded := load(tmp_path)).tie_weights()
+    assert torch.equal(logits(loaded), logits(model))
+    assert not loaded.config.tie_word_embeddings
+
+
+def test_an_adapter_beside_the_weights_is_not_ignored(tmp_path):
+    publish(tmp_path, "deepseek")
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="adapter"):
+        load(tmp_path)
 
 
 def test_a_config_cannot_ask_for_code(tmp_path):

@@ -17,7 +17,7 @@ TOLERANCE = {torch.float8_e4m3fn: 1e-5, torch.int8: 0.025}
 def assert_both_agree(folder):
     ours = load(folder)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert typical_error(logits(ours), logits(theirs)) < TOLERANCE[ours.model.layers[0].mlp.up_proj.weight.dtype]
+    assert typical_error(logits(ours), logits(theirs)) < TOLERANCE[ours.model.layers[0].mlp.up_proj.weight.codes.dtype]
     layers = [name for name, module in ours.named_modules() if isinstance(module, Linear)]
     assert len(layers) >= 14
     for name in layers:
@@ -52,9 +52,26 @@ def test_experts_that_they_cannot_load_come_with_a_warning(scheme, tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
-def test_they_load_our_experts(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["gpt_oss", "granitemoe", "gpt2"])
+def test_what_they_would_misread_they_refuse(kind, tmp_path):
     quantize_(model := tiny_moe(kind=kind, num_hidden_layers=1))
+    with pytest.warns(UserWarning, match="transformers cannot load"):
+        save(model, tmp_path)
+    with pytest.raises(ValueError, match=r"for gemm8\.models\.load"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_they_run_our_encoder_by_itself(tmp_path):
+    config = transformers.T5Config(vocab_size=300, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=4)
+    quantize_(model := transformers.T5ForConditionalGeneration(config).eval().requires_grad_(False))
+    save(model, tmp_path)
+    theirs = type(model).from_pretrained(tmp_path)
+    assert typical_error(theirs.encoder(IDS)[0], model.encoder(IDS)[0]) < 0.08
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "llama4_text"])
+def test_they_load_our_experts(kind, tmp_path):
+    quantize_(model := tiny_moe(kind=kind, num_hidden_layers=1, intermediate_size_mlp=128))
     save(model, tmp_path)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not report["missing_keys"]

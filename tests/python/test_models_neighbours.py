@@ -8,24 +8,26 @@ import peft
 import pytest
 import torch
 import transformers
-from model_support import edit_json, edit_tensors, logits, same_state, tiny_llama, tiny_moe, typical_error
+from model_support import IDS, edit_tensors, logits, same_state, tiny_llama, tiny_moe, typical_error
 from safetensors.torch import load_file
 
-import gemm8
 from gemm8.models import Gemm8Config, fuse_, load, load_config, quantize_, save
 from gemm8.nn import Linear
 
 RELEASED = Path(__file__).with_name("released_checkpoints")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama", "qwen2_moe"])
-def test_what_the_first_release_saved_still_loads(name):
-    """The folders and their logits were written by 53ff73e."""
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "llama", "qwen2_moe", "qwen3_moe", "gpt_oss", "zero_points"])
+def test_what_earlier_releases_saved_still_loads(name):
+    """53ff73e wrote the first four folders and their logits, and af7b734 the others."""
     model, stored = load(RELEASED / name), load_file(RELEASED / name / "model.safetensors")
     assert (
         typical_error(logits(model, torch.arange(3, 11)[None]), load_file(RELEASED / "logits.safetensors")[name]) < 1e-5
     )
-    codes = [sum(each.element_size() == 1 for each in state.values()) for state in (stored, model.state_dict())]
+    codes = [
+        sum(each.numel() for each in state.values() if each.element_size() == 1 and each.ndim > 1)
+        for state in (stored, model.state_dict())
+    ]
     assert codes[0] == codes[1] > 0
 
 
@@ -58,22 +60,52 @@ class Walks(torch.nn.Module):
 
 
 @pytest.mark.parametrize("kind", [Multiplies, Casts, PassesOn, Walks])
-def test_a_layer_that_is_read_stays_float_and_is_reported(kind):
-    model = torch.nn.Sequential(kind(), torch.nn.Linear(8, 8))
-    model[0].read = torch.nn.Linear(8, 8)
-    with pytest.warns(UserWarning, match=f"{kind.__name__} reads their weights: 0.read"):
+def test_a_model_that_reads_a_weight_gets_its_values(kind):
+    model, x = kind(), torch.randn(4, 8)
+    model.read = torch.nn.Linear(8, 8)
+    dense = model.requires_grad_(False)(x)
+    assert quantize_(model, "int8") == ["read"]
+    assert 0 < typical_error(model(x), dense) < 0.02
+
+
+def test_a_layer_with_more_than_a_weight_stays_float_and_is_reported():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    model[0].register_buffer("mask", torch.ones(8))
+    with pytest.warns(UserWarning, match="more than a weight and a bias: 0"):
         assert quantize_(model) == ["1"]
 
 
-def test_published_codes_that_the_model_reads_are_widened(tmp_path):
-    model = tiny_llama(kind="mamba", num_hidden_layers=1)
-    model.save_pretrained(tmp_path)
-    name = "backbone.layers.0.mixer.dt_proj.weight"
-    codes, scale = gemm8.quantize(model.get_parameter(name), "fp8")
-    edit_tensors(tmp_path, {name: codes, f"{name}_scale": scale})
-    edit_json(tmp_path / "config.json", lambda values: values.update(quantization_config={"quant_method": "fp8"}))
-    with pytest.warns(UserWarning, match="widened to float.*dt_proj"):
-        assert torch.equal(load(tmp_path).get_parameter(name), codes.float() * scale)
+def test_the_trainer_refuses_to_fine_tune(tmp_path):
+    quantize_(model := tiny_llama(num_hidden_layers=1))
+    save(model, tmp_path / "saved")
+    for each in (model, load(tmp_path / "saved").half().float()):
+        with pytest.raises(ValueError, match="fine-tuning"):
+            transformers.Trainer(each, transformers.TrainingArguments(tmp_path, use_cpu=True))
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "int8"])
+def test_a_draft_layer_in_8_bits_gets_its_scales(scheme, tmp_path):
+    def drafted(model):
+        seen = []
+        hook = lambda module, _, y: seen.append(y) if type(module).__name__ == "MtpLayer" else None  # noqa: E731
+        with torch.nn.modules.module.register_module_forward_hook(hook):
+            model.generate(IDS[:1], max_new_tokens=3, use_mtp=True)
+        return seen[0]
+
+    kinds = ["sliding_attention", "full_attention"]
+    tiny_moe(kind="mellum", num_nextn_predict_layers=1, layer_types=kinds).save_pretrained(source := tmp_path / "float")
+    quantize_(model := load(source), scheme)
+    save(model, saved := tmp_path / "saved")
+    draft = {f"mtp.{name}.weight": torch.ones(256) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    draft["mtp.fc.weight"] = torch.randn(256, 512) / 16
+    for folder in (source, saved):
+        last = load_file(folder / "model.safetensors", backend="pread").items()
+        edit_tensors(
+            folder,
+            draft
+            | {key.replace("model.layers.1.", "mtp.layers.0."): each for key, each in last if ".layers.1." in key},
+        )
+    assert typical_error(drafted(load(saved)), drafted(load(source))) < 0.15
 
 
 def test_from_pretrained_loads_quantizes_and_saves(tmp_path, device):
@@ -173,12 +205,22 @@ def test_autocast_decides_the_results_type(device):
         assert typical_error(logits(model), plain) < 0.1
 
 
-def test_a_model_built_under_inference_mode_has_countable_writes(tmp_path, device):
+def test_a_model_built_under_inference_mode_runs(tmp_path, device):
     with torch.inference_mode():
-        quantize_(model := tiny_moe())
+        quantize_(model := tiny_moe().to(device), "int8")
+        expected = logits(model)
         save(model, tmp_path)
         for each in (model, load(tmp_path), copy.deepcopy(model)):
             fuse_(each.to(device))
-            layers = [module for module in each.modules() if isinstance(module, Linear | gemm8.nn.Experts)]
-            for layer in (*layers, each.model.layers[0].qkv.whole):
-                assert not any(tensor.is_inference() for tensor in (*layer.parameters(), *layer.buffers()))
+            assert typical_error(logits(each), expected) < 0.03
+
+
+@pytest.mark.parametrize("offload", [accelerate.cpu_offload, accelerate.disk_offload])
+def test_accelerate_offloads_and_restores_a_tied_model(offload, tmp_path):
+    quantize_(model := tiny_llama(tie_word_embeddings=True), "int8", skip=())
+    expected, where = logits(model), {"offload_dir": tmp_path} if offload is accelerate.disk_offload else {}
+    offload(model, execution_device=torch.device("cpu"), **where)
+    assert (model.lm_head.weight.is_meta, model.dtype) == (True, torch.float32)
+    assert torch.equal(model(IDS).logits, expected)
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert torch.equal(logits(model), expected)

@@ -40,7 +40,7 @@ def check_linears(group, device):
         for layer in linear_layers(n, k, device):
             x, what = torch.randn(2, 3, k).to(device), f"{layer}, multiple_of={multiple}"
             whole = layer(x)
-            exact = 1e-6 if device == "cpu" or layer.weight.dtype == torch.int8 else 1e-3
+            exact = 1e-6 if device == "cpu" or layer.weight.codes.dtype == torch.int8 else 1e-3
             column = ColumnLinear.shard(layer, group, multiple_of=multiple)
             assert_close(column(x), whole[..., column.span], exact, what)
             assert_close(ColumnLinear.shard(layer, group, gather=True, multiple_of=multiple)(x), whole, exact, what)
@@ -175,6 +175,14 @@ def test_the_shards_of_experts_sum_to_the_layer(scheme, by, pretend, device):
     pretend(100)
     with pytest.raises(ValueError, match="fewer ranks"):
         Experts.shard(experts, 0, by=by)
+
+
+@pytest.mark.parametrize("activation", [gemm8.Activation("relu2", gated=False), gemm8.Activation(interleaved=True)])
+def test_experts_of_other_layouts_are_cut_by_width(activation, pretend):
+    w13, w2 = (gemm8.quantize(torch.randn(4, rows, 128), "int8") for rows in (128 * (1 + activation.gated), 128))
+    experts, inputs = nn.Experts(*w13, *w2, activation=activation), (torch.randn(9, 128), torch.randint(4, (9, 2)))
+    total = sum(Experts.shard(experts, rank, by="width")(*inputs, torch.ones(9, 2)) for rank in pretend(2))
+    assert_close(total, experts(*inputs), 0.03, activation)
 
 
 @pytest.mark.parametrize(("vocabulary", "shares"), [(250682, [31336] * 7 + [31330]), (5, [2, 2, 1, 0])])

@@ -6,11 +6,14 @@ architectures, each likely pair is tried with powers of two, which must leave th
 """
 
 import itertools
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import transformers
 from torch.nn import Module
 
 from gemm8.models import _choose
@@ -150,14 +153,18 @@ def _restoring(modules: Iterable[Module]) -> Iterator[None]:
             parameter.copy_(value)
 
 
-def _output(model: Module, sample: Batch) -> torch.Tensor:
-    output: Any = _run(model, sample)
-    while not isinstance(output, torch.Tensor):
-        output = next(iter(output.values())) if isinstance(output, dict) else output[0]
-    return output.float()
+def _tensors(output: Any) -> Iterator[torch.Tensor]:
+    """Every tensor in a model's result, but those of a key-value cache, which serves only the model itself."""
+    if isinstance(output, torch.Tensor):
+        yield output.float().nan_to_num(0, 0, 0)
+    elif isinstance(output, Mapping | tuple | list):
+        for each in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(each)
+    elif hasattr(output, "__dict__") and not isinstance(output, transformers.Cache | Module | type):
+        yield from _tensors(vars(output))
 
 
-def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, before: torch.Tensor) -> int | None:
+def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, before: list[Any]) -> int | None:
     """What `_divide` needs for this maker, 1 for a norm like Gemma's; or None if the pair cannot be smoothed."""
     weight = _schemes.float_matrix(maker)
     factors = 2.0 ** (torch.arange(len(weight), device=weight.device) % 3)
@@ -172,9 +179,12 @@ def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, 
     with _restoring(readers), maker.register_forward_hook(divide, with_kwargs=True):
         for reader in readers:
             _schemes.float_matrix(reader).mul_(factors)
-        change = (_output(model, sample) - before).norm()
+        after = list(_tensors(_run(model, sample)))
     # Powers of two change no bit of the result, except through fp16's subnormals.
-    if not calls or not change <= (5e-3 if weight.dtype == torch.float16 else 1e-6) * before.norm():
+    tolerance = 5e-3 if weight.dtype == torch.float16 else 1e-6
+    if not calls or [each.shape for each in after] != [each.shape for each in before]:
+        return None
+    if not all((new - old).norm() <= tolerance * old.norm() for new, old in zip(after, before, strict=True)):
         return None
     arguments, keywords, y = calls[0]
     for offset in (0, 1) if weight.ndim == 1 else (0,):
@@ -193,11 +203,13 @@ def _smooth(
         sample = {key: value[:1, :_TRIAL_TOKENS] for key, value in sample.items()}
     elif isinstance(sample, torch.Tensor) and sample.ndim == 2 and not sample.is_floating_point():
         sample = sample[:1, :_TRIAL_TOKENS]
-    before = _output(model, sample)
+    before = list(_tensors(_run(model, sample)))
+    holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     pairs = []
     for makers, readers in _likely_pairs(model, layers, sample):
-        for maker in makers:
-            if (offset := _offset(model, maker, readers, sample, before)) is not None:
+        for maker in makers if before else ():
+            tied = any(holders[id(each)] > 1 for each in maker.parameters(recurse=False))
+            if not tied and (offset := _offset(model, maker, readers, sample, before)) is not None:
                 pairs.append((maker, offset, readers))
                 break
     if not pairs:
@@ -228,8 +240,6 @@ def calibrate(
     with _evaluating(model):
         amax = _observe(model, distinct, itertools.chain([first], inputs))
         for name, layer in layers.items():
-            if static and not (layer in amax and amax[layer].any()):
-                raise ValueError(f"quantize_: calibration gave {name} no input, so it has no static scale: skip it")
             if layer in amax and not amax[layer].isfinite().all():
                 raise ValueError(f"quantize_: calibration gave {name} a NaN or an infinity")
         if smoothing is not None:
@@ -241,4 +251,7 @@ def calibrate(
                 _choose.LOG.info(
                     f"left unsmoothed, since no norm or layer makes their input alone: {_choose.summary(rest)}"
                 )
-    return {name: amax[layer] for name, layer in layers.items() if layer in amax}
+    seen = {name: amax[layer] for name, layer in layers.items() if layer in amax and amax[layer].any()}
+    if static and (idle := [name for name in layers if name not in seen]):
+        warnings.warn(f"left dynamic, since calibration gave them no input: {_choose.summary(idle)}", stacklevel=3)
+    return seen

@@ -7,6 +7,7 @@ the cache for each head that shares it.
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-from gemm8.models import _fuse
+from gemm8.models import _attached, _choose, _fuse
+from gemm8.nn._coded import Coded
 
 _ATTENTION = "gemm8_decode"
 
@@ -63,12 +65,18 @@ def _run_layer(call: Any, attention: Any, forward: Any, x: torch.Tensor, **optio
 
 @contextmanager
 def _decoding(model: torch.nn.Module, call: Any) -> Iterator[None]:
+    """Only gemm8's layers and transformers' own code run in such a step, and none of them writes a weight."""
     own = {layer: vars(layer).get("forward") for layer in _fuse.decoder_layers(model).values()}
+    promised = [each for each in model.modules() if isinstance(each, Coded) and not each.constant_weight]
     try:
         for layer in own:
             layer.forward = functools.partial(_run_layer, call, layer.self_attn, layer.forward)
+        for each in promised:
+            each.constant_weight = True
         yield
     finally:
+        for each in promised:
+            each.constant_weight = False
         for layer, forward in own.items():
             vars(layer).pop("forward", None)
             if forward is not None:
@@ -109,6 +117,8 @@ class _Steps:
         key = cache.layers[0].keys.data_ptr(), [(each.shape, each.dtype) for each in tensors]
         if key != self.key or not ids.is_cuda:
             self.key, self.graph = key, None
+            if ids.is_cuda:  # this step is no graph, so its promise holds only once earlier writes are over
+                torch.cuda.current_stream(ids.device).synchronize()
             with _decoding(model, self.call):
                 return model(**inputs)
         if self.graph is None:
@@ -126,14 +136,21 @@ class _Steps:
 def _steps(model: Any, compile_layers: bool, compile_config: Any) -> Any:
     if compile_config is not None:  # the caller has asked for transformers' own way
         return type(model).get_compiled_call(model, compile_config)
+    # A graph would replay a hook's kernels and none of its Python, and the compiled layer would serve all the others.
+    if left := [
+        name for name, each in model.named_modules() if _attached.has_hooks(each) or _fuse.has_users_forward(each)
+    ]:
+        message = "decoding is not captured, since these have hooks or a replaced forward"
+        warnings.warn(f"{message}: {_choose.summary(left[:16]) or 'the model'}", stacklevel=2)
+        return model
     return _Steps(model, compile_layers)
 
 
 def capture_(model: transformers.PreTrainedModel, *, compile_layers: bool = True) -> None:
     """From now on, `model.generate(..., cache_implementation="static")` replays its decoding steps from a CUDA graph.
 
-    Takes the architectures that `fuse_` takes, in 8 bits or in float, on one GPU. `compile_layers` also has
-    torch.compile join each decoder layer's small kernels.
+    Takes the architectures that `fuse_` takes, in 8 bits or in float, on one device. `generate` runs as before while
+    that is a CPU. `compile_layers` also has torch.compile join each decoder layer's small kernels.
     """
     if not isinstance(model, transformers.GenerationMixin) or not _fuse.decoder_layers(model):
         raise ValueError(
@@ -147,5 +164,5 @@ def capture_(model: transformers.PreTrainedModel, *, compile_layers: bool = True
     if (rope := config.rope_parameters["rope_type"]) in ("dynamic", "longrope"):
         raise ValueError(f"capture_: rope_type is {rope!r}, whose frequencies change with the length")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        raise ValueError("capture_: the model is spread over devices: expected it on one GPU")
+        raise ValueError("capture_: the model is spread over devices: expected it on one")
     vars(model)["get_compiled_call"] = functools.partial(_steps, model, compile_layers)

@@ -1,5 +1,7 @@
 """Checkpoint folders: JSON and safetensors files, read and written a tensor at a time."""
 
+import copy
+import fcntl
 import json
 import os
 import shutil
@@ -8,8 +10,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from fnmatch import fnmatchcase
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -23,15 +24,10 @@ GENERATION = "generation_config.json"
 MODELOPT = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-TOKENIZERS = ("tokenizer*", "vocab*", "*.model")
-# The float weights again, for other frameworks and runtimes.
-WEIGHT_COPIES = (
-    *("model*.safetensors*", "pytorch_model*.bin*", "tf_model*.h5*", "flax_model*.msgpack*", "rust_model.ot"),
-    *("consolidated*", "*.gguf", "*.onnx", "*.onnx_data", "*.tflite"),
-    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
-)
+ADAPTER = "adapter_config.json"
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 _CODE_TYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
+_LOCK = "lock"
 SHARD_BYTES = 1 << 30  # a shard is gathered in memory before it is written
 
 Source = str | os.PathLike[str]
@@ -53,6 +49,13 @@ def _download(repository: str, **which: Any) -> Path:
         raise FileNotFoundError(f"{repository} is not a folder, and the Hub did not give it: {error}") from error
 
 
+def _open(path: Path) -> Any:
+    try:  # a mapping would count twice towards memory, and would tie the model to the file
+        return safetensors.safe_open(path, "pt", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+
+
 class Checkpoint:
     """A folder, or a Hub repository of which only configs and safetensors weights are fetched at first."""
 
@@ -62,12 +65,14 @@ class Checkpoint:
         if self.repository:
             if self.folder.exists() or not isinstance(source, str) or source.startswith(("/", ".", "~")):
                 raise FileNotFoundError(f"{source} is not a folder")
-            self.folder = _download(source, revision=revision, allow_patterns=[CONFIG, GENERATION, MODELOPT, INDEX])
+            self.folder = _download(
+                source, revision=revision, allow_patterns=[CONFIG, GENERATION, MODELOPT, INDEX, ADAPTER]
+            )
         if (config := self.json(CONFIG)) is None:
             raise FileNotFoundError(f"{source} has no {CONFIG}")
         self.config = config
         places = self._index()
-        self._shards = shards = sorted(set(places.values())) or [WEIGHTS]
+        self.shards = shards = sorted(set(places.values())) or [WEIGHTS]
         self.fetch(allow_patterns=shards)
 
         self.shadowed: list[str] = []  # the tensors of which a later file than the index names has another copy
@@ -76,10 +81,7 @@ class Checkpoint:
             path = self.folder / shard
             if not path.is_file():
                 raise FileNotFoundError(f"{source} has no {shard} (only safetensors weights are read)")
-            try:  # a mapping would count twice towards memory, and would tie the model to the file
-                file = safetensors.safe_open(path, "pt", backend="pread")
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"{path} is truncated or damaged: {error}") from None
+            file = _open(path)
             for key in file.keys():  # noqa: SIM118 - not a dict
                 if key not in self._files or places.get(key) == shard:
                     self._files[key] = file
@@ -92,17 +94,15 @@ class Checkpoint:
         if self.repository:
             _download(self.repository, revision=self.folder.name, **which)
 
-    def companions(self) -> list[Path]:
-        """The files besides the config and the weights, such as a tokenizer's, relative to the folder."""
-        others = (CONFIG, MODELOPT, *self._shards, *WEIGHT_COPIES, ".*", "*/.*")
-        self.fetch(ignore_patterns=list(others))
-        files = (
-            Path(folder, name).relative_to(self.folder)
-            for folder, _, names in os.walk(self.folder, followlinks=True)
-            for name in names
-        )
-        kept = (file for file in files if not any(fnmatchcase(file.as_posix(), pattern) for pattern in others))
-        return sorted(file for file in kept if (self.folder / file).is_file())
+    def beside(self, file: Path) -> "Checkpoint":
+        """The tensors of one file of the folder, which the index need not list."""
+        other, opened = copy.copy(self), _open(self.folder / file)
+        other._files = dict.fromkeys(opened.keys(), opened)
+        return other
+
+    def stamp(self) -> list[tuple[int, int]]:
+        """Changes when the weights are written."""
+        return [(each.st_size, each.st_mtime_ns) for each in (os.stat(self.folder / name) for name in self.shards)]
 
     def json(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name
@@ -149,6 +149,9 @@ class Checkpoint:
     def is_codes(self, key: str) -> bool:
         return self.type_of(key) not in FLOAT_TYPES
 
+    def is_8_bit(self, key: str) -> bool:
+        return self.type_of(key) in _CODE_TYPES and len(self.lazy(key).get_shape()) > 1
+
     def blank(self, key: str) -> torch.Tensor:
         """Stands for a tensor of codes, on the meta device."""
         dtype = _CODE_TYPES.get(self.type_of(key)) or self.read(key).dtype
@@ -172,40 +175,55 @@ def _check_free(path: Path, draft: Path | None = None) -> None:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Python's default ends the process with no cleaning up. A program's own handler is left alone."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+def _unwinding_on_signals() -> Iterator[None]:
+    """Python's default ends the process with no cleaning up. A program's own handlers are left alone."""
+    numbers = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) * (threading.current_thread() is threading.main_thread())
+    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     try:
+        for number in taken:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _clear_abandoned(folder: Path) -> None:
+    """Removes the drafts of writers that were killed. One that still runs holds its draft's lock."""
+    for draft in folder.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):
+            if not draft.is_symlink() and draft.stat().st_uid == os.geteuid():
+                with (draft / _LOCK).open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(draft)
 
 
 @contextmanager
 def new_folder(folder: Source) -> Iterator[Path]:
-    """Gives a draft, whose files appear in `folder` once they are whole.
+    """Gives a draft, whose files appear in `folder` once they are whole. Until then no other user can reach them.
 
     A folder that exists may be a mount point, a working directory or private, so it is filled and not replaced.
     """
     path = Path(folder).expanduser().resolve()
+    for place in (path, path.parent):
+        _clear_abandoned(place)
     _check_free(path)
-    draft = (path if path.exists() else path.parent) / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
-    moved: list[Path] = []
-    with _unwinding_on_sigterm():
+    hidden = (path if path.exists() else path.parent) / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
+    draft, moved = hidden / "files", list[Path]()
+    with _unwinding_on_signals():
         try:
-            draft.mkdir(parents=True)
-            yield draft
-            for file in filter(Path.is_file, draft.rglob("*")):
-                file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask
-                with file.open("rb") as opened:
-                    os.fsync(opened.fileno())
-            _check_free(path, draft)
-            if draft.parent != path:
-                draft.rename(path)
-            else:
+            hidden.mkdir(0o700, parents=True)
+            with (hidden / _LOCK).open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                draft.mkdir()
+                yield draft
+                for file in filter(Path.is_file, draft.rglob("*")):
+                    with file.open("rb") as opened:
+                        os.fsync(opened.fileno())
+                _check_free(path, hidden)
+                if hidden.parent != path:
+                    draft.rename(path)
+                    return
                 for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == CONFIG):  # loaders start from it
                     moved.append(entry)
                     entry.rename(path / entry.name)
@@ -214,11 +232,19 @@ def new_folder(folder: Source) -> Iterator[Path]:
             for entry in moved:
                 if not entry.exists():
                     (path / entry.name).rename(entry)
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(hidden, ignore_errors=True)
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def write_file(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    try:
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -227,10 +253,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     held_bytes = total_bytes = 0
 
     def flush() -> None:
-        try:
-            safetensors.torch.save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write to {folder.parent}: {error}") from None
+        write_file(folder / str(len(shards)), held)
         shards.append(list(held))
         held.clear()
 

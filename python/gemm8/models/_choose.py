@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch.nn import Module
 
-from gemm8.models import _matrices, _readers
+from gemm8.models import _attached, _matrices
 from gemm8.nn import _schemes
 from gemm8.nn._coded import Coded
 
@@ -31,16 +31,16 @@ def summary(names: Iterable[str]) -> str:
 
 def obstacles(model: Module) -> dict[str, str]:
     """The float matrices that an 8-bit layer cannot stand in for, each with the reason."""
-    found = {name: f"{reader} reads their weights" for name, reader in _readers.read_weights(model).items()}
-    matrices: set[str] = set()
+    found: dict[str, str] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Coded):
             continue
         kind, plain = type(module).__name__, _matrices.leaves(module)
         own = {leaf: each for leaf, each in module.named_parameters(recurse=False) if each.ndim > 1}
-        matrices.update(f"{prefix}.{leaf}" for leaf in plain)
-        if plain and "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        if plain and (_attached.replaced_forward(module) or _attached.has_own_code(module)):
             reason, leaves = "their forward has been replaced", plain
+        elif plain == ("weight",) and {*module._parameters, *module._buffers, *module._modules} - {"weight", "bias"}:
+            reason, leaves = "they hold more than a weight and a bias", plain
         elif isinstance(module, torch.nn.Linear) and not plain:
             reason, leaves = f"a {kind} is no plain linear layer", ("weight",)
         elif "expert" in (prefix.rpartition(".")[2] + kind).lower() and not plain:
@@ -48,8 +48,7 @@ def obstacles(model: Module) -> dict[str, str]:
         else:
             continue
         found.update({f"{prefix}.{leaf}": reason for leaf in leaves})
-        matrices.update(f"{prefix}.{leaf}" for leaf in leaves)
-    return {name: reason for name, reason in found.items() if name in matrices}
+    return found
 
 
 def _float_by_design(model: Module) -> dict[str, str]:

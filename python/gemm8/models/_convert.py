@@ -57,6 +57,5 @@ def quantize_(
                 seen = amax.get(name.rpartition(".")[0]) if static else None
                 matrices[name] = matrix if seen is None else _static(matrix, seen)
         _matrices.install(model, matrices, weight.dtype)
-    _matrices.leave_fast_paths(model)
     _quantizer.adopt(model)
     return layers

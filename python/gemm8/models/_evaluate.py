@@ -43,7 +43,7 @@ class Imitation(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         layer, wide = self.layer, x.float()
-        integer = layer.weight.dtype == torch.int8
+        integer = layer.weight.codes.dtype == torch.int8
         scale = self._input_scale(wide, 127 if integer else 448)
         zero: Any = 0 if layer.input_zero_point is None else layer.input_zero_point
         if not layer.symmetric and layer.input_scale is None:
@@ -54,9 +54,9 @@ class Imitation(torch.nn.Module):
         codes = (
             (ratio.round() + zero).clamp(-128, 127) - zero
             if integer
-            else ratio.clamp(-448, 448).to(layer.weight.dtype).float()
+            else ratio.clamp(-448, 448).to(layer.weight.codes.dtype).float()
         )
-        weight = layer.weight.float() * _spread(layer.weight_scale, layer.granularity_w, layer.weight)
+        weight = layer.weight.codes.float() * _spread(layer.weight_scale, layer.granularity_w, layer.weight)
         bias = None if layer.bias is None else layer.bias.float()
         return torch.nn.functional.linear(codes * scale, weight, bias).to(x.dtype)
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from gemm8.nn import _schemes
 FP8 = torch.float8_e4m3fn
 KEYS = ("quantization_config", "compression_config")
 _BLOCK = [_schemes.CELL, _schemes.CELL]
+FINE: Any = "1x32"  # the granularity of MXFP8 and of 32x32 blocks, which loading re-expresses
+_FINE_BLOCKS = ([1, 32], [32, 32])
 
 Inputs = Granularity | Literal["static"]
 
@@ -62,13 +65,13 @@ class _Fields:
 def _arguments(fields: _Fields, strategies: dict[str, Granularity]) -> tuple[torch.dtype, Granularity]:
     fields.one_of("num_bits", 8, default=8)
     codes = torch.int8 if fields.one_of("type", "int", "float", default="int") == "int" else FP8
-    granularity = strategies[fields.one_of("strategy", *strategies, default="tensor")]
+    granularity, fine = strategies[fields.one_of("strategy", *strategies, default="tensor")], False
     if granularity == "group":
-        fields.one_of("group_size", _schemes.CELL)
+        fine = fields.one_of("group_size", _schemes.CELL, *[32] * (codes == FP8)) == 32
         fields.one_of("actorder", None, False, "weight", "static")  # the other orders permute the groups
     elif granularity == "block":
-        fields.one_of("block_structure", _BLOCK, "128x128")
-    return codes, granularity
+        fine = fields.one_of("block_structure", _BLOCK, "128x128", *_FINE_BLOCKS * (codes == FP8)) in _FINE_BLOCKS
+    return codes, FINE if fine else granularity
 
 
 def _group(group: _Fields) -> Recipe:
@@ -90,7 +93,9 @@ def _group(group: _Fields) -> Recipe:
         raise fields.refuse(
             "symmetric", "zero points for INT8, static or by token, with tensor or channel weight scales"
         )
-    return Recipe(codes, (weights,), inputs if dynamic else "static", symmetric=symmetric)
+    return Recipe(
+        codes, (weights,), ("group" if inputs == FINE else inputs) if dynamic else "static", symmetric=symmetric
+    )
 
 
 def _compressed_tensors(config: _Fields) -> Recipes:
@@ -105,19 +110,18 @@ def _compressed_tensors(config: _Fields) -> Recipes:
             raise group.refuse("targets", "a list of names")
         if group.values.get("weights") is not None:  # else it is for attention's inputs, which stay float
             targets.update(dict.fromkeys(names, (group, _group(group))))
-    config.one_of("format", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+    config.one_of("format", "float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
     try:
         patterns = {target: re.compile(target[3:]) for target in sorted(targets) if target.startswith("re:")}
     except re.error as error:
         raise ValueError(f"{groups.path} has the target 're:{error.pattern!s}', which is no pattern: {error}") from None
 
     def recipe(names: Sequence[str], module: torch.nn.Module | None) -> Recipe:
-        kind = "Embedding" if isinstance(module, torch.nn.Embedding) else "Linear"
         matched = [target for target, pattern in patterns.items() if any(map(pattern.match, names))]
-        for target in (*names, *matched, type(module).__name__, kind):  # the most specific first
+        for target in (*names, *matched, type(module).__name__, "Linear"):  # the most specific first
             if target in targets:
                 group, found = targets[target]
-                if kind == "Linear" and found.inputs is None:
+                if found.inputs is None:
                     raise group.refuse("input_activations", "8-bit activations, not 8-bit weights alone")
                 return found
         raise ValueError(f"{names[0]}.weight has 8 bits, but no target in {groups.path} matches it")
@@ -127,9 +131,11 @@ def _compressed_tensors(config: _Fields) -> Recipes:
 
 def _fp8(config: _Fields) -> Recipe:
     config.one_of("fmt", "e4m3", default="e4m3")
-    if config.one_of("weight_block_size", None, _BLOCK):
+    method = config.values["quant_method"]
+    blocks = {"fp8": (None, _BLOCK, *_FINE_BLOCKS), "mxfp8": _FINE_BLOCKS, "blockwise_int8": (_BLOCK,)}[method]
+    if block := config.one_of("weight_block_size", *blocks, default=blocks[0]):
         config.one_of("activation_scheme", "dynamic", default="dynamic")
-        return Recipe(FP8, ("block",), "group")
+        return Recipe(torch.int8 if "int8" in method else FP8, ("block" if block == _BLOCK else FINE,), "group")
     static = config.one_of("activation_scheme", "static", "dynamic", default="dynamic") == "static"
     return Recipe(FP8, ("tensor", "row"), "static" if static else "row")
 
@@ -140,6 +146,7 @@ def _modelopt(config: _Fields) -> Recipe:
     algorithms = {
         "FP8": Recipe(FP8, ("tensor",), "static"),
         "FP8_PER_CHANNEL_PER_TOKEN": Recipe(FP8, ("row",), "row"),
+        "MXFP8": Recipe(FP8, (FINE,), "group"),
         **dict.fromkeys(("FP8_PB_WO", "fp8_pb_wo", "FP8_PB_REAL", "fp8_pb_real"), Recipe(FP8, ("block",), "group")),
     }
     return algorithms[config.one_of("quant_algo", *algorithms)]
@@ -152,27 +159,86 @@ def _fbgemm(config: _Fields) -> Recipe:
     return Recipe(FP8, ("row",), "row", None if limit is None else float(limit))
 
 
-def recipes(checkpoint: Checkpoint) -> Recipes | None:
-    """Reads config.json, and ModelOpt's hf_quant_config.json if there is one. None means a float checkpoint."""
-    places = {"": checkpoint.config, "text_config.": checkpoint.config.get("text_config")}
-    found = [
-        (config[key], f"config.json: {place}{key}")
-        for place, config in places.items()
-        for key in KEYS
-        if isinstance(config, dict) and config.get(key) is not None
-    ]
+def _quark_layers(layers: _Fields) -> Recipe:
+    if layers.values.get("input_tensors") is None:
+        raise layers.refuse("input_tensors", "8-bit activations, not 8-bit weights alone")
+    weight, inputs = layers.inner("weight"), layers.inner("input_tensors")
+    layers.empty("bias")
+    codes = FP8 if inputs.one_of("dtype", weight.one_of("dtype", "fp8_e4m3", "int8")) == "fp8_e4m3" else torch.int8
+    cells: dict[str, Granularity] = {"per_tensor": "tensor", "per_channel": "row", "per_group": "group"}
+    weights = cells.get(weight.one_of("qscheme", *cells, "per_block"), "block")
+    if weights == "row":
+        weight.one_of("ch_axis", 0, default=0)
+    elif weights == "block":
+        weight.one_of("block_size", _BLOCK)
+    elif weights == "group" and weight.one_of("group_size", _schemes.CELL, *[32] * (codes == FP8)) == 32:
+        weights = FINE
+    dynamic = inputs.one_of("is_dynamic", True, False, default=False)
+    by = cells[inputs.one_of("qscheme", *(cells if dynamic else ["per_tensor"]))]
+    symmetric = codes == FP8 or inputs.one_of("symmetric", True, False, default=True)
+    return Recipe(codes, (weights,), by if dynamic else "static", symmetric=symmetric)
+
+
+def _quark(config: _Fields) -> Recipes:
+    config.inner("export").one_of("weight_format", "real_quantized")
+    if re.search("rotat|quarot", str(config.values.get("algo_config")), re.IGNORECASE):
+        raise config.refuse("algo_config", "no rotations")
+
+    def recipe(names: Sequence[str], module: torch.nn.Module | None) -> Recipe:
+        layers = config.inner("global_quant_config")
+        for key, known in (("layer_type_quant_config", ["Linear"]), ("layer_quant_config", names)):
+            for pattern in reversed(config.inner(key).values if config.values.get(key) else {}):
+                if any(fnmatchcase(name, pattern) for name in known):
+                    layers = config.inner(key).inner(pattern)
+        if not names[0].endswith(("k_proj", "v_proj")):  # their results' scales are the cache's, which stays float
+            layers.empty("output_tensors")
+        return _quark_layers(layers)
+
+    return recipe
+
+
+def _described(checkpoint: Checkpoint) -> _Fields | None:
+    """ModelOpt's hf_quant_config.json if there is one, else the part of config.json. None means a float checkpoint."""
     if (modelopt := checkpoint.json(MODELOPT)) is not None:
-        recipe = _modelopt(_Fields(modelopt, MODELOPT))
-    elif not found:
+        fields = _Fields(modelopt, MODELOPT)
+        fields = fields.inner("quantization") if "quantization" in modelopt else fields
+        return _Fields(fields.values | {"quant_method": "modelopt"}, fields.path)
+    for place, config in {"": checkpoint.config, "text_config.": checkpoint.config.get("text_config")}.items():
+        for key in KEYS:
+            if isinstance(config, dict) and config.get(key) is not None:
+                return _Fields(config[key], f"config.json: {place}{key}")
+    return None
+
+
+def recipes(checkpoint: Checkpoint) -> Recipes | None:
+    if (fields := _described(checkpoint)) is None:
         return None
-    else:
-        fields = _Fields(*found[0])
-        uniform = {"fp8": _fp8, "modelopt": _modelopt, "fbgemm_fp8": _fbgemm}
-        method = fields.one_of("quant_method", "compressed-tensors", *uniform)
-        if method not in uniform:
-            return _compressed_tensors(fields)
-        recipe = uniform[method](fields)
+    by_layer = {"compressed-tensors": _compressed_tensors, "quark": _quark}
+    uniform = {"fp8": _fp8, "mxfp8": _fp8, "blockwise_int8": _fp8, "modelopt": _modelopt, "fbgemm_fp8": _fbgemm}
+    if (method := fields.one_of("quant_method", *by_layer, *uniform)) in by_layer:
+        return by_layer[method](fields)
+    recipe = uniform[method](fields)
     return lambda names, module: recipe
+
+
+def attention_schemes(checkpoint: Checkpoint | None) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """A checkpoint's `kv_cache_scheme` and its groups for attention's inputs, as compressed-tensors has them."""
+    if checkpoint is None or (fields := _described(checkpoint)) is None:
+        return None, {}
+    values = fields.values
+    if values["quant_method"] == "compressed-tensors":
+        groups = values["config_groups"].items()
+        return values.get("kv_cache_scheme"), {
+            f"attention_{name}": each for name, each in groups if not each.get("weights")
+        }
+    cache = next(
+        filter(None, (values.get(f"kv_cache_{key}") for key in ("scheme", "quant_algo", "quant_config"))), None
+    )
+    if re.search(r"fp4|int[48]", str(cache), re.IGNORECASE):
+        raise ValueError(
+            f"save: the checkpoint's KV cache is {cache}, which gemm8 cannot describe in compressed-tensors"
+        )
+    return cache and _describe_arguments(FP8, "tensor", False), {}
 
 
 def _describe_arguments(codes: torch.dtype, strategy: str, dynamic: bool) -> dict[str, Any]:
@@ -212,7 +278,7 @@ def _patterns(names: list[str]) -> list[str]:
     )
 
 
-def describe(layers: dict[str, Recipe | None]) -> dict[str, Any] | None:
+def describe(layers: dict[str, Recipe | None], source: Checkpoint | None = None) -> dict[str, Any] | None:
     """The compressed-tensors `quantization_config` of these layers, or None if all of them are float."""
     members: dict[Recipe, list[str]] = defaultdict(list)
     for name, recipe in layers.items():
@@ -224,11 +290,12 @@ def describe(layers: dict[str, Recipe | None]) -> dict[str, Any] | None:
     if usual.inputs is not None:
         members[usual] = ["Linear"]
     groups = [_describe_group(recipe, _patterns(names)) for recipe, names in members.items()]
+    cache, attention = attention_schemes(source)
     return {
         "quant_method": "compressed-tensors",
         "format": groups[0]["format"] if len({group["format"] for group in groups}) == 1 else "mixed-precision",
         "quantization_status": "compressed",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)} | attention,
         "ignore": _patterns([name for name, recipe in layers.items() if recipe is None]),
-        "kv_cache_scheme": None,
+        "kv_cache_scheme": cache,
     }

@@ -1,23 +1,28 @@
-"""Fuses the norms, activations and shared inputs of Llama-like decoder layers into their products."""
+"""Runs Llama-like decoder layers on gemm8's fused operators.
+
+A fused layer keeps no copy and no decision. At each call it bypasses only the modules that are still as transformers
+made them, and calls the others as usual.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 import gemm8
-from gemm8.nn import Linear, _schemes
-from gemm8.nn._experts import gated
+from gemm8.models import _attached, _choose
+from gemm8.nn import Experts, Linear, _schemes
 from gemm8.nn._layers import Projected
 from gemm8.nn._product import result_type
 
 # Their layers compute the same. Look-alikes do not: Gemma adds 1 to its norm's weight, and Granite scales the residual.
 ARCHITECTURES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
 
-# Where a gated MLP is one call of gemm8.mlp. Elsewhere it is two products with a quantizer between them.
+# Where a gated MLP is one call of gemm8.mlp. Elsewhere its activation runs between two products.
 _MLP_DEVICES = ("cuda",)
 
 
@@ -30,183 +35,208 @@ def decoder_layers(model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def _treat_inputs_alike(layers: Sequence[Linear]) -> bool:
-    def treatment(layer: Linear) -> tuple[object, ...]:
-        static = [None if each is None else each.item() for each in (layer.input_scale, layer.input_zero_point)]
-        return layer.weight.dtype, layer.granularity_a, layer.amax_limit, layer.symmetric, *static
+def _treatment(layer: Any) -> tuple[Any, ...] | None:
+    """How a linear layer multiplies, or None if it has input scales or zero points of its own, or is no such layer."""
+    if type(layer) is not Linear or layer._buffers["input_scale"] is not None or not layer.symmetric:
+        return None
+    options = layer.fast_accum, layer.batch_invariant, layer.constant_weight
+    return layer._parameters["weight"].codes.dtype, layer.granularity_a, layer.amax_limit, *options
 
-    return len(set(map(treatment, layers))) == 1
+
+def _operands(layer: Linear) -> list[Any]:
+    weight = layer._parameters["weight"]
+    return [weight.codes, weight.scale, layer._buffers["bias"]]
 
 
-class _Siblings(torch.nn.Module):
-    """Layers that read one input, run as one product where their scales allow it.
+class _Joined(torch.nn.Module):
+    """The layers of `parent` that read one input, as one product.
 
-    The layers stay in the model under their names, holding slices of the joined weight, so there is one copy of it.
-    This module holds no state. It follows them among the decoder layer's children, to join them again after a move.
+    They stay in the model, and hold slices of its operands. This module has no state of its own. It follows them among
+    the decoder layer's children, to join them again after a move.
     """
 
-    whole: Linear | None
+    parent: Any
+    names: tuple[str, ...]
+    whole: Any  # the codes, the scales and the bias; or None
+    slices: list[Any]  # each layer's part of them
 
-    def __init__(self, *layers: Linear) -> None:
+    def __init__(self, parent: torch.nn.Module, *names: str) -> None:
         super().__init__()
-        self.layers = layers
-        self.sizes = [layer.out_features for layer in layers]
-        self.whole = None
+        vars(self).update(parent=parent, names=names, whole=None)
         self.join()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.join()  # a copy of a parameter is no longer a slice
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self.join()
         return self
 
-    def _join(self, name: str) -> torch.Tensor:
-        """The tensors called `name` end to end. If they still lie so, nothing moves: graphs have the address."""
-        held: torch.Tensor | None = None if self.whole is None else getattr(self.whole, name)
-        parts = [getattr(layer, name) for layer in self.layers]
-        sizes = [len(part) for part in parts]
-        if held is not None and all(
-            (part.device, part.dtype, part.data_ptr()) == (held.device, held.dtype, piece.data_ptr())
-            for part, piece in zip(parts, held.split(sizes), strict=True)
-        ):
-            return held
-        joined = torch.cat(parts)
-        for layer, piece in zip(self.layers, joined.split(sizes), strict=True):
-            setattr(layer, name, piece.detach())
-        return joined
+    def _load_from_state_dict(self, *_: Any) -> None:
+        self.join()
 
-    @torch.inference_mode(False)
+    def layers(self, parent: Any) -> list[Any] | None:
+        """The layers, if they hold nothing but the slices, and multiply alike."""
+        if self.whole is None or parent is not self.parent:
+            return None
+        layers = [parent._modules[name] for name in self.names]
+        treatment = _treatment(layers[0])
+        for layer, slices in zip(layers, self.slices, strict=True):
+            if treatment is None or _treatment(layer) != treatment:
+                return None
+            for held, piece, whole in zip(_operands(layer), slices, self.whole, strict=True):
+                # An assignment to `.data` leaves the same tensor with other memory.
+                if held is not piece or not (held is None or torch.compiler.is_compiling() or _within(held, whole)):
+                    self.whole = None
+                    return None
+        return layers
+
+    def bare_layers(self, parent: Any) -> list[Any] | None:
+        layers = self.layers(parent)
+        return layers if layers and all(map(_attached.is_bare, layers)) else None
+
     def join(self) -> None:
-        first = self.layers[0]
-        old: Any = self.whole
-        granularity = first.granularity_w
-        if len({(layer.granularity_w, layer.bias is None) for layer in self.layers}) > 1:
+        if self.layers(self.parent):  # then nothing moves, since graphs have the address
             return
-        if granularity == "block" and any(size % _schemes.CELL for size in self.sizes[:-1]):
+        self.whole = None
+        layers = [self.parent._modules[name] for name in self.names]
+        if None in map(_treatment, layers) or len({id(layer.weight) for layer in layers}) < len(layers):
             return
-        weight = self._join("weight")
-        stayed = old is not None and weight is old.weight
-        bias = None if first.bias is None else self._join("bias")
-        if granularity == "tensor":  # a scale for each row keeps each layer's own, so nothing is quantized again
-            granularity = "row"
-            scale = torch.cat([layer.weight_scale.expand(layer.out_features, 1) for layer in self.layers])
-            if stayed:
-                scale = old.weight_scale.copy_(scale)
-        else:
-            scale = self._join("weight_scale")
-        whole = vars(self)["whole"] = first._with(weight, scale, bias, granularity)  # no child, so not in state_dict
-        if stayed and old.weight_sums is not None:
-            whole.weight_sums = old.weight_sums.copy_(whole.weight_sums)
-
-    def multiply(self, quantized: Sequence[torch.Tensor], dtype: torch.dtype) -> Sequence[torch.Tensor]:
-        codes, scale, *zero_point = quantized
-        if self.whole is None:
-            return [layer._multiply(codes, scale, dtype, None, *zero_point) for layer in self.layers]
-        return torch.split(self.whole._multiply(codes, scale, dtype, self.layers[0], *zero_point), self.sizes, -1)
+        kinds = {
+            (*each.weight.codes.shape[1:], each.weight.device, each.granularity_w, each.bias is None) for each in layers
+        }
+        first, self.sizes = layers[0], [layer.out_features for layer in layers]
+        cut = first.granularity_w == "block" and any(size % _schemes.CELL for size in self.sizes[:-1])
+        alike = len(kinds) == len(set(map(_treatment, layers))) == 1
+        if not alike or cut or first.weight.is_meta or "tensor" in (first.granularity_a, first.granularity_w):
+            return
+        columns = list(zip(*map(_operands, layers), strict=True))
+        self.whole = [None if parts[0] is None else torch.cat(parts) for parts in columns]
+        pieces = [
+            parts if whole is None else [piece.detach() for piece in whole.split(list(map(len, parts)))]
+            for whole, parts in zip(self.whole, columns, strict=True)
+        ]
+        self.slices = list(zip(*pieces, strict=True))
+        for position, (layer, (codes, scale, bias)) in enumerate(zip(layers, self.slices, strict=True)):
+            layer.weight.data, layer.bias, layer._position = layer.weight.but(codes=codes, scale=scale), bias, position
 
 
-def _quantizing_for(layer: Linear) -> dict[str, Any]:
-    return {
-        "dtype": layer.weight.dtype,
-        "granularity": layer.granularity_a,
-        "scale": layer.input_scale,
-        "amax_limit": layer.amax_limit,
-        "symmetric": layer.symmetric,
-        "zero_point": layer.input_zero_point,
-    }
+def _within(piece: torch.Tensor, whole: torch.Tensor) -> bool:
+    return 0 <= piece.data_ptr() - whole.data_ptr() < whole.nbytes
 
 
-def _normalize(norm: Any, x: torch.Tensor, reader: Linear, residual: torch.Tensor | None = None) -> Any:
-    weight = norm.weight.detach().to(x.dtype)
-    return gemm8.rms_norm_quantize(x, weight, eps=norm.variance_epsilon, residual=residual, **_quantizing_for(reader))
+def _is_stock(layer: Any, module: Any, kind: str) -> bool:
+    """Whether `module` is the architecture's own of that kind, with nothing attached."""
+    own = type(module).__module__ == type(layer).__module__ and type(module).__name__.endswith(kind)
+    return own and _attached.is_bare(module)
 
 
-def _mlp(layer: Any, x: torch.Tensor, h: torch.Tensor) -> torch.Tensor:
-    """The MLP of x + h. That sum overwrites h, which is attention's result and ours: the caller may still hold x."""
-    down, whole = layer.mlp.down_proj, layer.gate_up.whole
-    quantized = _normalize(layer.post_attention_layernorm, x, layer.gate_up.layers[0], h)
-    # gemm8.mlp quantizes the hidden values dynamically, in the way that the weight's scales suggest. It would bypass
-    # a subclass's own product.
-    usual = (
-        down.granularity_a == ("group" if down.granularity_w in ("group", "block") else "row") and not down.amax_limit
-    )
-    alike = whole is not None and (whole.weight.dtype, whole.granularity_a) == (down.weight.dtype, down.granularity_a)
-    faster = x.device.type in _MLP_DEVICES and not down.batch_invariant  # which keeps it off the dense kernels
-    if faster and type(down) is Linear and alike and usual and down.symmetric and whole.symmetric:
-        first, second = (whole.weight, whole.weight_scale, whole.bias), (down.weight, down.weight_scale, down.bias)
-        return gated(*quantized, *first, *second, None, None, "silu", 0, x.dtype, down.fast_accum, down.batch_invariant)
-    gate, up = layer.gate_up.multiply(quantized, x.dtype)
-    codes, scale, *zero_point = gemm8.silu_mul_quantize(gate, up, **_quantizing_for(down))
-    y: torch.Tensor = down._multiply(codes, scale, x.dtype, None, *zero_point)
-    return y
+def _norm(layer: Any, module: Any, x: torch.Tensor) -> gemm8.RmsNorm | None:
+    if _is_stock(layer, module, "RMSNorm") and module.weight.dtype == x.dtype:
+        return gemm8.RmsNorm(module.weight.detach(), module.variance_epsilon)
+    return None
 
 
-def _forward(layer: Any, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
-    x, attention, mlp, gate_up = hidden_states, layer.self_attn, layer.mlp, layer.gate_up
-    q, k, v = layer.qkv.layers
-    replaced = attention.q_proj is not q or attention.k_proj is not k or attention.v_proj is not v
-    if gate_up is not None:
-        gate, up = gate_up.layers
-        replaced = (
-            replaced or mlp.gate_proj is not gate or mlp.up_proj is not up or not isinstance(mlp.down_proj, Linear)
-        )
-    if replaced:
-        raise RuntimeError("a projection of this layer was replaced after fuse_, which must be the last step")
+def _normalized(module: Any, norm: gemm8.RmsNorm | None, x: torch.Tensor) -> Any:
+    return module(x) if norm is None else torch.nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+
+
+def _product(joined: _Joined, layer: Linear, x: torch.Tensor, **fusing: Any) -> Any:
+    options = {"amax_limit": layer.amax_limit, "granularity_a": layer.granularity_a, **layer._options(), **fusing}
+    return gemm8.linear(x, *joined.whole, granularity_w=layer.granularity_w, **options)
+
+
+def _attention(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> Any:
+    attention, norm = layer.self_attn, _norm(layer, layer.input_layernorm, x)
+    if norm and _is_stock(layer, attention, "Attention") and (layers := layer.qkv.bare_layers(attention)):
+        qkv = _product(layer.qkv, layers[0], x, norm=norm)
+        return attention(hidden_states=Projected(x.shape, qkv.split(layer.qkv.sizes, -1)), **options)[0]
+    return attention(hidden_states=_normalized(layer.input_layernorm, norm, x), **options)[0]
+
+
+def _dense(layer: Any, x: torch.Tensor, residual: torch.Tensor, norm: Any) -> Any:
+    mlp = layer.mlp
+    if not (_is_stock(layer, mlp, "MLP") and (layers := layer.gate_up.bare_layers(mlp))):
+        return None
+    down, activation = mlp.down_proj, mlp.act_fn
+    alike = type(activation).__name__ in ("SiLU", "SiLUActivation") and _treatment(down) == _treatment(layers[0])
+    # gemm8.mlp quantizes the hidden values in the way that the weight's scales suggest.
+    usual = alike and down.granularity_a == ("row" if down.granularity_w in ("tensor", "row") else "group")
+    faster = (
+        usual and x.device.type in _MLP_DEVICES and not down.batch_invariant
+    )  # which keeps it off the dense kernels
+    if faster and not down.amax_limit and _attached.is_bare(down) and _attached.is_bare(activation):
+        (w13, scale13, bias13), (w2, scale2, bias2) = layer.gate_up.whole, _operands(down)
+        options = {"bias13": bias13, "bias2": bias2, **down._options()}
+        return gemm8.mlp(x, w13, scale13, w2, scale2, norm=norm, residual=residual, **options)
+    gate_up, h = _product(layer.gate_up, layers[0], x, norm=norm, residual=residual)
+    gate, up = gate_up.split(layer.gate_up.sizes, -1)
+    return down(activation(gate) * up), h
+
+
+def _sparse(layer: Any, x: torch.Tensor, residual: torch.Tensor, norm: Any) -> Any:
+    """Qwen2-MoE's block is left out, since it weighs its shared expert by a gate of its own."""
+    mlp = layer.mlp
+    if not _is_stock(layer, mlp, "SparseMoeBlock") or hasattr(mlp, "shared_expert") or vars(mlp).get("jitter_noise"):
+        return None
+    gate, experts = mlp.gate, mlp.experts
+    native = type(experts) is Experts and not callable(experts.activation) and _attached.is_bare(experts)
+    if not (native and _is_stock(layer, gate, "TopKRouter")):
+        return None
+    router = gemm8.Router(gate.top_k, weight=gate.weight.detach(), renormalize=getattr(gate, "norm_topk_prob", True))
+    y, h = experts._moe(x.flatten(0, -2), router=router, norm=norm, residual=residual.flatten(0, -2))
+    return y.view(x.shape), h.view(x.shape)
+
+
+def _forward(layer: Any, hidden_states: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    x = hidden_states
     watched = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *layer.parameters()))
-    if watched or result_type(x) != x.dtype:  # autograd and autocast are the single layers' business
-        return type(layer).forward(layer, hidden_states, **kwargs)
-    qkv = layer.qkv.multiply(_normalize(layer.input_layernorm, x, q), x.dtype)
-    h: torch.Tensor = attention(hidden_states=Projected(x.shape, qkv), **kwargs)[0]
-    if gate_up is not None:
-        y = _mlp(layer, x, h)
+    # Autograd and autocast are the single layers' business.
+    if watched or result_type(x) != x.dtype or arguments or _attached.has_own_code(layer):
+        return type(layer).forward(layer, x, *arguments, **options)
+    attended, norm = _attention(layer, x, options), _norm(layer, layer.post_attention_layernorm, x)
+    config = getattr(layer.self_attn, "config", None)
+    logged = options.get("output_router_logits") or getattr(config, "output_router_logits", False)
+    second = _dense if layer.gate_up is not None else None if logged else _sparse
+    if norm and second and (fused := second(layer, attended, x, norm)):
+        y, h = fused
         return h + y
-    h, norm = x + h, layer.post_attention_layernorm  # a router reads floats
-    return h + mlp(torch.nn.functional.rms_norm(h, h.shape[-1:], norm.weight.to(h.dtype), norm.variance_epsilon))
+    h = x + attended
+    return h + layer.mlp(_normalized(layer.post_attention_layernorm, norm, h))
 
 
-def _after_loading(layer: Any, _: object) -> None:
-    for siblings in filter(None, (layer.qkv, layer.gate_up)):
-        if not _treat_inputs_alike(siblings.layers):
-            raise ValueError("load_state_dict: layers that share an input got different input scales: load, then fuse_")
-        siblings.join()
+def has_users_forward(module: torch.nn.Module) -> bool:
+    forward = _attached.replaced_forward(module)
+    return forward is not None and getattr(forward, "func", None) is not _forward
 
 
 def _fuse(layer: Any) -> bool:
-    if hasattr(layer, "qkv"):
-        return True
-    attention, mlp = layer.self_attn, layer.mlp
-    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-    dense = not hasattr(mlp, "experts")
-    gate_up = [mlp.gate_proj, mlp.up_proj] if dense else []
-    fed = [*qkv, *gate_up, mlp.down_proj] if dense else qkv
-    if (
-        (dense and mlp.config.hidden_act not in ("silu", "swish"))
-        or any(type(each) is not Linear or each.weight.is_meta for each in (*fed, attention.o_proj))
-        # A dynamic scale over the whole tensor is known only after the producer has finished.
-        or any(each.granularity_a == "tensor" and each.input_scale is None for each in fed)
-        or not all(_treat_inputs_alike(siblings) for siblings in (qkv, gate_up) if siblings)
+    attention = layer.self_attn
+    if has_users_forward(layer) or not all(
+        isinstance(getattr(attention, f"{part}_proj", None), Linear) for part in "qkv"
     ):
         return False
-    layer.qkv, layer.gate_up = _Siblings(*qkv), _Siblings(*gate_up) if dense else None
-    for position, projection in enumerate(qkv):
-        projection._position = position
+    if attention.q_proj.weight.is_meta:
+        return False
+    layer.qkv = _Joined(attention, "q_proj", "k_proj", "v_proj")
+    layer.gate_up = _Joined(layer.mlp, "gate_proj", "up_proj") if type(layer.mlp).__name__.endswith("MLP") else None
     vars(layer)["_old_forward" if hasattr(layer, "_hf_hook") else "forward"] = partial(_forward, layer)  # inside a hook
-    layer.register_load_state_dict_post_hook(_after_loading)
     return True
 
 
 def fuse_(model: torch.nn.Module) -> list[str]:
     """Speeds up the 8-bit decoder layers of a Llama, Mistral, Mixtral, Qwen2 or Qwen3, and returns their names.
 
-    Each norm and the SiLU are computed inside the quantizer that follows, and q/k/v and gate/up become one product
-    each. `state_dict` and `save` give what they gave before.
+    The residual add, the norms, the activation and the router move into the products, and q/k/v and gate/up become one
+    product each. A module with a hook or a replacement runs as before. `state_dict` and `save` give what they gave.
     """
-    fused = [name for name, layer in decoder_layers(model).items() if _fuse(layer)]
+    layers = decoder_layers(model)
+    fused = [name for name, layer in layers.items() if _fuse(layer)]
     if not fused:
         raise ValueError(
             f"fuse_: this {type(model).__name__} has no layer to fuse: expected a decoder layer of "
-            f"{', '.join(ARCHITECTURES)} with SiLU, all of whose projections are gemm8.nn.Linear"
+            f"{', '.join(ARCHITECTURES)} with its own forward, whose attention is gemm8.nn.Linear and not offloaded"
         )
+    modules = (each for name, layer in layers.items() for each in layer.named_modules(prefix=name))
+    left = [name for name, each in modules if (name not in fused if name in layers else not _attached.is_bare(each))]
+    if left:
+        message = "left unfused, since they are float, offloaded, hooked or replaced"
+        warnings.warn(f"{message}: {_choose.summary(left)}", stacklevel=2)
     return fused

@@ -18,6 +18,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from gemm8.models import _matrices
+from gemm8.models._checkpoint import Checkpoint
 
 Tensors = dict[str, torch.Tensor]
 
@@ -31,11 +32,14 @@ def _only_flips(conversion: Any) -> bool:
     return any(getattr(operation, "check_dims", False) for operation in _operations(conversion))
 
 
+def stacks_experts(conversions: list[Any]) -> bool:
+    return any(isinstance(step, loading.MergeModulelist) for each in conversions for step in _operations(each))
+
+
 def with_separate_experts(conversions: list[Any], model: torch.nn.Module, keys: Iterable[str]) -> list[Any]:
     """Adds converters for a tensor to each expert, as quantizers publish models whose float experts are stacked."""
-    stacking = any(isinstance(step, loading.MergeModulelist) for each in conversions for step in _operations(each))
     module = next(filter(_matrices.is_experts, model.modules()), None)
-    if stacking or module is None or not getattr(module, "is_concatenated", True):
+    if stacks_experts(conversions) or module is None or not getattr(module, "is_concatenated", True):
         return conversions
     if not any(re.search(r"\.experts\.\d+\.down_proj\.weight$", key) for key in keys):
         return conversions
@@ -144,3 +148,7 @@ class Layout:
     def _unsqueezed(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         shape = self.shapes[key]
         return tensor if tensor.ndim == len(shape) else tensor.reshape(*shape[:-1], -1)
+
+
+def of_checkpoint(model: transformers.PreTrainedModel, checkpoint: Checkpoint) -> Layout:
+    return Layout(model, model.state_dict(), checkpoint.shapes(), conversions_for(model, checkpoint))

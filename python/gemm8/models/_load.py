@@ -17,6 +17,9 @@ from gemm8.nn import _schemes
 
 # Masks and tables that models now compute.
 _COMPUTED = r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq|position_ids)$"
+# Modules that may lie beside a model and take no part in its result: drafts, other heads, other modalities.
+_BESIDE = r"mtp|nextn|draft|eagle|medusa|pooler|head|vis|image|audio|speech|projector"
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 # Other sizes cost nothing until they have been compared with the tensors'. These cost time and memory before that.
 _LIMITS = {r"(num|n)_\w*(layers?|blocks)|\w*coder_layers|depth": 1024, r"(num|n)_\w*experts": 65536}
@@ -35,6 +38,8 @@ def _architecture(value: Any) -> Any:
         for key, count in value.items():
             if isinstance(count, int | float) and count > limit and re.fullmatch(pattern, key):
                 raise ValueError(f"{key} is {count}: expected at most {limit}")
+    if isinstance(kind := value.get("model_type"), str) and kind not in transformers.CONFIG_MAPPING:
+        value = value | {"model_type": _SAME_ARCHITECTURE.get(kind, kind)}
     dropped = (*_formats.KEYS, "auto_map", "transformers_weights")
     return {
         key: _architecture(inner) for key, inner in value.items() if key not in dropped and "_implementation" not in key
@@ -42,21 +47,24 @@ def _architecture(value: Any) -> Any:
 
 
 def _describing(checkpoint: Checkpoint) -> Any:
-    kind = checkpoint.config.get("model_type")
+    kind = (config := _architecture(checkpoint.config)).get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"config.json: model_type is {kind!r}, which transformers lacks (remote code is never run)")
     try:
-        return transformers.CONFIG_MAPPING[kind].from_dict(_architecture(checkpoint.config))
+        return transformers.CONFIG_MAPPING[kind].from_dict(config)
     except Exception as error:  # each architecture has its own ways to fail on a bad field
         raise ValueError(f"config.json does not describe a {kind} model: {error}") from error
 
 
 def load_config(folder_or_hub_id: _checkpoint.Source) -> transformers.PreTrainedConfig:
     """A checkpoint's config. Given to `from_pretrained` as `config`, it has gemm8 take the W8A8 layers."""
-    checkpoint = Checkpoint(folder_or_hub_id)
+    return _config(Checkpoint(folder_or_hub_id))
+
+
+def _config(checkpoint: Checkpoint) -> transformers.PreTrainedConfig:
     config: transformers.PreTrainedConfig = _describing(checkpoint)
     if _formats.recipes(checkpoint):
-        config.quantization_config = {"quant_method": _quantizer.NAME, "folder": str(checkpoint.folder)}
+        config.quantization_config = {"quant_method": _quantizer.NAME}
     return config
 
 
@@ -106,38 +114,48 @@ def _check_tensors(checkpoint: Checkpoint, layout: _layout.Layout, quantized: bo
             raise ValueError(f"config.json implies {buffer.numel()} values for {name}: expected at most 2^32")
 
 
-def _spare_tensors(checkpoint: Checkpoint, layout: _layout.Layout) -> tuple[list[str], list[str]]:
-    """The tensors that the model has no use for, and those of them that transformers does not expect either.
-
-    One that belongs to a layer of the model, or to a layer after its last, changes the result, and is an error.
-    """
+def _unused(checkpoint: Checkpoint, layout: _layout.Layout) -> list[str]:
+    """The tensors of modules that transformers does not build. One that would change the result is an error."""
     model, modules = layout.model, dict(layout.model.named_modules(remove_duplicate=False))
-    coded = (key for group in layout.groups for key in group.sources if checkpoint.is_codes(key))
-    taken = {name for key in coded for name in _read.companions(key)}
-    spare = [key for key in layout.left if key not in taken and not (taken and re.search(_read.ATTENTION_SCALES, key))]
-    known = [_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
-    strange = [key for key in spare if not any(re.search(each, layout.left[key]) for each in known)]
-    drafts = re.search(
-        r'"\w*(nextn|mtp)\w*": ([1-9]|true)', json.dumps(checkpoint.config)
-    )  # they follow the last layer
-    for key in strange:
-        for name in (layout.left[key], f"{model.base_model_prefix}.{layout.left[key]}"):
+    known = [_COMPUTED, _read.ATTENTION_SCALES, *(model._keys_to_ignore_on_load_unexpected or ())]
+    unused = [
+        key for key in _read.spare(checkpoint, layout) if not any(re.search(each, layout.left[key]) for each in known)
+    ]
+    counts = re.findall(r'"\w*(?:nextn|mtp)\w*": (\d+|true)', json.dumps(checkpoint.config))
+    drafts = max((1 if count == "true" else int(count) for count in counts), default=0)  # they follow the last layer
+    for key in unused:
+        for name in (layout.left[key], f"{model.base_model_prefix}.{layout.left[key]}".removeprefix(".")):
             holder = _read.layer_of(name)
             while holder not in modules:
                 holder = _read.layer_of(holder)
-            after_last = isinstance(modules[holder], torch.nn.ModuleList) and not drafts
-            if after_last or _matrices.leaves(modules[holder]):
+            module, part = modules[holder], name[len(holder) :].lstrip(".").partition(".")[0]
+            if isinstance(module, torch.nn.ModuleList):
+                harmless = part.isdecimal() and int(part) < len(module) + drafts
+            elif name == layout.left[key] and holder and not isinstance(module, transformers.PreTrainedModel):
+                harmless = bool(re.search("mtp|nextn|draft", part))
+            elif holder and name == layout.left[key]:
+                harmless = bool(re.search(_BESIDE, part))
+            else:
+                beside = not holder or isinstance(module, transformers.PreTrainedModel)
+                harmless = beside and bool(
+                    re.search(_BESIDE, part) or not re.search(r"norm|(^|_)ln|embed", part.lower())
+                )
+            if not harmless:
                 raise ValueError(f"{key} has no place in the model that config.json describes")
-    return spare, strange
+    return unused
 
 
-def survey(checkpoint: Checkpoint) -> tuple[_layout.Layout, list[str], list[str]]:
-    """The checked layout of a checkpoint over its model on the meta device, and `_spare_tensors`."""
+def survey(checkpoint: Checkpoint) -> tuple[_layout.Layout, list[str]]:
+    """The checked layout of a checkpoint over its model on the meta device, and the tensors that it does not use."""
+    if (checkpoint.folder / _checkpoint.ADAPTER).exists():
+        raise ValueError(
+            f"{checkpoint.folder} has an adapter beside its weights: merge it into them with peft, or move the "
+            "adapter's files to a folder of their own and give that to model.load_adapter"
+        )
     quantized = _formats.recipes(checkpoint) is not None
-    model = _skeleton(checkpoint)
-    layout = _layout.Layout(model, model.state_dict(), checkpoint.shapes(), _layout.conversions_for(model, checkpoint))
+    layout = _layout.of_checkpoint(_skeleton(checkpoint), checkpoint)
     _check_tensors(checkpoint, layout, quantized)
-    return layout, *_spare_tensors(checkpoint, layout)
+    return layout, _unused(checkpoint, layout)
 
 
 def load(
@@ -151,9 +169,8 @@ def load(
 ) -> transformers.PreTrainedModel:
     """Loads a safetensors checkpoint for inference, with its W8A8 layers, if it has any, as `gemm8.nn` layers.
 
-    Reads compressed-tensors, `quant_method: fp8`, ModelOpt FP8 and fbgemm_fp8. `dtype` is that of activations and
-    float weights; by default, the checkpoint's. With `scheme`, a float checkpoint is quantized as it is read, as
-    `quantize_` would with that `skip`. Other options, such as `device_map`, go to `from_pretrained`.
+    `dtype` is that of activations and float weights; by default, the checkpoint's. With `scheme`, a float checkpoint is
+    quantized as it is read, as `quantize_` would with that `skip`. Other options go to `from_pretrained`.
     """
     if dtype not in (None, *_schemes.FLOATS):
         raise TypeError(f"load: dtype is {dtype!r}: expected torch.float32, torch.float16 or torch.bfloat16")
@@ -162,10 +179,10 @@ def load(
     if (device := torch.device(device)).type != "cpu":
         options.setdefault("device_map", device)
     checkpoint = Checkpoint(folder_or_hub_id)
-    layout, spare, strange = survey(checkpoint)
-    if strange:
-        warnings.warn(f"a {type(layout.model).__name__} does not use {_choose.summary(strange)}", stacklevel=2)
-    config = load_config(checkpoint.folder)
+    layout, unused = survey(checkpoint)
+    if unused:
+        warnings.warn(f"a {type(layout.model).__name__} does not use {_choose.summary(unused)}", stacklevel=2)
+    config = _config(checkpoint)
     if scheme is not None:
         if hasattr(config, "quantization_config"):
             raise ValueError(f"load: {folder_or_hub_id} is quantized already, so it takes no scheme")
@@ -176,8 +193,14 @@ def load(
     tensors = {key: checkpoint.lazy(key) for group in layout.groups for key in group.sources}
     options.setdefault("use_kernels", False)  # they are code from the Hub
     own: Any = layout.model.config.dtype
-    model = type(layout.model).from_pretrained(None, config=config, state_dict=tensors, dtype=dtype or own, **options)
+    token = _quantizer.SURVEYED.set((checkpoint, layout))
+    try:
+        model = type(layout.model).from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype or own, **options
+        )
+    finally:
+        _quantizer.SURVEYED.reset(token)
     model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
-    vars(model)["_gemm8_origin"] = _save.Origin(checkpoint.repository, checkpoint.folder, own, spare)
+    vars(model)["_gemm8_origin"] = _save.Origin.of(checkpoint, layout, own)
     model.requires_grad_(False)
     return model

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module, functional
+from torch.nn import Module
 
 import gemm8
 from gemm8._operators import Granularity
-from gemm8.models._formats import Inputs, Recipe
+from gemm8._rescale import rescale_
+from gemm8.models import _activations
+from gemm8.models._formats import FINE, Inputs, Recipe
 from gemm8.nn import Embedding, Experts, Linear, _schemes
+from gemm8.nn._coded import Coded
+from gemm8.nn._experts import NAMES
 from gemm8.nn._layers import Heads
+from gemm8.nn._weight import Weight
 
 _PACKED = r"gate_up|up_gate|input_linear|qkv|query_key_value|c_attn|^w_pack$|^w12$|^in_proj|^kv_proj"
 
@@ -35,17 +39,25 @@ class Matrix(NamedTuple):
     def by_rows(self) -> torch.Tensor:
         return _schemes.by_rows(self.scale, self.granularity, self.codes.shape[-2])
 
-    def values(self, dtype: torch.dtype) -> torch.Tensor:
-        codes, scale = self.codes.flatten(0, -2), self.by_rows().flatten(0, -2).to(self.codes.device)
-        values: torch.Tensor = gemm8.dequantize(codes, scale, dtype)
-        return values.view(self.codes.shape)
+    def by(self, scale: torch.Tensor, granularity: Granularity) -> Matrix:
+        return self._replace(scale=scale, recipe=self.recipe._replace(weights=(granularity,)))
+
+    def with_codes(self, codes: torch.Tensor) -> Matrix:
+        """Takes a checkpoint's codes, and rewrites them if their scales are finer than the kernels'."""
+        if self.granularity != FINE:
+            return self._replace(codes=codes)
+        scale = rescale_(codes, self.scale)
+        return self._replace(codes=codes).by(scale, "group" if scale.shape[-2] == codes.shape[-2] else "block")
+
+    def weight(self, dtype: torch.dtype) -> Weight:
+        return Weight.of(self.codes, self.scale, self.granularity, dtype)
 
 
 def is_experts(module: Module) -> bool:
     """Recognizes the stacked float experts of transformers' experts interface, and Llama 4's."""
     if not (hasattr(module, "is_concatenated") or type(module).__name__ == "Llama4TextExperts"):
         return False
-    known = {f"{name}{bias}" for name in Experts._CODES for bias in ("", "_bias")}
+    known = {f"{name}{bias}" for name in NAMES for bias in ("", "_bias")}
     plain = (
         known.issuperset(module.state_dict())
         and not list(module.buffers())
@@ -94,46 +106,24 @@ def quantize(model: Module, name: str, weight: torch.Tensor, scheme: _schemes.Sc
     else:  # no block spans two experts, nor a gate and its up projection, which checkpoints store apart
         halves = leaf == "gate_up_proj" and getattr(module, "is_concatenated", True)
         parts = weight.view(len(weight) * (1 + halves), -1, weight.shape[2])
-        codes, scale = map(torch.stack, zip(*(gemm8.quantize(part, *scheme) for part in parts), strict=True))
+        codes, scale = gemm8.quantize(parts, *scheme)
         codes, scale = codes.view(weight.shape), _schemes.by_rows(scale, "block", parts.shape[1])
         scale, granularity = _schemes.from_rows(scale.reshape(*weight.shape[:2], -1), "block")
     inputs: Granularity = "row" if granularity == "row" else "group"
     return Matrix(codes, scale, Recipe(scheme.codes, (granularity,), inputs))
 
 
-class _Gate:
-    """The activation of float experts, without their weights."""
-
-    def __init__(self, module: Module) -> None:
-        self.module: Any = copy.copy(module)
-        self.module._parameters = {}
-
-    def __call__(self, x: torch.Tensor) -> Any:
-        if not hasattr(self.module, "_apply_gate"):  # Llama 4
-            gate, up = x.chunk(2, -1)
-            return self.module.act_fn(gate) * up
-        return self.module._apply_gate(x) if self.module.has_gate else self.module.act_fn(x)
-
-
-def native_activation(gate: Any, width: int) -> str | None:
-    """gemm8's name for a gated activation, going by its values: transformers spells each in several ways."""
-    x = torch.linspace(-12, 12, 48, dtype=torch.float32, device="cpu").sinh()[:, None].expand(-1, width) / 8
-    y = gate(torch.cat([x, up := x.roll(5, 0)], 1))
-    known = {"silu": functional.silu(x), "gelu_tanh": functional.gelu(x, approximate="tanh")}
-    return next((name for name, each in known.items() if torch.allclose(y / up, each, 1e-5, 1e-6)), None)
-
-
-def experts(module: Any, w13: torch.Tensor, scale13: torch.Tensor, w2: torch.Tensor, scale2: torch.Tensor) -> Experts:
-    gate, gated = _Gate(module), getattr(module, "has_gate", True)
-    activation = (gated and native_activation(gate, w2.shape[2])) or gate
+def experts(module: Any, *operands: torch.Tensor, dtype: torch.dtype, activation: Any = None) -> Experts:
+    """The 8-bit layer in place of `module`, from w13, w2 and their scales in the constructor's order."""
+    gated, activation = getattr(module, "has_gate", True), activation or _activations.of(module, operands[2].shape[2])
     biases = [getattr(module, f"{name}_bias", None) for name in ("gate_up_proj" if gated else "up_proj", "down_proj")]
-    return Experts(w13, scale13, w2, scale2, *biases, activation=activation, transposed=holds_transposed(module))
+    return Experts(*operands, *biases, activation=activation, transposed=holds_transposed(module), dtype=dtype)
 
 
 def _layer(module: Any, matrices: dict[str, Matrix], dtype: torch.dtype) -> Module:
     if "weight" not in matrices:
         first, second = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
-        return experts(module, first.codes, first.scale, second.codes, second.scale)
+        return experts(module, first.codes, first.scale, second.codes, second.scale, dtype=dtype)
     matrix = matrices["weight"]
     recipe = matrix.recipe
     layer: Linear | Embedding
@@ -150,6 +140,7 @@ def _layer(module: Any, matrices: dict[str, Matrix], dtype: torch.dtype) -> Modu
             amax_limit=recipe.amax_limit,
             symmetric=recipe.symmetric,
             input_zero_point=matrix.input_zero_point,
+            dtype=dtype,
         )
     return layer
 
@@ -168,7 +159,9 @@ def _note_place(layer: Linear, name: str, parent: Any) -> None:
 
 def _hand_over(old: Module, new: Module) -> None:
     """Moves what others have attached to a layer: PyTorch's hooks, and accelerate's."""
-    vars(new).update({key: hooks for key, hooks in vars(old).items() if key.startswith("_forward_")})
+    vars(new).update(
+        {key: hooks for key, hooks in vars(old).items() if re.match("_forward_|_(load_)?state_dict_", key)}
+    )
     new.train(old.training)
     vars(new).update(_is_hf_initialized=True, _was_conv1d=_schemes.is_conv1d(old))
     if (hook := getattr(old, "_hf_hook", None)) is not None:
@@ -177,9 +170,7 @@ def _hand_over(old: Module, new: Module) -> None:
         if getattr(hook, "offload", False):
             hook.offload_buffers = False  # the hook has no place for the scales
             for name, buffer in new.named_buffers():
-                if name == "weight_sums":
-                    new.weight_sums = None  # type: ignore[assignment]
-                elif buffer.is_meta:
+                if buffer.is_meta:
                     setattr(new, name, hook.weights_map[name])
         add_hook_to_module(new, hook)
 
@@ -199,40 +190,25 @@ def install(model: Module, matrices: dict[str, Matrix], dtype: torch.dtype) -> N
             new = made[module] = _layer(module, layers[layer], dtype)
             if isinstance(new, Linear | Embedding):
                 first = tied.setdefault(id(layers[layer]["weight"].codes), new)
-                new.weight, new.weight_scale = (
-                    first.weight,
-                    first.weight_scale,
-                )  # the same objects: a move keeps the tie
+                new.weight = first.weight  # the same object, so that a move keeps the tie
             _hand_over(module, new)
         setattr(parent, child, new := made[module])
         if isinstance(new, Linear):
             _note_place(new, child, parent)
 
 
-def leave_fast_paths(model: Module) -> None:
-    """PyTorch's own encoder reads its layers' weights in place of calling them, unless it is told not to."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, torch.nn.TransformerEncoder):
-            module.use_nested_tensor = False
-
-
 def held_by(model: Module) -> dict[str, Matrix]:
     found = {}
     for layer, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Experts):
-            for leaf, granularity in module.granularities.items():
-                codes, scale, _ = module.operands(leaf)
-                recipe = Recipe(codes.dtype, (granularity,), "row" if granularity == "row" else "group")
-                found[f"{layer}.{leaf}"] = Matrix(codes, scale, recipe)
-        elif isinstance(module, Linear | Embedding):
-            matrix = Matrix(
-                module.weight, module.weight_scale, Recipe(module.weight.dtype, (module.granularity_w,), None)
-            )
-            if isinstance(module, Linear):
+        for leaf, weight in module._weights().items() if isinstance(module, Coded) else ():
+            matrix = Matrix(weight.codes, weight.scale, Recipe(weight.codes.dtype, (weight.granularity,), None))
+            if isinstance(module, Experts):
+                matrix = matrix._replace(
+                    recipe=matrix.recipe._replace(inputs="row" if weight.granularity == "row" else "group")
+                )
+            elif isinstance(module, Linear):
                 inputs: Inputs = module.granularity_a if module.input_scale is None else "static"
                 recipe = matrix.recipe._replace(inputs=inputs, symmetric=module.symmetric)
                 matrix = Matrix(matrix.codes, matrix.scale, recipe, module.input_scale, module.input_zero_point)
-            found[f"{layer}.weight"] = matrix
+            found[f"{layer}.{leaf}"] = matrix
     return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,26 +21,25 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemm8.models import _choose, _formats, _layout, _matrices, _read, _save
+from gemm8.models import _choose, _draft, _formats, _layout, _matrices, _read, _save
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.models._matrices import Matrix
 from gemm8.nn import _schemes
 
 NAME = "gemm8"
+# What `load` has read already. It cannot travel in the config, which transformers copies.
+SURVEYED: ContextVar[tuple[Checkpoint, _layout.Layout] | None] = ContextVar("surveyed", default=None)
 
 
 @register_quantization_config(NAME)
 class Gemm8Config(QuantizationConfigMixin):
     """Has `from_pretrained` quantize a float checkpoint as it loads. `scheme` and `skip` are those of `quantize_`."""
 
-    def __init__(
-        self, scheme: str = "fp8", skip: str | Iterable[str] | None = None, *, folder: str | None = None, **_: Any
-    ) -> None:
+    def __init__(self, scheme: str = "fp8", skip: str | Iterable[str] | None = None, **_: Any) -> None:
         _schemes.scheme_named(scheme)
         self.quant_method = NAME  # type: ignore[assignment]
         self.scheme = scheme
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        self.folder = folder  # of a W8A8 checkpoint whose tensors come as a state_dict
 
 
 class _Quantize(ConversionOps):
@@ -78,17 +78,23 @@ class Gemm8Quantizer(HfQuantizer):
         self.pre_quantized = False
 
     def _expect_codes(self, model: Any, files: list[str] | None) -> None:
-        checkpoint = Checkpoint(Path(files[0]).parent if files else Path(self.quantization_config.folder or ""))
-        if files and checkpoint.shadowed:
-            raise ValueError(f"{checkpoint.shadowed[0]} is in two files: gemm8.models.load takes the index's copy")
+        if surveyed := SURVEYED.get():
+            checkpoint, layout = surveyed
+        elif not files:
+            raise ValueError("from_pretrained: gemm8 reads scales from a checkpoint's files, and takes no state_dict")
+        else:
+            checkpoint = Checkpoint(Path(files[0]).parent)
+            if checkpoint.shadowed:
+                raise ValueError(f"{checkpoint.shadowed[0]} is in two files: gemm8.models.load takes the index's copy")
+            layout = _layout.of_checkpoint(model, checkpoint)
+            vars(model)["_gemm8_origin"] = _save.Origin.of(checkpoint, layout, model.config.dtype)
         if (recipes := _formats.recipes(checkpoint)) is None:
             raise ValueError(f"{checkpoint.folder} is not quantized: pass quantization_config=Gemm8Config(scheme)")
         self.conversions = partial(_layout.with_separate_experts, model=model, keys=list(checkpoint))
-        layout = _layout.Layout(
-            model, model.state_dict(), checkpoint.shapes(), _layout.conversions_for(model, checkpoint)
-        )
         self.matrices = _read.matrices(checkpoint, layout, recipes)
         self.unfit = _choose.obstacles(model)
+        vars(model)["_gemm8_rescaled"] = any(each.granularity == _formats.FINE for each in self.matrices.values())
+        vars(model)["_get_candidate_generator"] = partial(_draft.candidate_generator, model)
         for name in self.matrices:
             module, _ = _matrices.owner(model, name)
             wanted = [f"{_read.layer_of(name)}.{each}" for each in _matrices.leaves(module)]
@@ -133,8 +139,8 @@ class Gemm8Quantizer(HfQuantizer):
         codes = codes.mT if _matrices.holds_transposed(module) else codes
         if not codes.is_meta:
             device = codes.device
-        elif name in self.chosen or name in self.unfit or isinstance(module, torch.nn.Embedding):
-            raise ValueError(f"{name} cannot be offloaded: put it on a device, or offload a saved 8-bit linear layer")
+        elif name in self.chosen or name in self.unfit or matrix.granularity == _formats.FINE:
+            raise ValueError(f"{name} cannot be offloaded, since loading rewrites it: put it on a device")
         else:
             device = module._hf_hook.execution_device  # type: ignore[union-attr]
         moved: dict[str, Any] = {
@@ -142,7 +148,7 @@ class Gemm8Quantizer(HfQuantizer):
             for key, each in matrix._asdict().items()
             if isinstance(each, torch.Tensor) and key != "codes"
         }
-        return matrix._replace(codes=codes, **moved)
+        return matrix._replace(**moved).with_codes(codes)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         dtype = model.config.dtype
@@ -151,7 +157,7 @@ class Gemm8Quantizer(HfQuantizer):
         for name in widened:
             module, leaf = _matrices.owner(model, name)
             wide = getattr(module, leaf).dtype == torch.float32
-            values = matrices.pop(name).values(torch.float32 if wide else dtype)
+            values = matrices.pop(name).weight(dtype).dequantize(torch.float32 if wide else dtype)
             flipped = _matrices.holds_transposed(module) or _schemes.is_conv1d(module)
             setattr(module, leaf, torch.nn.Parameter(values.mT.contiguous() if flipped else values, False))
         for reason in dict.fromkeys(map(self.unfit.get, widened)):
@@ -160,27 +166,11 @@ class Gemm8Quantizer(HfQuantizer):
         for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
             if target in matrices and source in matrices and _same(matrices[target], matrices[source]):
                 matrices[target] = matrices[target]._replace(codes=matrices[source].codes)
+            elif target in matrices or source in matrices:  # else tie_weights would put one in the other's place
+                _untie(model, target)
         _matrices.install(model, matrices, dtype)
-        _matrices.leave_fast_paths(model)
-        model.is_quantized = False  # else transformers refuses casts, which the layers take
         adopt(model)
         return model
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        if model._hf_peft_config_loaded:  # only the adapter is saved
-            return None, {}
-        export = _save.Export(model)
-        tensors, storages = {}, set()
-        for key, tensor in export.of_model():
-            shared = (
-                tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() > tensor.nbytes
-            )
-            tensors[key] = tensor.to("cpu", copy=True) if shared else tensor
-            storages.add(tensors[key].untyped_storage().data_ptr())
-        model.config.quantization_config = export.config()
-        # The tensors have their checkpoint names already, so save_pretrained must convert nothing.
-        vars(model).update(_gemm8_conversions=_save.conversions_of(model), _weight_conversions=[])
-        return tensors, {}
 
     def is_serializable(self) -> bool:
         return True
@@ -201,8 +191,17 @@ def _same(first: Matrix, second: Matrix) -> bool:
     return torch.equal(first.codes.view(torch.uint8), second.codes.view(torch.uint8))
 
 
+def _untie(model: Any, name: str) -> None:
+    for prefix, module in model.named_modules():
+        if isinstance(module, transformers.PreTrainedModel) and name.startswith(prefix):
+            tied = module.get_expanded_tied_weights_keys()
+            if tied.pop(name[len(prefix) :].lstrip("."), None):
+                module._tied_weights_keys = tied
+                module.config.tie_word_embeddings = bool(tied)
+
+
 def adopt(model: torch.nn.Module) -> None:
-    """Labels each transformers model inside `model`, whose `save_pretrained` would else pass codes off as weights."""
+    """Tells each transformers model inside `model` that it is quantized, and how it is saved."""
     if not isinstance(model, transformers.PreTrainedModel):
         for child in model.children():
             adopt(child)
@@ -210,8 +209,15 @@ def adopt(model: torch.nn.Module) -> None:
         model.config.quantization_config = described
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):
-                module.config._is_quantized = True  # else flash attention casts its inputs to a weight's type
-        vars(model)["hf_quantizer"] = Gemm8Quantizer(Gemm8Config())
+                module.config._is_quantized = True  # some models then call a layer in place of reading its weight
+        vars(model).update(
+            is_quantized=True,
+            hf_quantizer=Gemm8Quantizer(Gemm8Config()),
+            save_pretrained=partial(_save.save_pretrained, model),
+            # transformers refuses these to any quantized model, but the layers keep their codes in a cast.
+            half=partial(torch.nn.Module.half, model),
+            float=partial(torch.nn.Module.float, model),
+        )
 
 
 def _run_experts(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
@@ -222,13 +228,17 @@ def _run_experts(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch
             "gemm8.models.quantize_, or leave experts_implementation out if some experts stay float"
         )
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
-    operands = [getattr(module, name + suffix) for name in names for suffix in ("", "_scale_inv")]
-    state = [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in operands]
-    if vars(module).get("_gemm8_state") != state:
-        w13, scale13, w2, scale2 = operands
-        view = _matrices.experts(module, w13, scale13.float(), w2, scale2.float())
-        vars(module).update(_gemm8_state=state, _gemm8_view=view)
-    return vars(module)["_gemm8_view"](x, ids, weights)
+    operands = []
+    for name in names:
+        codes, scale = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach().float()
+        if module.block_size is None and scale.numel() in (len(codes), 2 * len(codes)):  # by tensor, or gate and up
+            scale = scale.reshape(len(codes), -1, 1)
+            scale = scale.repeat_interleave(codes.shape[1] // scale.shape[1], 1)
+        operands += [codes, scale]
+    # The layer is made for each call, so that it can hold no stale copy. Only its activation is kept.
+    layer = _matrices.experts(module, *operands, dtype=x.dtype, activation=vars(module).get("_gemm8_activation"))
+    vars(module)["_gemm8_activation"] = None if callable(layer.activation) else layer.activation
+    return layer(x, ids, weights)
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _run_experts)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import os
 import re
 import shutil
 import warnings
@@ -15,7 +17,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from gemm8.models import _checkpoint, _choose, _formats, _layout, _matrices, _read
+from gemm8._frameworks import codes_of
+from gemm8.models import _checkpoint, _choose, _companions, _formats, _layout, _matrices, _read
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.models._formats import Recipe
 from gemm8.models._layout import Group, Layout, Tensors
@@ -31,25 +34,34 @@ class Origin(NamedTuple):
     repository: str | None
     folder: Path
     dtype: torch.dtype
-    spare: list[str]  # the tensors that transformers does not load, such as a draft head's
+    stamp: list[tuple[int, int]]
+    spare: list[str]  # the tensors that the model does not hold, such as a draft head's
+    others: list[str]  # the names of other tensors and files that only the folder has
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, layout: Layout, dtype: torch.dtype) -> Origin:
+        read = (*checkpoint.shards, _checkpoint.CONFIG, _checkpoint.GENERATION, _checkpoint.INDEX)
+        others = [key for key in layout.left if re.search(r"experts\..*(input|activation)_scale$", key)]
+        others += [name for name in os.listdir(checkpoint.folder) if name not in read and not name.startswith(".")]
+        spare = _read.spare(checkpoint, layout)
+        return cls(checkpoint.repository, checkpoint.folder, dtype, checkpoint.stamp(), spare, others)
 
 
-def _open_origin(model: torch.nn.Module) -> Checkpoint | None:
+def _open_origin(model: torch.nn.Module, with_files: bool) -> Checkpoint | None:
     if (origin := vars(model).get("_gemm8_origin")) is None:
         return None
-    try:
-        checkpoint = Checkpoint(origin.folder)
-    except (OSError, ValueError) as error:
-        warnings.warn(f"only the model is saved, and not the rest of its checkpoint: {error}", stacklevel=2)
-        return None
-    checkpoint.repository = origin.repository
-    return checkpoint
-
-
-def conversions_of(model: torch.nn.Module) -> list[Any] | None:
-    """Those that loaded the model, if any did."""
-    conversions: list[Any] | None = vars(model).get("_gemm8_conversions", vars(model).get("_weight_conversions"))
-    return conversions
+    with suppress(OSError, ValueError):
+        if (checkpoint := Checkpoint(origin.folder)).stamp() == origin.stamp:
+            checkpoint.repository = origin.repository
+            return checkpoint
+    if lost := origin.spare + [
+        name for name in origin.others if with_files or name.endswith(("_scale", "safetensors"))
+    ]:
+        raise ValueError(
+            f"save: {origin.folder} has moved or changed since the model was loaded, and only it has "
+            f"{_choose.summary(lost[:8])}: put it back, or load the model again"
+        )
+    return None
 
 
 def layers_of(model: torch.nn.Module) -> dict[str, Recipe | None]:
@@ -63,6 +75,10 @@ def layers_of(model: torch.nn.Module) -> dict[str, Recipe | None]:
 
 
 def _check_can_save(model: torch.nn.Module) -> None:
+    if vars(model).get("_gemm8_rescaled"):
+        raise ValueError(
+            "save: loading re-expressed the MXFP8 or 32x32 scales, which it cannot undo: keep the checkpoint"
+        )
     for name, module in model.named_modules():
         if isinstance(module, Linear) and module.amax_limit is not None:
             raise ValueError(f"save: compressed-tensors has no field for {name}.amax_limit: set it to None to drop it")
@@ -77,12 +93,19 @@ def _check_can_save(model: torch.nn.Module) -> None:
 class Export:
     """Gives tensors under their checkpoint names, and then the config that says which of them are codes."""
 
-    def __init__(self, model: transformers.PreTrainedModel, source: Checkpoint | None = None) -> None:
-        self.model, self.source = model, source or _open_origin(model)
+    def __init__(self, model: transformers.PreTrainedModel, source: Checkpoint | None) -> None:
+        self.model, self.source = model, source
+        self._recipes = None if source is None else _formats.recipes(source)
         self._layers = layers_of(model)
         self._modules = set(self._layers)
         self._stored: dict[str, dict[str, Recipe | None]] = {}  # servers go by these names
         self._unreadable: dict[str, list[str]] = {}
+        self._misread = False  # whether transformers would load the codes as values, and not fail by itself
+        # transformers gives Llama 4 a module for each expert when it loads compressed-tensors.
+        experts = [each for each in model.modules() if isinstance(each, Experts) or _matrices.is_experts(each)]
+        plain = all(getattr(each, "down_proj_bias", None) is None for each in experts)
+        stacking = _layout.stacks_experts(_layout.conversions_for(model, ()))
+        self._unstacks = plain and (stacking or model.config.get_text_config().model_type == "llama4_text")
 
     def _note(self, key: str, ndim: int, recipe: Recipe | None) -> None:
         layer = _read.layer_of(key)
@@ -92,15 +115,23 @@ class Export:
         elif ndim == 2 and key.endswith(".weight"):
             self._stored.setdefault(re.sub(r"(?<=experts\.)\d+(?=\.)", "*", layer), {})[layer] = recipe
 
+    def _refuse(self, reason: str, key: str) -> None:
+        self._unreadable.setdefault(reason, []).append(key)
+        self._misread = True
+
     def floats(self, key: str, tensor: torch.Tensor, name: str | None = None) -> Items:
         if name is None or not isinstance(_matrices.owner(self.model, name)[0], torch.nn.Embedding):
             self._note(key, tensor.ndim, None)
         yield key, tensor
 
     def _matrix(self, key: str, matrix: Matrix, transposed: bool = False) -> Items:
+        if matrix.codes.ndim == 3 and self._unstacks and key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            for name, part in _unstacked(key, matrix):
+                yield from self._matrix(name, part)
+            return
         self._note(key, matrix.codes.ndim, matrix.recipe)
         if matrix.codes.ndim == 3:
-            self._unreadable.setdefault("takes 8-bit experts only as a tensor for each", []).append(key)
+            self._refuse("takes no stacked 8-bit experts", key)
         elif (
             re.search(r"experts\.\d+\.", key)
             and _read.layer_of(key) not in self._modules
@@ -116,7 +147,7 @@ class Export:
             yield f"{_read.stem(key)}input_scale", matrix.input_scale
         if (zero_point := matrix.input_zero_point) is not None:
             narrow = zero_point.to(torch.int8)  # the format's usual type
-            yield f"{_read.stem(key)}input_zero_point", narrow if narrow == zero_point else zero_point
+            yield f"{_read.stem(key)}input_zero_point", narrow if torch.equal(narrow, zero_point) else zero_point
 
     def codes(self, layout: Layout, group: Group, matrices: dict[str, Matrix]) -> Items:
         if floats := [name for name in group.targets if name not in matrices]:
@@ -142,28 +173,42 @@ class Export:
         # Experts take their blocks apart when these do not line up in the stack. In a tensor for each, they do again.
         coarsest = "block" if first.codes.ndim == 3 and first.granularity == "group" else first.granularity
         for key, tensor in codes.items():
-            scale, granularity = _schemes.from_rows(scales[key].mT if transposed else scales[key], coarsest)
-            recipe = first.recipe._replace(weights=(granularity,))
-            matrix = first._replace(codes=tensor.mT if transposed else tensor, scale=scale, recipe=recipe)
-            yield from self._matrix(key, matrix, transposed)
-        self._layers.update(dict.fromkeys(map(_read.layer_of, parts), recipe))
+            matrix = first
+            if (
+                first.codes.ndim == 3
+                and self.source
+                and self._recipes
+                and key in self.source
+                and self.source.is_8_bit(key)
+            ):
+                # The layer has no use for its inputs' static scales, but a server does.
+                recipe = self._recipes([*_read.names_of(key), _read.layer_of(group.name)], module)
+                if (published := _read.stored(self.source, key, recipe, transposed)).codes.dtype == first.codes.dtype:
+                    matrix, coarsest = published, published.granularity
+            matrix = matrix.by(*_schemes.from_rows(scales[key].mT if transposed else scales[key], coarsest))
+            yield from self._matrix(key, matrix._replace(codes=tensor.mT if transposed else tensor), transposed)
+        self._layers.update(dict.fromkeys(map(_read.layer_of, parts), matrix.recipe))
         if _schemes.is_conv1d(module) or vars(module).get("_was_conv1d"):
-            self._unreadable.setdefault("has no Conv1D", []).append(group.name)
+            self._refuse("has no Conv1D", group.name)
+        elif first.recipe.inputs is None and group.converter is not None:
+            self._refuse("takes no table in pieces", group.name)
 
     def _spare(self, source: Checkpoint, keys: list[str]) -> Items:
-        recipes = _formats.recipes(source)
-        coded = [key for key in keys if recipes and source.type_of(key) in ("I8", "F8_E4M3")]
+        coded = [key for key in keys if self._recipes and source.is_8_bit(key)]
         taken = {name for key in coded for name in (key, *_read.companions(key))}
         for key in keys:
-            if recipes and key in coded:
-                matrix = _read.stored(source, key, recipes([_read.layer_of(key)], None))
+            if self._recipes and key in coded:
+                matrix = _read.stored(source, key, self._recipes(_read.names_of(key), None))
                 yield from self._matrix(key, matrix._replace(codes=source.read(key)))
             elif key not in taken:
                 yield from self.floats(key, source.read(key))
+                # compressed-tensors looks for the cache's scales on the attention module.
+                if (name := re.sub(r"\.([kv])_proj\.(\1|output)_scale$", r".\1_scale", key)) not in source:
+                    yield name, source.read(key).reshape(-1).clone()
 
     def _layouts(self, places: Tensors, wanted: Tensors) -> list[Layout]:
         """The names of the checkpoint that the model came from, and transformers' own for whatever that lacks."""
-        model, layouts, conversions = self.model, [], conversions_of(self.model)
+        model, layouts, conversions = self.model, [], vars(self.model).get("_weight_conversions")
         known = _layout.conversions_for(model, ()) if conversions is None else conversions
         if self.source is not None:
             layouts.append(Layout(model, places, self.source.shapes(), known))
@@ -177,14 +222,25 @@ class Export:
                 return [*layouts, layout]
         return [*layouts, Layout(model, places, expected, [])]  # some conversions have no inverse
 
-    def of_model(self) -> Items:
+    def of_model(self, state: Tensors | None = None) -> Items:
+        """The model's tensors, or those of a `state_dict` in their place."""
         model, source = self.model, self.source
         _check_can_save(model)
-        matrices = _matrices.held_by(model)
-        scales = {each for name in matrices for each in (f"{name}_scale", *_read.companions(name))}
-        places = {name: each for name, each in model.state_dict(keep_vars=True).items() if name not in scales}
-        # Other loaders tie only float weights, so each 8-bit layer gets codes and scales of its own.
+        matrices, places = _matrices.held_by(model), model.state_dict(keep_vars=True)
         tied = {name for name, to in model.all_tied_weights_keys.items() if places.get(name) is places.get(to)}
+        if state is not None:
+            matrices = {name: _given(name, matrix, places, state) for name, matrix in matrices.items()}
+            if differing := (state.keys() ^ places.keys()) - (tied - matrices.keys()):
+                raise ValueError(f"save_pretrained: state_dict and the model differ in {_choose.summary(differing)}")
+            tied -= {
+                name
+                for name in tied & state.keys()
+                if not _equal(state[name], state.get(model.all_tied_weights_keys[name]))
+            }
+            places |= state
+        scales = {each for name in matrices for each in (f"{name}_scale", *_read.companions(name))}
+        places = {name: each for name, each in places.items() if name not in scales}
+        # Other loaders tie only float weights, so each 8-bit layer gets codes and scales of its own.
         wanted = {name: each for name, each in places.items() if name in matrices or name not in tied}
         recast = source is None or model.dtype != vars(model)["_gemm8_origin"].dtype
         for layout in self._layouts(places, wanted):
@@ -217,14 +273,102 @@ class Export:
                 f"transformers cannot load this checkpoint without gemm8, since its compressed-tensors loader {reason}"
             )
             warnings.warn(f"{message}: {_choose.summary(names)}", stacklevel=2)
-        return _formats.describe(layers)
+        if (described := _formats.describe(layers, self.source)) is None:
+            return None
+        if self._misread:  # the compressed-tensors package refuses a status that it does not know, and quotes it
+            described["quantization_status"] = "compressed, for gemm8.models.load"
+        config = self.model.config
+        # By default transformers expands the codes in a hook on the whole model, which a call of one part never runs.
+        if not self.model.can_generate() or config.is_encoder_decoder or config.sub_configs:
+            described["dequantize"] = True
+        return described
 
-    def copy_companions(self, folder: Path) -> None:
-        if self.source is not None:
-            for file in self.source.companions():
-                if not (folder / file).exists():
-                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(self.source.folder / file, folder / file)
+    def write_companions(self, folder: Path, tensors_only: bool = False) -> None:
+        if (source := self.source) is None:
+            return
+        for file in _companions.files(source):
+            tensors = source.beside(file) if file.match("*.safetensors") and len(file.parts) == 1 else None
+            if (tensors is None and tensors_only) or (folder / file).exists():
+                continue
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            written = {} if tensors is None else dict(self._spare(tensors, list(tensors)))  # the config must name them
+            if tensors is not None and self._recipes and any(map(tensors.is_8_bit, tensors)):
+                _checkpoint.write_file(folder / file, {key: each.contiguous().clone() for key, each in written.items()})
+            else:
+                shutil.copyfile(source.folder / file, folder / file)
+            _companions.restrict(folder / file, source.folder / file, source.folder)
+
+    def finish(self, folder: Path, config: dict[str, Any]) -> None:
+        """Adds the other files and the config. No file is more readable than the one that it comes from."""
+        weights = [file for file in folder.iterdir() if file.name != _checkpoint.GENERATION]
+        self.write_companions(folder)
+        _checkpoint.write_json(folder / _checkpoint.CONFIG, config | {"quantization_config": self.config()})
+        if (source := self.source) is not None:
+            pairs = [(file, shard) for file in weights for shard in source.shards]
+            for file, name in (
+                *pairs,
+                *((folder / name, name) for name in (_checkpoint.CONFIG, _checkpoint.GENERATION)),
+            ):
+                if file.exists() and (source.folder / name).exists():
+                    _companions.restrict(file, source.folder / name, source.folder)
+
+
+def _unstacked(key: str, stack: Matrix) -> Iterator[tuple[str, Matrix]]:
+    """A matrix for each projection of each expert, which is what compressed-tensors' loaders take."""
+    parts, scales = ("gate", "up") if key.endswith("gate_up_proj") else ("down",), stack.by_rows()
+    coarsest = "block" if stack.granularity == "group" else stack.granularity
+    for expert in range(len(stack.codes)):
+        static = [each if each is None else each.reshape(-1)[expert % each.numel()].reshape(1) for each in stack[3:]]
+        for part, codes, scale in zip(
+            parts, stack.codes[expert].chunk(len(parts)), scales[expert].chunk(len(parts)), strict=True
+        ):
+            matrix = Matrix(codes, scale, stack.recipe, *static).by(*_schemes.from_rows(scale, coarsest))
+            yield f"{_read.layer_of(key)}.{expert}.{part}_proj.weight", matrix
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor | None) -> bool:
+    return second is not None and first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _given(name: str, matrix: Matrix, places: Tensors, state: Tensors) -> Matrix:
+    """The matrix that a `state_dict` has in the place of the model's."""
+    held: Any = places[name]
+    keys = name, f"{name}_scale", f"{_read.stem(name)}input_scale", f"{_read.stem(name)}input_zero_point"
+    codes, scale, *static = (state.get(key, places.get(key)) for key in keys)
+    given: Any = codes_of(codes)
+    if (given.dtype, given.shape, getattr(scale, "shape", None)) != (
+        matrix.codes.dtype,
+        held.shape,
+        matrix.scale.shape,
+    ):
+        raise ValueError(f"save_pretrained: state_dict's {name} and its scale are not like the layer's 8-bit codes")
+    return Matrix(held.replaced_by(given).codes, scale, matrix.recipe, *static)  # type: ignore[arg-type]
+
+
+def save_pretrained(
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    """Stands in for an 8-bit model's own method, and has that write compressed-tensors."""
+    if not model._hf_peft_config_loaded:  # else only the adapter is saved
+        export = Export(model, _open_origin(model, with_files=False))
+        state_dict, storages = dict(export.of_model(state_dict)), set()
+        for key, tensor in state_dict.items():  # safetensors refuses tensors that share memory
+            if tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() > tensor.nbytes:
+                state_dict[key] = tensor.to("cpu", copy=True)
+            storages.add(tensor.untyped_storage().data_ptr())
+        if is_main_process:
+            export.write_companions(Path(save_directory), tensors_only=True)
+        model.config.quantization_config = export.config()
+        options["save_original_format"] = False  # the tensors have their checkpoint names already
+    # transformers would drop a given state_dict for its quantizer's.
+    twin = copy.copy(model)
+    twin.hf_quantizer = None
+    return type(model).save_pretrained(twin, save_directory, is_main_process, state_dict, *arguments, **options)
 
 
 def write(model: torch.nn.Module, folder: Path) -> None:
@@ -232,15 +376,14 @@ def write(model: torch.nn.Module, folder: Path) -> None:
         raise TypeError(f"save: model is a {type(model).__name__}: expected a transformers model, or use state_dict")
     if not any(isinstance(module, Linear | Embedding | Experts) for module in model.modules()):
         raise ValueError("save: the model has no 8-bit layer: call quantize_ first")
-    export = Export(model)
+    export = Export(model, _open_origin(model, with_files=True))
     _checkpoint.write_tensors(folder, export.of_model())
     config = json.loads(model.config.to_json_string())
     config["architectures"] = [type(model).__name__]
     config["dtype"] = str(model.dtype).removeprefix("torch.")
-    _checkpoint.write_json(folder / _checkpoint.CONFIG, config | {"quantization_config": export.config()})
     if model.can_generate():
         model.generation_config.to_json_file(folder / _checkpoint.GENERATION)
-    export.copy_companions(folder)
+    export.finish(folder, config)
 
 
 def save(model: torch.nn.Module, folder: _checkpoint.Source) -> None:
@@ -280,6 +423,5 @@ def stream(source: Checkpoint, layout: Layout, folder: Path, scheme: str, skip: 
             yield from export.floats(key, source.read(key))
 
     _checkpoint.write_tensors(folder, converted())
-    _checkpoint.write_json(folder / _checkpoint.CONFIG, source.config | {"quantization_config": export.config()})
-    export.copy_companions(folder)
+    export.finish(folder, source.config)
     return list(dict.fromkeys(map(_read.layer_of, families)))

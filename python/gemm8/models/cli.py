@@ -15,7 +15,18 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from gemm8.models import _checkpoint, _choose, _evaluate, _formats, _load, _matrices, _save, load, quantize_
+from gemm8.models import (
+    _checkpoint,
+    _choose,
+    _companions,
+    _evaluate,
+    _formats,
+    _load,
+    _matrices,
+    _save,
+    load,
+    quantize_,
+)
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.nn import _schemes
 
@@ -38,7 +49,7 @@ def _first_tokens(path: Path, tokenizer: Any, count: int) -> list[int]:
 
 
 def _tokenizer(source: Checkpoint, name: str) -> Any:
-    if not any(file.match(pattern) for file in source.companions() for pattern in _checkpoint.TOKENIZERS):
+    if not any(file.match(pattern) for file in _companions.files(source) for pattern in _companions.TOKENIZERS):
         raise FileNotFoundError(f"{name} has no tokenizer")
     config = _load.load_config(source.folder)
     try:
@@ -69,6 +80,14 @@ def _float_checkpoint(name: str) -> Checkpoint:
     return source
 
 
+def _check_reads_text(source: Checkpoint, arguments: argparse.Namespace, purpose: str) -> Any:
+    model = _load.survey(source)[0].model
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        kind = "an encoder-decoder" if model.config.is_encoder_decoder else f"a model of {model.main_input_name}"
+        raise ValueError(f"{purpose} takes a model that runs on a text alone, but {arguments.model} is {kind}")
+    return model
+
+
 def _quantize(arguments: argparse.Namespace) -> None:
     if (arguments.static or arguments.smooth is not None) != (arguments.calibration is not None):
         raise ValueError("--static and --smooth need --calibration, and --calibration needs one of them")
@@ -77,6 +96,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         if arguments.calibration is None:
             names = _save.stream(source, _load.survey(source)[0], draft, arguments.scheme, arguments.skip)
         else:
+            _check_reads_text(source, arguments, "calibration for --static or --smooth")
             windows = _windows(source, arguments.calibration, arguments)
             model = load(arguments.model, arguments.device)
             names = quantize_(
@@ -96,10 +116,10 @@ def _eval(arguments: argparse.Namespace) -> None:
     if arguments.plot and not arguments.plot.parent.is_dir():
         raise FileNotFoundError(f"--plot: {arguments.plot.parent} is not a folder")
     source = _float_checkpoint(arguments.model)
+    if not (model := _check_reads_text(source, arguments, "eval")).can_generate():
+        raise ValueError(f"{arguments.model} is a {type(model).__name__}: expected a causal language model")
     windows = _windows(source, arguments.text, arguments)
     reference = load(source.folder, arguments.device, arguments.dtype and getattr(torch, arguments.dtype))
-    if not reference.can_generate() or reference.config.is_encoder_decoder:
-        raise ValueError(f"{arguments.model} is a {type(reference).__name__}: expected a causal language model")
     models: dict[str, torch.nn.Module] = {}
     for name in arguments.quantized:
         models[name] = load(name, arguments.device, reference.dtype)

@@ -1,12 +1,17 @@
-"""What every 8-bit layer shares: codes and scales whose types no cast of the module changes."""
+"""What every 8-bit layer shares: parameters that are Weights, and a state_dict that has their codes and scales."""
 
+import traceback
+from collections import ChainMap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from gemm8.nn import _schemes
-from gemm8.nn._promise import countable, unsettle
+from gemm8.nn._weight import Weight
+
+OPTIONS = ("fast_accum", "batch_invariant", "constant_weight")
+_Layer = TypeVar("_Layer", bound="Coded")
 
 
 def checked_scale(name: str, scale: torch.Tensor) -> torch.Tensor:
@@ -15,73 +20,117 @@ def checked_scale(name: str, scale: torch.Tensor) -> torch.Tensor:
     return scale.detach().float().contiguous()
 
 
+def scale_of(name: str) -> Any:
+    return property(lambda layer: layer._parameters[name].scale)
+
+
+def _refuse_foreign_saving(layer: str) -> None:
+    """A layer cannot reach the model around it, whose `save_pretrained` would label its codes as float weights."""
+    frames = [(frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(None)]
+    if any(module.startswith("gemm8.models") for module, _ in frames):
+        return
+    for module, frame in frames:
+        saves = frame.f_code.co_name in ("save_pretrained", "_save_pretrained")
+        if saves and module.startswith(("transformers.", "diffusers.", "huggingface_hub.")):
+            if getattr(frame.f_locals.get("self"), "_hf_peft_config_loaded", False) and "transformers" in module:
+                return  # only the adapter is saved
+            raise ValueError(
+                f"save_pretrained: {layer} holds gemm8's 8-bit codes, which from_pretrained would take for values: use "
+                "gemm8.models.save for a transformers model, or save the state_dict of any other"
+            )
+
+
+class _Offloaded(ChainMap[str, Any]):
+    """accelerate's store of a layer's weights. It has codes, which accelerate would cast to the Weight's float type."""
+
+    def __init__(self, store: Any, weights: dict[str, Weight]) -> None:
+        super().__init__(store)
+        self.weights = weights
+
+    def __getitem__(self, name: str) -> Any:
+        stored = self.maps[0][name]
+        return self.weights[name].replaced_by(stored) if name in self.weights else stored
+
+
 class Coded(torch.nn.Module):
-    """Codes are frozen parameters, since accelerate offloads only parameters. Scales are buffers."""
+    """Its attributes `fast_accum`, `batch_invariant` and `constant_weight` switch those options on."""
 
-    _CODES: tuple[str, ...]
-    _SCALES: tuple[str, ...]
-    _INTEGERS: tuple[str, ...] = ()  # int32 buffers
-    _CODES_ARE_PARAMETERS = True
+    fast_accum = batch_invariant = constant_weight = False
 
-    def _holder(self, name: str) -> dict[str, Any]:
-        return self._parameters if name in self._CODES and self._CODES_ARE_PARAMETERS else self._buffers
+    _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._CODES:
-            value = countable(value)
-            with torch.inference_mode(False):
-                if not isinstance(value, torch.nn.Parameter):  # else the same object, so that tied layers stay tied
-                    value = torch.nn.Parameter(value, False)
-                self._holder(name)[name] = value.requires_grad_(False)
-        elif name in self._SCALES or name in self._INTEGERS:
-            dtype = torch.float32 if name in self._SCALES else torch.int32
-            self._buffers[name] = None if value is None else countable(value.to(dtype))
+        weights = vars(self).get("_parameters", {})
+        if isinstance(held := weights.get(name), Weight):
+            weights[name] = held.replaced_by(value)
+        elif isinstance(held := weights.get(stem := name.removesuffix("_scale")), Weight):
+            if value is not held.scale:
+                scale, granularity = _schemes.fit_scale(
+                    name, checked_scale(name, value), held.codes, (held.granularity,)
+                )
+                weights[stem] = held.but(scale=scale, granularity=granularity)
         else:
+            if name == "_hf_hook":
+                for hook in getattr(value, "hooks", [value]):
+                    if getattr(hook, "offload", False):
+                        hook.weights_map = _Offloaded(hook.weights_map, self._weights())
             super().__setattr__(name, value)
 
-    def _exact(self) -> dict[str, torch.Tensor]:
-        names = (*self._CODES, *self._SCALES, *self._INTEGERS)
-        return {name: tensor for name in names if (tensor := self._holder(name).get(name)) is not None}
+    def _with_options(self, other: _Layer) -> _Layer:
+        for name in OPTIONS:
+            setattr(other, name, getattr(self, name))
+        return other
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for name, tensor in self._exact().items():
-            if tensor.is_inference():
-                setattr(self, name, tensor)
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTIONS}
 
-    def get_buffer(self, target: str) -> torch.Tensor:
-        return self._holder(target)[target] if target in self._CODES else super().get_buffer(target)
+    def _weights(self) -> dict[str, Weight]:
+        return {name: each for name, each in self._parameters.items() if isinstance(each, Weight)}
 
-    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        # Module.to(dtype) casts every floating-point tensor, FP8 included, and leaves integers alone.
-        exact = self._exact()
-        try:
-            for name in exact:
-                self._holder(name)[name] = None
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            for name, tensor in exact.items():
-                self._holder(name)[name] = tensor
-        for name, tensor in exact.items():
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            """Module.to(dtype) casts every floating-point tensor, FP8 included, and Module.type casts integers too."""
             bits = tensor.view(torch.int32 if tensor.element_size() == 4 else torch.uint8)
-            moved = fn(bits)
-            if moved is bits:
-                continue
-            if moved.dtype != bits.dtype:  # Module.type casts integers too
-                moved = bits.to(moved.device)
-            if moved.is_meta or tensor.is_meta or tensor.is_inference():
-                setattr(self, name, moved.view(tensor.dtype))
+            new = fn(bits)
+            new = new if new.dtype == bits.dtype else bits.to(new.device)
+            return tensor if new is bits else new.view(tensor.dtype)
+
+        for name, old in self._weights().items():
+            dtype = fn(torch.empty(0, dtype=old.dtype, device=old.device)).dtype
+            new = old.but(codes=moved(old.codes), scale=moved(old.scale), dtype=dtype)
+            if new.is_meta or old.is_meta:
+                self._parameters[name] = new
             else:  # in place, so that tied layers stay tied
-                tensor.data = moved.view(tensor.dtype)
-                unsettle(tensor)
+                old.data = new
+        for name, buffer in self._buffers.items():
+            if buffer is not None:
+                self._buffers[name] = moved(buffer) if name in ("input_scale", "input_zero_point") else fn(buffer)
+        for child in self.children() if recurse else ():
+            child._apply(fn)
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        _refuse_foreign_saving(prefix.removesuffix("."))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._weights().items():
+            destination[prefix + name] = weight if keep_vars else weight.viewed_codes()
+            destination[f"{prefix}{name}_scale"] = weight.scale.detach()
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        errors: list[str] = rest[-1]
-        for name in self._CODES:
-            given, held = state_dict.get(prefix + name), getattr(self, name, None)
-            if given is not None and held is not None and given.dtype != held.dtype:  # a copy would cast it, unscaled
-                errors.append(f"{prefix}{name} is {given.dtype}, but the layer holds {held.dtype} codes")
+        missing, _, errors = rest[-3:]
+        state_dict = dict(state_dict)
+        for name, held in self._weights().items():
+            keys = prefix + name, f"{prefix}{name}_scale"
+            missing += [key for key in keys if key not in state_dict]
+            codes, scale = state_dict.pop(keys[0], held), state_dict.pop(keys[1], None)
+            if codes.shape != held.shape or getattr(codes, "codes", codes).dtype != held.codes.dtype:
+                found = f"{codes.dtype}, but the layer holds {held.codes.dtype} codes"
+                errors.append(f"{keys[0]} is {found}" if codes.shape == held.shape else f"size mismatch for {keys[0]}")
                 return
+            if scale is not None and scale.shape != held.scale.shape:
+                errors.append(f"size mismatch for {keys[1]}: expected {list(held.scale.shape)}")
+                return
+            given = held.replaced_by(codes)
+            state_dict[keys[0]] = given if scale is None else given.but(scale=checked_scale(keys[1], scale))
         super()._load_from_state_dict(state_dict, prefix, *rest)

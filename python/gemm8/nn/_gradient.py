@@ -26,8 +26,9 @@ class _Zero(torch.autograd.Function):
         return refused.expand(context.shape)
 
 
-def without_gradient(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    """`y`, which was computed from `x` out of autograd's sight."""
-    if x.requires_grad and torch.is_grad_enabled():
-        y = y + _Zero.apply(x)  # type: ignore[no-untyped-call]
+def without_gradient(y: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+    """`y`, which was computed from `inputs` out of autograd's sight."""
+    for x in inputs:
+        if x.requires_grad and torch.is_grad_enabled():
+            y = y + _Zero.apply(x).to(y.dtype)  # type: ignore[no-untyped-call]
     return y

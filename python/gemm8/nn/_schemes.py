@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from gemm8._frameworks import codes_of
 from gemm8._operators import Granularity, cells_along
 
 CELL = 128
@@ -72,7 +73,7 @@ def by_rows(scale: torch.Tensor, granularity: Granularity, rows: int) -> torch.T
 
 def from_rows(scale: torch.Tensor, granularity: Granularity) -> tuple[torch.Tensor, Granularity]:
     """Undoes `by_rows` if the rows still agree within each cell. Else they keep their own scales."""
-    if granularity in ("row", "group"):
+    if granularity not in ("tensor", "block"):
         return scale.contiguous(), granularity
     coarse = scale[..., ::CELL, :] if granularity == "block" else scale[..., 0, :]
     if torch.equal(by_rows(coarse, granularity, scale.shape[-2]), scale):
@@ -93,7 +94,7 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     # MultiheadAttention reads the weight of its NonDynamicallyQuantizableLinear, and never calls it.
     if isinstance(module, torch.nn.modules.linear.NonDynamicallyQuantizableLinear):
         return False
-    if isinstance(weight := getattr(module, "weight", None), torch.Tensor) and weight.dtype in CODES:
+    if getattr(codes_of(getattr(module, "weight", None)), "dtype", None) in CODES:
         return False
     # Falcon's class spells the same product out.
     plain = type(module).forward is torch.nn.Linear.forward or _is_transformers(module, "FalconLinear")

@@ -7,15 +7,16 @@ import torch.distributed as dist
 
 from gemm8 import nn
 from gemm8.nn import _schemes
-from gemm8.nn._gradient import without_gradient
 from gemm8.parallel._layers import _Shard
 from gemm8.parallel._shards import Split
 
 
 def _by_width(layer: nn.Experts, split: Split) -> tuple[list[torch.Tensor | None], list[torch.Tensor | None]]:
     (w13, scale13, bias13), (w2, scale2, bias2) = map(layer.operands, layer.names)
-    granularity13, granularity2 = layer.granularities.values()
-    halves = split, split.moved(split.size + split.start, split.size + split.stop)
+    granularity13, granularity2 = (layer._parameters[name].granularity for name in layer.names)
+    halves = [split, split.moved(split.size + split.start, split.size + split.stop)][: w13.shape[1] // split.size]
+    if getattr(layer.activation, "interleaved", False):
+        halves = [split.moved(2 * split.start, 2 * split.stop)]
 
     def cut(rows: torch.Tensor) -> torch.Tensor:
         return torch.cat([half.cut(rows, 1) for half in halves], 1)
@@ -49,7 +50,7 @@ class Experts(_Shard):
         elif callable(module.activation):
             raise ValueError("Experts.shard: these experts have an activation of their own: expected by='expert'")
         else:
-            celled = module.granularities["down_proj"] != "row"
+            celled = module._parameters["down_proj"].granularity != "row"
             split = Split.of(module.intermediate_dim, group, _schemes.CELL if celled else 16)
             first, second = _by_width(module, split)
         if split.share * (dist.get_world_size(group) - 1) >= split.size:
@@ -58,16 +59,16 @@ class Experts(_Shard):
                 f"{dist.get_world_size(group)} ranks with nothing: expected fewer ranks"
             )
         operands = *first[:2], *second[:2], first[2], second[2]
-        local = nn.Experts(*operands, activation=module.activation, transposed=module.transposed)  # type: ignore[arg-type]
+        dtype = module._parameters["down_proj"].dtype
+        local = nn.Experts(*operands, activation=module.activation, transposed=module.transposed, dtype=dtype)  # type: ignore[arg-type]
         local.first_expert = module.first_expert + (split.start if by == "expert" else 0)
-        local.fast_accum, local.batch_invariant = module.fast_accum, module.batch_invariant
-        return cls(local, split, 0)
+        return cls(module._with_options(local), split, 0)
 
     def forward(
         self, x: torch.Tensor, ids: torch.Tensor | None = None, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
         if ids is None or weights is None:
             raise ValueError("parallel.Experts: expected each token's experts and weights, which Llama 4 does not give")
-        y: torch.Tensor = self.local(x.detach(), ids, weights.detach())
-        dist.all_reduce(y, group=self._split.group)
-        return without_gradient(without_gradient(y, x), weights)
+        y: torch.Tensor = self.local(x, ids, weights)
+        dist.all_reduce(y.detach(), group=self._split.group)
+        return y

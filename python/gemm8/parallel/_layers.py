@@ -7,7 +7,6 @@ layer's codes and scales, and its kernels.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from gemm8 import nn
 from gemm8._operators import cells_along
 from gemm8.nn import _schemes
 from gemm8.nn._gradient import without_gradient
-from gemm8.nn._layers import Heads, may_wait
+from gemm8.nn._layers import Heads, look_up
 from gemm8.nn._product import result_type
 from gemm8.parallel._shards import Split, cut_scale, is_celled
 
@@ -114,7 +113,9 @@ class ColumnLinear(_Shard):
             rows = split.moved(offset + split.start, offset + split.stop)
             lead = rows.lead(is_celled(layer, 0))
             bias = None if layer.bias is None else rows.cut(layer.bias, 0, lead)
-            local = layer._with(rows.cut(layer.weight, 0, lead), cut_scale(layer, rows, 0), bias, layer.granularity_w)
+            local = layer._with(
+                rows.cut(layer.weight.codes, 0, lead), cut_scale(layer, rows, 0), bias, layer.granularity_w
+            )
             shards.append(shard := cls(local, split, lead))
             shard._gather, shard._others = gather, torch.nn.ModuleList()
             offset += size
@@ -124,7 +125,7 @@ class ColumnLinear(_Shard):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y: torch.Tensor = self.local(x)[..., self._lead :]
         if self._gather:
-            return without_gradient(self._split.gather(y.detach()), x)
+            return without_gradient(self._split.gather(y.detach()), y)
         return torch.cat([y, *(other(x) for other in self._others)], -1) if self._others else y.contiguous()
 
 
@@ -156,7 +157,9 @@ class RowLinear(_Shard):
         split = Split.of(layer.in_features, group, multiple_of)
         lead = split.lead(is_celled(layer, 1) or layer.granularity_a == "group")
         bias = layer.bias.clone() if layer.bias is not None and dist.get_rank(group) == 0 else None
-        local = layer._with(split.cut(layer.weight, 1, lead), cut_scale(layer, split, 1), bias, layer.granularity_w)
+        local = layer._with(
+            split.cut(layer.weight.codes, 1, lead), cut_scale(layer, split, 1), bias, layer.granularity_w
+        )
         shard = cls(local, split, lead)
         shard._share_scales = share_scales
         return shard
@@ -164,7 +167,8 @@ class RowLinear(_Shard):
     def _shared_scale(self, x: torch.Tensor) -> torch.Tensor:
         """A scale grows with its cell's largest magnitude, so the largest of the ranks' scales is the whole cell's."""
         layer, split = self.local, self._split
-        own: torch.Tensor = gemm8.quantize(x, layer.weight.dtype, layer.granularity_a, amax_limit=layer.amax_limit)[1]
+        codes = layer.weight.codes.dtype
+        own: torch.Tensor = gemm8.quantize(x.detach(), codes, layer.granularity_a, amax_limit=layer.amax_limit)[1]
         mine = slice(None)
         scales: torch.Tensor = own
         if layer.granularity_a == "group":
@@ -184,11 +188,9 @@ class RowLinear(_Shard):
         if self._lead:
             x = torch.nn.functional.pad(x, (self._lead, 0))
         scale = self._shared_scale(x) if self._share_scales and layer.input_scale is None else layer.input_scale
-        y = layer._multiply(
-            x.detach(), scale, torch.float32 if self._share_scales else result_type(x), None, layer.input_zero_point
-        )
+        y = layer._multiply(x.detach(), scale, torch.float32 if self._share_scales else result_type(x)).detach()
         dist.all_reduce(y, group=split.group)
-        return without_gradient(y.to(result_type(x)), x)
+        return without_gradient(y.to(result_type(x)), x, layer.weight)
 
 
 class Embedding(_Shard):
@@ -223,7 +225,7 @@ class Embedding(_Shard):
         split = Split.of(table.shape[dim], group, multiple_of)
         if isinstance(module, nn.Embedding):
             lead = split.lead(is_celled(module, dim))
-            codes, scale = split.cut(table, dim, lead), cut_scale(module, split, dim)
+            codes, scale = split.cut(module.weight.codes, dim, lead), cut_scale(module, split, dim)
             shard = cls(nn.Embedding(codes, scale, dtype=module.dtype, granularity_w=module.granularity_w), split, lead)
         else:
             shard = cls(torch.nn.Embedding.from_pretrained(split.cut(table, dim)), split, 0)
@@ -232,18 +234,11 @@ class Embedding(_Shard):
         return shard
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        table, split = self.local, self._split
-        coded: dict[str, Any] = {}
-        if isinstance(table, nn.Embedding):
-            coded = {"scale": table.weight_scale, "out_dtype": table.dtype, "granularity": table.granularity_w}
-        rows: torch.Tensor = gemm8.embedding(
-            ids,
-            table.weight,
-            first_id=0 if self._by_width else split.start - self._lead,
-            check_ids=self._vocabulary if self.check_ids and may_wait(ids) else None,
-            **coded,
-        )
+        table, split = self.local.weight, self._split
+        first_id = 0 if self._by_width else split.start - self._lead
+        rows = look_up(ids, table.detach(), self._vocabulary if self.check_ids else None, first_id)
         if self._by_width:
-            return split.gather(rows[..., self._lead :])
-        dist.all_reduce(rows, group=split.group)
-        return rows
+            rows = split.gather(rows[..., self._lead :])
+        else:
+            dist.all_reduce(rows, group=split.group)
+        return without_gradient(rows, table)
