@@ -1,19 +1,43 @@
-"""Expert layers. vLLM routes the tokens, and ``gemm8.moe`` does the rest."""
+"""Expert layers, as a kernel that vLLM can select: it hands over the routed tokens, and ``gemm8.moe`` does the rest."""
 
 from typing import Any
 
 import torch
 
 import gemm8
+from gemm8 import Activation
 
-from ._policy import device_refusal, options
+from ._policy import device_refusal, float_refusal, options
 from ._report import Verdict, verdict
+from ._scales import BLOCK_32, BLOCK_64, checkpoint_block, coarsen_, is_exact_by_32, join_halves_
 from ._vllm import ActivationFormat, AlreadyReduced, ModularExperts, TritonExperts, current_config, keys
 
-_ACTIVATIONS = "silu", "gelu_tanh"
+_ACTIVATIONS = {
+    "silu": Activation("silu"),
+    "gelu": Activation("gelu"),
+    "gelu_tanh": Activation("gelu_tanh"),
+    "situ": Activation("situ"),
+    "swigluoai": Activation("silu", limit=7.0, alpha=1.702, beta=1.0, interleaved=True),
+    "swigluoai_uninterleave": Activation("silu"),
+    "swiglustep": Activation("silu", limit=7.0, clamp_after=True),
+    "silu_no_mul": Activation("silu", gated=False),
+    "gelu_no_mul": Activation("gelu", gated=False),
+    "gelu_tanh_no_mul": Activation("gelu_tanh", gated=False),
+    "relu2_no_mul": Activation("relu2", gated=False),
+}
+# The parameters of a layer that vLLM's kernels agree to apply to each activation.
+_PARAMETERS = {
+    "silu": {"limit"},
+    "situ": {"softcap", "up_softcap"},
+    "swigluoai_uninterleave": {"limit", "alpha", "beta"},
+    "swiglustep": {"limit"},
+}
 # How the activations are quantized for each kind of weight.
 _SCHEMES = {
     keys.kFp8Static128BlockSym: keys.kFp8Dynamic128Sym,
+    BLOCK_64: keys.kFp8Dynamic128Sym,
+    BLOCK_32: keys.kFp8Dynamic128Sym,
+    keys.kMxfp8Static: keys.kFp8Dynamic128Sym,
     keys.kFp8StaticChannelSym: keys.kFp8DynamicTokenSym,
     keys.kFp8StaticTensorSym: keys.kFp8DynamicTokenSym,
     keys.kInt8StaticChannelSym: keys.kInt8DynamicTokenSym,
@@ -23,16 +47,33 @@ _FP8_BY_TENSOR = (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)
 _OWN_COMBINE = "ergo", "muse_spark"
 
 
-def _refusal(config: Any) -> str | None:
+def _activation(config: Any, **overrides: float) -> Activation | None:
+    """None if the layer has a parameter that its activation does not take, which only some kernels would apply."""
+    name, up_softcap = config.activation.value, config.activation_situ_linear_beta
+    stated = {"limit": config.swiglu_limit, "alpha": config.swiglu_alpha, "beta": config.swiglu_beta}
+    stated |= {"softcap": config.activation_situ_beta, "up_softcap": up_softcap if (up_softcap or 0) > 0 else None}
+    stated |= overrides
+    usual = _ACTIVATIONS[name]
+    changes = {field: value for field, value in stated.items() if value not in (None, getattr(usual, field))}
+    return usual._replace(**changes) if set(changes) <= _PARAMETERS.get(name, set()) else None
+
+
+def _refusal(config: Any, weight_key: Any) -> str | None:
     """What vLLM's own checks of an experts class do not ask about."""
     if config.moe_backend not in ("auto", "gemm8"):
         return f"--moe-backend is {config.moe_backend}"
     model = getattr(current_config(), "model_config", None)
     if model is not None and model.hf_text_config.model_type.startswith(_OWN_COMBINE):
         return "the model combines the experts' results itself"
-    if config.swiglu_limit is not None or config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
-        return "it has no clamped, scaled or shifted SwiGLU"
-    return device_refusal()
+    if config.activation.value in _ACTIVATIONS and _activation(config) is None:
+        return f"vLLM's kernels differ on what these parameters do to a {config.activation.value} activation"
+    if weight_key == BLOCK_32 and checkpoint_block() == 128:
+        return "a shard cuts their scale blocks twice: pass --enable-expert-parallel, or --moe-backend gemm8 to pad it"
+    if weight_key == BLOCK_64 and (
+        config.has_bias or config.hidden_dim % 128 or config.activation.value == "swigluoai"
+    ):
+        return "a shard cuts their scale blocks, and their channels cannot be moved: pass --enable-expert-parallel"
+    return device_refusal() or float_refusal("moe", mxfp8=weight_key == keys.kMxfp8Static)
 
 
 class _Stacks:
@@ -40,6 +81,18 @@ class _Stacks:
 
     quant_config: Any
     options: dict[str, Any]
+
+    @staticmethod
+    def prepare_fp8_weights(
+        layer: Any, w13: torch.Tensor, w2: torch.Tensor, w13_scale: torch.Tensor, w2_scale: torch.Tensor, *_: Any
+    ) -> tuple[torch.Tensor, ...]:
+        scales, config = [w13_scale, w2_scale], layer.moe_config
+        cells = w13_scale.shape[-1] if w13_scale.dim() == 3 else 1
+        if cells > 1 and w13.shape[-1] == 32 * cells:
+            scales = coarsen_(layer, (w13, w13_scale), (w2, w2_scale))
+        elif getattr(layer.quant_method, "weight_scale_refine", None) == (2, 2):
+            scales = join_halves_(w13.data, w2.data, w13_scale.data, w2_scale.data, config.tp_rank * w2.shape[-1])
+        return w13, w2, *scales
 
     def run(self, x: torch.Tensor, w13: torch.Tensor, w2: torch.Tensor, **keywords: Any) -> Any:
         stored = self.quant_config
@@ -50,7 +103,7 @@ class _Stacks:
 
 
 class Gemm8Experts(_Stacks, ModularExperts):
-    """Gated experts with FP8 weights by block, channel or tensor, or INT8 weights by channel."""
+    """Experts with FP8 weights by block, channel or tensor, MXFP8 weights, or INT8 weights by channel."""
 
     def __new__(cls, moe_config: Any, quant_config: Any, **keywords: Any) -> Any:
         """vLLM's weight-only INT8 asks for a kernel with quantized activations, and only now says that they are not."""
@@ -61,9 +114,24 @@ class Gemm8Experts(_Stacks, ModularExperts):
 
     def __init__(self, moe_config: Any, quant_config: Any, activation_key: Any = None) -> None:
         super().__init__(moe_config, quant_config)  # some INT8 layers also pass the key that they were selected by
-        self.options = options() | {"activation": moe_config.activation.value}
+        # A layer may override the parameters that it was selected with.
+        later = {
+            "limit": quant_config.gemm1_clamp_limit,
+            "alpha": quant_config.gemm1_alpha,
+            "beta": quant_config.gemm1_beta,
+        }
+        activation = _activation(moe_config, **{field: value for field, value in later.items() if value is not None})
+        if activation is None:
+            raise NotImplementedError(f"gemm8's experts cannot apply {later}: pass --moe-backend triton")
+        self.options = options() | {"activation": activation}
         scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
         codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
+        if self.block_shape not in (None, [128, 128]):
+            stored = "MXFP8" if self.block_shape == [1, 32] else "FP8 by {} x {}".format(*self.block_shape)
+            codes, scales = (
+                f"{stored} as FP8",
+                "group" if self.w1_scale.shape[1] >= self.moe_config.intermediate_size_per_partition else "block",
+            )
         self.gemm8_scheme = f"{codes} by {scales}, activations with dynamic scales"
 
     @staticmethod
@@ -71,16 +139,24 @@ class Gemm8Experts(_Stacks, ModularExperts):
         cls: type, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
     ) -> Verdict:
         arguments = cls, moe_config, weight_key, activation_key, activation_format
-        return verdict(moe_config, _refusal(moe_config) or ModularExperts.is_supported_config(*arguments)[1])
+        return verdict(
+            moe_config, _refusal(moe_config, weight_key) or ModularExperts.is_supported_config(*arguments)[1]
+        )
 
     @staticmethod
     def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
         """A scale for each token replaces the one for the tensor, which ``gemm8.moe`` cannot give the hidden values."""
+        if activation_key == keys.kMxfp8Dynamic:
+            return keys.kFp8Dynamic128Sym
         return keys.kFp8DynamicTokenSym if activation_key in _FP8_BY_TENSOR else activation_key
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return (weight_key, activation_key) in _SCHEMES.items()
+        if weight_key == BLOCK_64 and checkpoint_block() != 128:
+            return False
+        return (weight_key, activation_key) in _SCHEMES.items() and (
+            weight_key != BLOCK_32 or is_exact_by_32(weight_key)
+        )
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -97,7 +173,7 @@ class Gemm8Experts(_Stacks, ModularExperts):
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
-        return False
+        return True
 
     @staticmethod
     def _supports_expert_bias() -> bool:
@@ -115,7 +191,7 @@ class Gemm8Experts(_Stacks, ModularExperts):
     def expects_unquantized_inputs(self) -> bool:
         """Tokens that go to other ranks are quantized first, which halves their bytes, if each has its own scales."""
         exchanged = self.moe_config.moe_parallel_config.use_all2all_kernels
-        return not (exchanged and (self.block_shape or self.per_act_token_quant))
+        return not (exchanged and (self.block_shape == [128, 128] or self.per_act_token_quant))
 
     def finalize_weight_and_reduce_impl(self) -> AlreadyReduced:
         return AlreadyReduced()

@@ -34,6 +34,7 @@ def _install_linear_kernels() -> None:
         _linear.Gemm8Fp8LinearKernel: _vllm.FP8_KERNELS[_vllm.platform._enum],
         _linear.Gemm8Fp8BlockLinearKernel: _vllm.FP8_BLOCK_KERNELS[_vllm.platform._enum],
         _linear.Gemm8Int8LinearKernel: _vllm.INT8_KERNELS[_vllm.platform._enum],
+        _linear.Gemm8Mxfp8LinearKernel: _vllm.MXFP8_KERNELS.setdefault(_vllm.platform._enum, []),
     }
     for kernel in priorities:
         _check_interface(kernel)
@@ -55,6 +56,18 @@ def _install_experts() -> None:
 
     platform.get_moe_backends = staticmethod(lambda: {"gemm8": Gemm8Experts} | moe_backends)
     int8.backend_to_kernel_cls = int8_classes_with_ours
+
+
+def _install_mxfp8_experts() -> None:
+    """These have no registry either. Ours becomes the first back end, under vLLM's name for those out of its tree."""
+    from ._experts import Gemm8Experts
+
+    _check_interface(Gemm8Experts)
+    oracle = _vllm.mxfp8_oracle
+    ours, classes = oracle.Fp8MoeBackend.OOT, oracle._mxfp8_backend_to_kernel_cls
+    backends, names = (ours, *oracle._SUPPORTED_BACKENDS), oracle._BACKEND_NAME_MAP | {"gemm8": ours}
+    oracle._SUPPORTED_BACKENDS, oracle._BACKEND_NAME_MAP = backends, names
+    oracle._mxfp8_backend_to_kernel_cls = lambda backend: [Gemm8Experts] if backend is ours else classes(backend)
 
 
 def _install_fusion() -> None:
@@ -115,6 +128,7 @@ def install() -> None:
     parts = {
         "linear kernels": _install_linear_kernels,
         "experts": _install_experts,
+        "MXFP8 experts": _install_mxfp8_experts,
         "fusion of norms and MLPs": _install_fusion,
         "routing and log of layers": _install_loader,
     }

@@ -1,7 +1,7 @@
 """Linear layers.
 
-Each kernel derives from vLLM's CUTLASS kernel for its scheme, and keeps that one's weight layout. So loading,
-reloading and cached weights are vLLM's own, and its checks by class (for batch invariance, say) hold for these too.
+Where vLLM has a CUTLASS kernel for a scheme, ours derives from it and keeps its weight layout. So loading, reloading
+and cached weights are vLLM's own, and its checks by class (for batch invariance, say) hold for these too.
 """
 
 import re
@@ -13,13 +13,15 @@ import torch
 import gemm8
 
 from ._operators import Settings
-from ._policy import device_refusal, graph_refusal, options
+from ._policy import device_refusal, float_refusal, graph_refusal, options
 from ._report import Verdict, family, verdict
+from ._scales import coarsen_, granularity, is_exact_by_32
 from ._vllm import (
     FP8_BLOCK_KERNELS,
     CutlassFp8,
     CutlassFp8Block,
     CutlassInt8,
+    Mxfp8Kernel,
     QuantizedActivation,
     choose_kernel,
     keys,
@@ -40,7 +42,9 @@ _FP8_ACTIVATIONS = {
 def _refusal(quantization: str) -> str | None:
     """vLLM keeps all its kernels in play, and so ours, where the back end that the user names has none."""
     backend = linear_backend(quantization=quantization)
-    return device_refusal() if backend == "auto" else f"--linear-backend is {backend}"
+    if backend != "auto":
+        return f"--linear-backend is {backend}"
+    return device_refusal() or float_refusal("linear", mxfp8=quantization == "mxfp8")
 
 
 def _fp8_verdict(config: Any, quantization: str, known: bool) -> Verdict:
@@ -72,6 +76,12 @@ class _Kernel:
         # shared experts run outside the compiled graph, where such a kernel is a gain.
         if not re.search("attn|attention|shared_expert", name):
             layer.requires_unquantized_input = True
+
+    def _coarsen(self, layer: Any, scale_name: str, stored: str) -> None:
+        [scale] = coarsen_(layer, (layer.weight, getattr(layer, scale_name)))
+        replace_parameter(layer, scale_name, scale)
+        self.options["granularity_w"] = cell = granularity(layer.weight, scale)
+        self.gemm8_scheme = f"{stored} as FP8 by {cell}, activations with dynamic scales"
 
     def _multiply(self, x: Any, w: torch.Tensor, scale_w: torch.Tensor, bias: Any, **quantizer: Any) -> Any:
         if isinstance(x, QuantizedActivation):  # the layer before has quantized it
@@ -114,22 +124,31 @@ class Gemm8Fp8LinearKernel(_Kernel, CutlassFp8):
 
 
 class Gemm8Fp8BlockLinearKernel(_Kernel, CutlassFp8Block):
-    """FP8 weights with a scale for each 128 x 128, and activations with one for each 128."""
+    """FP8 weights with a scale for each 128 x 128 or 32 x 32, and activations with one for each 128."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.options = options()
         self.options.update(out_dtype=config.out_dtype, granularity_a="group", granularity_w="block")
+        self.by_32 = config.weight_quant_key != keys.kFp8Static128BlockSym
         self.gemm8_scheme = "FP8 by block, activations with dynamic scales"
         self.stock: Any = None
 
     @classmethod
     def can_implement(cls, config: Any) -> Verdict:
         scheme = config.weight_quant_key, config.activation_quant_key
-        return _fp8_verdict(config, "fp8_block_w8a8", scheme == (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym))
+        by_32 = is_exact_by_32(scheme[0]) and not scheme[1].scale.static
+        return _fp8_verdict(
+            config, "fp8_block_w8a8", by_32 or scheme == (keys.kFp8Static128BlockSym, keys.kFp8Dynamic128Sym)
+        )
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> Any:
+        return keys.kFp8Dynamic128Sym
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        if getattr(layer, "is_bmm", False):  # DeepSeek-V4 marks its wo_a so, after the kernel has been chosen
+        # DeepSeek-V4 marks its wo_a so once the kernel is chosen. Latent attention reads the scales of kv_b_proj.
+        if getattr(layer, "is_bmm", False) or (self.by_32 and getattr(layer, "prefix", "").endswith("kv_b_proj")):
             verdict(self.config, "the model reads this weight itself, in the layout of vLLM's kernel")
             others = {platform._enum: [kind for kind in FP8_BLOCK_KERNELS[platform._enum] if kind is not type(self)]}
             self.stock = self.stock or choose_kernel(self.config, others, quantization="fp8_block_w8a8")(self.config)
@@ -138,7 +157,9 @@ class Gemm8Fp8BlockLinearKernel(_Kernel, CutlassFp8Block):
             return
         super().process_weights_after_loading(layer)
         params = self._get_layer_params(layer)
-        if params.block_scale.dtype != torch.float32:  # UE8M0, whose every value float32 holds
+        if self.by_32:
+            self._coarsen(layer, params.block_scale_attr, "FP8 by 32 x 32")
+        elif params.block_scale.dtype != torch.float32:  # UE8M0, whose every value float32 holds
             replace_parameter(layer, params.block_scale_attr, params.block_scale.float())
         self._prepare_for_fusion(layer)
 
@@ -147,6 +168,30 @@ class Gemm8Fp8BlockLinearKernel(_Kernel, CutlassFp8Block):
             return self.stock.apply_weights(layer, x, bias, **kwargs)
         params = self._get_layer_params(layer)
         return self._multiply(x, params.weight, params.block_scale, bias)
+
+
+class Gemm8Mxfp8LinearKernel(_Kernel, Mxfp8Kernel):
+    """FP8 weights with a power of two for each 32 of a row."""
+
+    def __init__(self, c: Any) -> None:
+        super().__init__(c)
+        self.options = options() | {"granularity_a": "group"}
+
+    @classmethod
+    def can_implement(cls, config: Any) -> Verdict:
+        in_float = "their activations are to stay in 16 bits" if config.activation_quant_key is None else None
+        return verdict(config, _refusal("mxfp8") or in_float)
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> Any:
+        return keys.kFp8Dynamic128Sym
+
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        self._coarsen(layer, "weight_scale", "MXFP8")
+        self._prepare_for_fusion(layer)
+
+    def apply_weights(self, layer: Any, x: Any, bias: torch.Tensor | None = None) -> Any:
+        return self._multiply(x, layer.weight, layer.weight_scale, bias)
 
 
 class Gemm8Int8LinearKernel(_Kernel, CutlassInt8):

@@ -7,7 +7,7 @@ import torch
 from gemm8 import gpu_tier
 
 from . import switched_on
-from ._vllm import current_config, envs, platform
+from ._vllm import current_config, envs, platform, users_activations
 
 
 def device_refusal() -> str | None:
@@ -18,6 +18,26 @@ def device_refusal() -> str | None:
         return f"it has no kernels for {platform.device_name}"
     if gpu_tier(torch.cuda.current_device()) != "tuned":
         return f"it has no tuned kernels for the {torch.cuda.get_device_name()}"
+    return None
+
+
+def float_refusal(kind: str, mxfp8: bool = False) -> str | None:
+    """Whether the user or the checkpoint leaves the activations of ``"linear"`` or ``"moe"`` layers in 16 bits.
+
+    vLLM asks for quantized activations with any MXFP8 weights, and on Hopper then has no kernel that quantizes them.
+    """
+    config = current_config()
+    if users_activations(kind, config) == (None, True):
+        return "--quantization-config leaves their activations in 16 bits"
+    checkpoint = getattr(config, "quant_config", None)
+    if not mxfp8 or checkpoint is None:
+        return None
+    for group in getattr(checkpoint, "target_scheme_map", {}).values():
+        weights = group.get("weights")
+        if weights and (weights.num_bits, weights.group_size) == (8, 32) and not group.get("input_activations"):
+            return "the checkpoint leaves MXFP8 activations in 16 bits"
+    if (kind, checkpoint.get_name()) == ("moe", "quark"):
+        return "vLLM does not say whether a Quark checkpoint quantizes the activations of MXFP8 experts"
     return None
 
 

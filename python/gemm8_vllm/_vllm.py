@@ -18,6 +18,7 @@ _PLACES = {
     "current_config": "vllm.config:get_current_vllm_config_or_none",
     "OffloadConfig": "vllm.config:OffloadConfig",
     "ParallelConfig": "vllm.config:ParallelConfig",
+    "users_activations": "vllm.config.quantization:user_activation_override",
     "ModelLoader": "vllm.model_executor.model_loader.base_loader:BaseModelLoader",
     "keys": f"{_LAYERS}.quantization.utils.quant_utils",
     "replace_parameter": "vllm.model_executor.utils:replace_parameter",
@@ -25,6 +26,8 @@ _PLACES = {
     "FP8_KERNELS": f"{_KERNELS}:_POSSIBLE_FP8_KERNELS",
     "FP8_BLOCK_KERNELS": f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
     "INT8_KERNELS": f"{_KERNELS}:_POSSIBLE_INT8_KERNELS",
+    "MXFP8_KERNELS": f"{_KERNELS}:_POSSIBLE_MXFP8_KERNELS",
+    "Mxfp8Kernel": f"{_KERNELS}:Mxfp8LinearKernel",
     "choose_kernel": f"{_KERNELS}:choose_scaled_mm_linear_kernel",
     "linear_backend": f"{_KERNELS}:_get_linear_backend",
     "CutlassFp8": f"{_KERNELS}:CutlassFp8LinearKernel {_KERNELS}:CutlassFP8ScaledMMLinearKernel",
@@ -37,6 +40,7 @@ _PLACES = {
     "AlreadyReduced": f"{_MOE}.topk_weight_and_reduce:TopKWeightAndReduceNoOP",
     "TritonExperts": f"{_MOE}.experts.triton_moe:TritonExperts",
     "int8_oracle": f"{_MOE}.oracle.int8",
+    "mxfp8_oracle": f"{_MOE}.oracle.mxfp8",
     # Routing
     "MoERunner": f"{_MOE}.runner.moe_runner:MoERunner",
     "RoutedExperts": f"{_MOE}.routed_experts:RoutedExperts",
@@ -49,6 +53,12 @@ _PLACES = {
     # The compiled graph
     "InductorPass": "vllm.compilation.passes.inductor_pass:InductorPass",
     "StockPassManager": "vllm.compilation.passes.pass_manager:PostGradPassManager",
+    # The command
+    "LLM": "vllm:LLM",
+    "SamplingParams": "vllm:SamplingParams",
+    "EngineArgs": "vllm:EngineArgs",
+    "ArgumentParser": "vllm.utils.argparse_utils:FlexibleArgumentParser",
+    "version": "vllm:__version__",
 }
 
 

@@ -15,11 +15,14 @@ class Scheme:
     static: bool = False
     zero_points: bool = False
     block: int = 128
+    float_inputs: bool = False
 
     def config(self, ignore=()):
         """The quantization_config of config.json."""
         if self.method == "fbgemm_fp8":
             return {"quant_method": self.method, "activation_scale_ub": 1200.0, "modules_to_not_convert": [*ignore]}
+        if self.method == "mxfp8":
+            return {"quant_method": self.method, "ignored_layers": [*ignore]}
         block = [self.block] * 2 if self.weights == "block" else None
         if self.method == "fp8":
             return {
@@ -27,6 +30,7 @@ class Scheme:
                 "activation_scheme": "static" if self.static else "dynamic",
                 "weight_block_size": block,
                 "ignored_layers": [*ignore],
+                "scale_fmt": "ue8m0" if self.block == 32 else None,
             }
         common = {"num_bits": 8, "type": "float" if self.dtype == FP8 else "int", "symmetric": True}
         strategy = "tensor" if self.static else "group" if block else "token"
@@ -36,9 +40,12 @@ class Scheme:
             "weights": common | {"strategy": self.weights, "dynamic": False, "block_structure": block},
             "input_activations": common | inputs | {"symmetric": not self.zero_points},
         }
+        if self.weights == "group":
+            group["weights"] |= {"group_size": 32, "scale_dtype": "torch.uint8"}
+            group["input_activations"] = None if self.float_inputs else group["weights"] | {"dynamic": True}
         return {
             "quant_method": self.method,
-            "format": f"{common['type']}-quantized",
+            "format": f"{'mxfp8' if self.weights == 'group' else common['type']}-quantized",
             "config_groups": {"group_0": group},
             "ignore": [*ignore],
         }
@@ -46,10 +53,15 @@ class Scheme:
     def tensors(self, n, k, input_range=(-6.0, 6.0), gain=1.0):
         """A layer's tensors by name, and its weight in float32. Neighbouring scales differ up to threefold."""
         codes = (torch.randn(n, k) * (100 if self.dtype == FP8 else 32)).clamp(-127, 127).round().to(self.dtype)
-        rows, columns = {"tensor": (n, k), "channel": (1, k), "block": (self.block, self.block)}[self.weights]
+        cells = {"tensor": (n, k), "channel": (1, k), "group": (1, 32), "block": (self.block, self.block)}
+        rows, columns = cells[self.weights]
         scale = (torch.rand(-(-n // rows), -(-k // columns)) + 0.5) * gain / (codes.float().std() * k**0.5)
+        if columns == 32:
+            scale = scale.log2().round().exp2()
         weight = codes.float() * scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:n, :k]
         name = "weight_scale_inv" if (self.method, self.weights) == ("fp8", "block") else "weight_scale"
+        if self.weights == "group":
+            scale = (scale.log2() + 127).to(torch.uint8)
         tensors = {"weight": codes, name: scale.reshape(1) if self.weights == "tensor" else scale}
         low, high = input_range
         if self.static and self.zero_points:
@@ -71,6 +83,9 @@ SCHEMES = {
     "ct-fp8-channel": Scheme(_CT, FP8, "channel"),
     "ct-fp8-channel-static": Scheme(_CT, FP8, "channel", static=True),
     "ct-fp8-block": Scheme(_CT, FP8, "block"),
+    "fp8-32x32": Scheme("fp8", FP8, "block", block=32),
+    "mxfp8": Scheme("mxfp8", FP8, "group"),
+    "ct-mxfp8": Scheme(_CT, FP8, "group"),
     "ct-int8-tensor": Scheme(_CT, INT8, "tensor"),
     "ct-int8-tensor-static": Scheme(_CT, INT8, "tensor", static=True),
     "ct-int8-channel": Scheme(_CT, INT8, "channel"),

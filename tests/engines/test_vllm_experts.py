@@ -1,6 +1,8 @@
 """vLLM's expert layers choose gemm8, and compute what their checkpoints stand for."""
 
 from dataclasses import replace
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,14 +14,42 @@ from vllm_support import BF16, DEVICE, engine, finish, make, pretend_an_untuned_
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.platforms import current_platform
 
 import gemm8
 from gemm8_vllm._experts import Gemm8Experts
 
 NAMES = "fp8-block", "fp8-tensor", "fp8-tensor-static", "ct-fp8-block", "ct-fp8-channel", "ct-int8-channel"
+NAMES += "fp8-32x32", "mxfp8", "ct-mxfp8"
 every_scheme = pytest.mark.parametrize("scheme", [SCHEMES[name] for name in NAMES], ids=NAMES)
 EXPERTS, HIDDEN, INNER = 4, 256, 256
-ACTIVATIONS = {"silu": silu, "gelu_tanh": lambda x: gelu(x, approximate="tanh")}
+
+
+def swiglu(gate, up, limit=torch.inf, alpha=1.0, beta=0.0):
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+# vLLM's name and parameters, and the formula. The limits are within reach of the projections' results.
+ACTIVATIONS = {
+    "silu": ({}, swiglu),
+    "silu, clamped": ({"swiglu_limit": 3.0}, partial(swiglu, limit=3.0)),
+    "gelu": ({}, lambda gate, up: gelu(gate) * up),
+    "gelu_tanh": ({}, lambda gate, up: gelu(gate, approximate="tanh") * up),
+    "swigluoai_uninterleave": (
+        {"swiglu_limit": 4.0, "swiglu_alpha": 1.702, "swiglu_beta": 1.0},
+        partial(swiglu, limit=4.0, alpha=1.702, beta=1.0),
+    ),
+    "swigluoai": ({}, lambda *rows: swiglu(*torch.cat(rows).view(-1, 2).T, 7.0, 1.702, 1.0)),
+    "swiglustep": ({}, lambda gate, up: silu(gate).clamp(max=7) * up.clamp(-7, 7)),
+    "situ": (
+        {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 3.0},
+        lambda gate, up: 4 * torch.tanh(gate / 4) * gate.sigmoid() * 3 * torch.tanh(up / 3),
+    ),
+    "relu2_no_mul": ({}, lambda _, up: up.relu() ** 2),
+    "silu_no_mul": ({}, lambda _, up: silu(up)),
+    "gelu_no_mul": ({}, lambda _, up: gelu(up)),
+}
 
 
 def route(hidden_states, gating_output, topk, renormalize):
@@ -73,7 +103,7 @@ def expected(x, logits, weights, top_k=2, activation="silu", on_input=False):
         for share, expert in zip(*slots, strict=True):
             gate, up, down = weights[expert]
             row = x[token] * (share if on_input else 1)
-            y[token] += down @ (ACTIVATIONS[activation](gate @ row) * (up @ row)) * (1 if on_input else share)
+            y[token] += down @ (ACTIVATIONS[activation][1](gate @ row, up @ row)) * (1 if on_input else share)
     return y
 
 
@@ -104,24 +134,49 @@ def test_shards_sum_to_the_layer(scheme, by_expert):
     assert_near(y, expected(x, logits, weights), scheme.dtype, products=1.5)
 
 
-def test_naming_gemm8_pads_shards_to_whole_blocks():
+@pytest.mark.parametrize(
+    ("inner", "ranks", "backend", "width"), [(384, 2, "auto", 192), (256, 4, "auto", 64), (384, 4, "gemm8", 128)]
+)
+def test_shards_that_cut_a_scale_block(inner, ranks, backend, width):
+    """Halves run as they are, as in Qwen3-235B and Qwen3-Next on 8 ranks. Naming gemm8 pads smaller pieces."""
     scheme = SCHEMES["fp8-block"]
-    (x, logits), (tensors, weights), y = inputs(37), checkpoint(scheme, inner=384), 0
-    for rank in range(2):
-        with engine(scheme, rank=rank, ranks=2) as config:
-            config.kernel_config.moe_backend = "gemm8"
-            y += run(config, loaded(experts(config, inner=384), tensors), x, logits).float()
+    (x, logits), (tensors, weights), y = inputs(37), checkpoint(scheme, inner=inner), 0
+    for rank in range(ranks):
+        with engine(scheme, rank=rank, ranks=ranks) as config:
+            config.kernel_config.moe_backend = backend
+            layer = loaded(experts(config, inner=inner), checkpoint(scheme, inner=inner)[0])
+            start_reload(layer)
+            list(layer.load_weights(tensors))
+            finish_reload(layer, config.model_config, torch.device(DEVICE))
+            assert layer.routed_experts.w2_weight.shape[-1] == width
+            y += run(config, layer, x, logits).float()
     assert_near(y, expected(x, logits, weights), scheme.dtype, products=1.5)
 
 
-@pytest.mark.parametrize(("activation", "on_input"), [("gelu_tanh", False), ("silu", True)])
-def test_other_forms(activation, on_input):
+@pytest.mark.parametrize("name", ["ct-int8-channel", "fp8-block", "mxfp8"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(activation, name, monkeypatch):
+    gpu = Mock(wraps=current_platform, is_cuda_alike=lambda: True)  # vLLM builds ungated experts only for GPUs
+    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", gpu)
+    scheme, keywords = SCHEMES[name], {"activation": activation.partition(",")[0], **ACTIVATIONS[activation][0]}
+    (x, logits), (tensors, weights) = inputs(37), checkpoint(scheme)
+    if activation.endswith("no_mul"):
+        tensors, keywords["ckpt_names"] = (
+            [item for item in tensors if "gate" not in item[0]],
+            ("up_proj", "down_proj", None),
+        )
+    with engine(scheme) as config:
+        y = run(config, loaded(experts(config, **keywords), tensors), 5 * x, logits)
+    assert_near(y, expected(5 * x, logits, weights, 2, activation), scheme.dtype, products=1.5)
+
+
+def test_routing_weights_on_the_input():
     scheme = SCHEMES["ct-int8-channel"]
     (x, logits), (tensors, weights) = inputs(37), checkpoint(scheme)
     with engine(scheme) as config:
-        layer = loaded(experts(config, 1, activation=activation, apply_router_weight_on_input=on_input), tensors)
+        layer = loaded(experts(config, 1, apply_router_weight_on_input=True), tensors)
         y = run(config, layer, x, logits)
-    assert_near(y, expected(x, logits, weights, 1, activation, on_input), scheme.dtype, products=1.5)
+    assert_near(y, expected(x, logits, weights, 1, on_input=True), scheme.dtype, products=1.5)
 
 
 @every_scheme
@@ -155,8 +210,8 @@ def test_a_cuda_graph_of_the_compiled_layer_follows_the_routing(scheme):
 @pytest.mark.parametrize(
     ("keywords", "reason"),
     [
-        ({"swiglu_limit": 7.0}, "clamped"),
-        ({"activation": "gelu"}, "GELU activation"),
+        ({"swiglu_alpha": 1.702}, "differ on what"),
+        ({"activation": "relu2"}, "RELU2 activation"),
         ({}, "no tuned kernels"),
         ({}, "combines"),
     ],
@@ -175,6 +230,32 @@ def test_it_passes_on_what_it_should_not_run(name, keywords, reason, log, monkey
         [line] = reported(log, layer)
     assert line.startswith("gemm8 passes by layers.*.mlp.experts (x1): ")
     assert reason in line
+
+
+@pytest.mark.parametrize("reason", ["the checkpoint leaves", "--quantization-config leaves"])
+def test_mxfp8_with_float_activations_stays_with_vllm(reason, log, monkeypatch):
+    from vllm.config.quantization import QuantizationConfigArgs
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+
+    monkeypatch.setattr(MarlinExperts, "is_supported_config", lambda *_: (True, None))  # even without a GPU
+    with engine(replace(SCHEMES["ct-mxfp8"], float_inputs="checkpoint" in reason)) as config:
+        if "--" in reason:
+            config.model_config.quantization_config = QuantizationConfigArgs(moe={"activation": None})
+        [line] = reported(log, experts(config))
+    assert line.startswith(f"gemm8 passes by layers.*.mlp.experts (x1): {reason}")
+
+
+def test_mxfp8_rows_of_very_different_sizes_keep_their_values(log):
+    scheme = SCHEMES["ct-mxfp8"]
+    (x, logits), (tensors, weights) = inputs(37), checkpoint(scheme)
+    for name, tensor in tensors:
+        if name.endswith("down_proj.weight_scale"):
+            tensor[32:64] -= 20
+            weights[int(name[0])][2][32:64] *= 2**-20
+    with engine(scheme) as config:
+        layer = loaded(experts(config), tensors)
+        assert_near(run(config, layer, x, logits), expected(x, logits, weights), scheme.dtype, products=1.5)
+        assert "MXFP8 as FP8 by group" in reported(log, layer)[0]
 
 
 @pytest.mark.parametrize("shorthand", ["experts_int8", "int8_per_channel_weight_only"])

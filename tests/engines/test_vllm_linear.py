@@ -188,6 +188,26 @@ def test_options(scheme, feature, monkeypatch):
     assert (options["fast_accum"], options["batch_invariant"]) == (feature == "fast", False)
 
 
+def test_mxfp8_weights_that_outgrow_their_scales_are_refused_on_a_reload():
+    scheme = SCHEMES["ct-mxfp8"]
+    with engine(scheme) as config:
+        layer, _, _ = gate_up(config, scheme)
+        parts, _, _ = checkpoint(scheme, {0: 128, 1: 128})
+        parts[0]["weight_scale"][5] -= 20
+        start_reload(layer)
+        with pytest.raises(ValueError, match="Start vLLM on the new weights"):
+            load_linear(layer, parts)
+            finish_reload(layer, config.model_config, torch.device(DEVICE))
+
+
+def test_mxfp8_with_float_activations_stays_with_vllm(log, monkeypatch):
+    with engine(replace(SCHEMES["ct-mxfp8"], float_inputs=True)) as config:
+        kernels, platform = _vllm.MXFP8_KERNELS, _vllm.platform._enum
+        monkeypatch.setitem(kernels, platform, [kernels[platform][0], NextKernel])
+        [line] = reported(log, make(config, linear.RowParallelLinear, K, 128, prefix="w2"))
+    assert line == "gemm8 passes by w2 (x1): the checkpoint leaves MXFP8 activations in 16 bits"
+
+
 def test_a_plan_applies():
     scheme = SCHEMES["ct-fp8-channel"]
     with engine(scheme) as config:
@@ -212,6 +232,7 @@ class NextKernel:
 
     is_supported = can_implement = staticmethod(lambda *_: (True, None))
     executed_activation_key = staticmethod(lambda key: key)
+    _supports_quant_scheme = staticmethod(lambda *_: True)
     input_quant_key = staticmethod(lambda: None)
 
     def __init__(self, config):

@@ -38,6 +38,9 @@ def not_installed(monkeypatch):
     monkeypatch.setattr(type(current_platform), "get_moe_backends", dict)
     monkeypatch.setattr(int8, "backend_to_kernel_cls", int8.backend_to_kernel_cls)
     monkeypatch.setattr(_vllm.ModelLoader, "load_model", _vllm.ModelLoader.load_model.__wrapped__)
+    monkeypatch.setitem(linear._POSSIBLE_MXFP8_KERNELS, current_platform._enum, [])
+    for name in "_SUPPORTED_BACKENDS", "_BACKEND_NAME_MAP", "_mxfp8_backend_to_kernel_cls":
+        monkeypatch.setattr(_vllm.mxfp8_oracle, name, getattr(_vllm.mxfp8_oracle, name))
     stock_passes = staticmethod(lambda: "vllm.compilation.passes.pass_manager.PostGradPassManager")
     monkeypatch.setattr(type(current_platform), "get_pass_manager_cls", stock_passes)
     variables = {name: read for name, read in envs.environment_variables.items() if "GEMM8" not in name}
@@ -96,14 +99,15 @@ def test_its_variables_reach_the_engines_of_ray(variable, not_installed):
         (lambda patch: patch.setattr(FusedMoEExpertsModular, "apply", lambda x: x), "experts", "apply takes ['x']"),
     ],
 )
-def test_a_changed_vllm_loses_one_part_with_one_warning(not_installed, change, lost, named, log):
+def test_a_changed_vllm_loses_one_part_with_a_warning(not_installed, change, lost, named, log):
     before = selection()
     with pytest.MonkeyPatch.context() as patch:
         change(patch)
         gemm8_vllm.register()
     after = selection()
     assert (after[0] == before[0], after[1:3] == before[1:3]) == (lost == "linear kernels", lost == "experts")
-    [(level, message)] = log
+    assert all("experts" in message for _, message in log[1:])  # those of MXFP8 are installed apart
+    level, message = log[0]
     assert level == logging.WARNING
     assert message.startswith(f"vLLM runs without gemm8's {lost}.")
     assert named in message

@@ -47,9 +47,14 @@ def engine(scheme, dtype=BF16, rank=0, ranks=1):
     from vllm.model_executor.layers.quantization import get_quantization_config
 
     config = VllmConfig()
-    model = SimpleNamespace(model_type="test")
+    model = SimpleNamespace(model_type="test", quantization_config=scheme.config())
     config.model_config = SimpleNamespace(
-        dtype=dtype, hf_config=model, hf_text_config=model, is_moe=False, enable_sleep_mode=False
+        dtype=dtype,
+        hf_config=model,
+        hf_text_config=model,
+        is_moe=False,
+        enable_sleep_mode=False,
+        quantization_config=None,
     )
     config.quant_config = get_quantization_config(scheme.method).from_config(scheme.config())
     config.quant_config.use_marlin = False  # fbgemm_fp8 takes a CPU for a card without FP8
