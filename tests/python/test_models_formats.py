@@ -230,6 +230,14 @@ def test_names_that_transformers_has_changed_are_followed(tmp_path):
     assert torch.equal(logits(load(tmp_path)), logits(model))
 
 
+def test_another_tasks_head_only_gives_a_warning(tmp_path):
+    config = transformers.BertConfig(vocab_size=9, hidden_size=48, intermediate_size=16, num_hidden_layers=1)
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda values: values.update(architectures=["BertForMaskedLM"]))
+    with pytest.warns(UserWarning, match="does not use.*pooler.*seq_relationship"):
+        load(tmp_path)
+
+
 def test_kimi_k2_is_deepseek_v3(tmp_path):
     tiny_llama(kind="deepseek_v3", num_key_value_heads=4, num_hidden_layers=1).save_pretrained(tmp_path)
     expected = logits(load(tmp_path))

@@ -1,5 +1,6 @@
 """What saving keeps, what it must not give away, and what it leaves behind."""
 
+import copy
 import json
 import os
 import signal
@@ -40,16 +41,29 @@ def test_a_model_that_does_not_know_of_its_codes_cannot_save_them_as_floats(part
         model.lm_head = Linear.from_float(model.lm_head)
     else:
         quantize_(model.get_submodule(part))
-    with pytest.raises(ValueError, match=r"8-bit codes.*gemm8\.models\.save"):
-        model.save_pretrained(tmp_path / "theirs")
+    for state in (None, {name: each.cpu().clone() for name, each in model.state_dict().items()}):
+        with pytest.raises(ValueError, match=r"8-bit codes.*gemm8\.models\.save"):
+            model.save_pretrained(tmp_path / "theirs", state_dict=state)
+    with pytest.raises(RuntimeError, match="codes cannot be copied into floats"):
+        tiny_llama(num_hidden_layers=1).load_state_dict(model.state_dict(), strict=False)
     save(model, tmp_path / "ours")
     same_state(load(tmp_path / "ours"), model)
 
 
+@pytest.mark.parametrize(("write", "read"), [(torch.save, torch.load), (save_file, load_file)])
+def test_a_state_dict_is_saved_as_plain_tensors(write, read, tmp_path):
+    layer, other = (Linear.from_float(torch.nn.Linear(16, 16)) for _ in range(2))
+    write(copy.deepcopy(layer.state_dict()), tmp_path / "state")
+    other.load_state_dict(state := read(tmp_path / "state"))
+    assert {type(each) for each in state.values()} == {torch.Tensor}
+    same_state(other, layer)
+
+
 def test_save_pretrained_saves_the_state_dict_that_it_is_given(tmp_path):
     model, other = (tiny_llama(num_hidden_layers=1, seed=seed, tie_word_embeddings=True) for seed in (0, 1))
+    quantize_(model)
     with pytest.raises(ValueError, match="state_dict"):
-        quantize_(model) and model.save_pretrained(tmp_path, state_dict=other.state_dict())
+        model.save_pretrained(tmp_path, state_dict=other.state_dict())
     quantize_(other)
     model.save_pretrained(tmp_path, state_dict=other.state_dict())
     same_state(load(tmp_path), other)

@@ -159,6 +159,11 @@ def test_what_would_be_lost_or_garbled_is_refused(misuse, inference):
     same_state(layer, linear())
 
 
+def test_a_weight_has_no_memory_to_hand_out():
+    with pytest.raises((BufferError, RuntimeError)):
+        torch.from_dlpack(linear().weight)
+
+
 def test_the_operators_take_a_weight_as_codes(device):
     layer, x, ids = linear(device=device), torch.randn(4, 200, device=device), torch.arange(3, device=device)
     a, scale_a = gemm8.quantize(x, "fp8")

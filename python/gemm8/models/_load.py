@@ -16,9 +16,9 @@ from gemm8.models._checkpoint import Checkpoint
 from gemm8.nn import _schemes
 
 # Masks and tables that models now compute.
-_COMPUTED = r"\.(attn\.bias|attention\.bias|masked_bias|inv_freq|position_ids)$"
+_COMPUTED = r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$"
 # Modules that may lie beside a model and take no part in its result: drafts, other heads, other modalities.
-_BESIDE = r"mtp|nextn|draft|eagle|medusa|pooler|head|vis|image|audio|speech|projector"
+_BESIDE = r"mtp|nextn|draft|eagle|medusa|pooler|head|coder|vis|image|audio|speech|projector"
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 # Other sizes cost nothing until they have been compared with the tensors'. These cost time and memory before that.
@@ -131,15 +131,11 @@ def _unused(checkpoint: Checkpoint, layout: _layout.Layout) -> list[str]:
             module, part = modules[holder], name[len(holder) :].lstrip(".").partition(".")[0]
             if isinstance(module, torch.nn.ModuleList):
                 harmless = part.isdecimal() and int(part) < len(module) + drafts
-            elif name == layout.left[key] and holder and not isinstance(module, transformers.PreTrainedModel):
-                harmless = bool(re.search("mtp|nextn|draft", part))
-            elif holder and name == layout.left[key]:
-                harmless = bool(re.search(_BESIDE, part))
+            elif re.search(r"(^|\.)\d+(\.|$)", holder) or (holder and module._parameters and not module._modules):
+                harmless = False  # it lies inside a layer
             else:
-                beside = not holder or isinstance(module, transformers.PreTrainedModel)
-                harmless = beside and bool(
-                    re.search(_BESIDE, part) or not re.search(r"norm|(^|_)ln|embed", part.lower())
-                )
+                backbone = holder and name == layout.left[key] and isinstance(module, transformers.PreTrainedModel)
+                harmless = bool(re.search(_BESIDE, part) or not (backbone or re.search(r"norm|(^|_)ln", part.lower())))
             if not harmless:
                 raise ValueError(f"{key} has no place in the model that config.json describes")
     return unused

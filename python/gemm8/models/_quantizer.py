@@ -21,7 +21,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemm8.models import _choose, _draft, _formats, _layout, _matrices, _read, _save
+from gemm8.models import _choose, _draft, _export, _formats, _layout, _matrices, _read, _save
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.models._matrices import Matrix
 from gemm8.nn import _schemes
@@ -205,7 +205,7 @@ def adopt(model: torch.nn.Module) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         for child in model.children():
             adopt(child)
-    elif (described := _formats.describe(_save.layers_of(model))) is not None:
+    elif (described := _formats.describe(_export.layers_of(model))) is not None:
         model.config.quantization_config = described
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):

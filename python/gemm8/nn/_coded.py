@@ -1,6 +1,5 @@
 """What every 8-bit layer shares: parameters that are Weights, and a state_dict that has their codes and scales."""
 
-import traceback
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from gemm8.nn import _schemes
+from gemm8.nn._state import Codes
 from gemm8.nn._weight import Weight
 
 OPTIONS = ("fast_accum", "batch_invariant", "constant_weight")
@@ -22,22 +22,6 @@ def checked_scale(name: str, scale: torch.Tensor) -> torch.Tensor:
 
 def scale_of(name: str) -> Any:
     return property(lambda layer: layer._parameters[name].scale)
-
-
-def _refuse_foreign_saving(layer: str) -> None:
-    """A layer cannot reach the model around it, whose `save_pretrained` would label its codes as float weights."""
-    frames = [(frame.f_globals.get("__name__", ""), frame) for frame, _ in traceback.walk_stack(None)]
-    if any(module.startswith("gemm8.models") for module, _ in frames):
-        return
-    for module, frame in frames:
-        saves = frame.f_code.co_name in ("save_pretrained", "_save_pretrained")
-        if saves and module.startswith(("transformers.", "diffusers.", "huggingface_hub.")):
-            if getattr(frame.f_locals.get("self"), "_hf_peft_config_loaded", False) and "transformers" in module:
-                return  # only the adapter is saved
-            raise ValueError(
-                f"save_pretrained: {layer} holds gemm8's 8-bit codes, which from_pretrained would take for values: use "
-                "gemm8.models.save for a transformers model, or save the state_dict of any other"
-            )
 
 
 class _Offloaded(ChainMap[str, Any]):
@@ -111,10 +95,9 @@ class Coded(torch.nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        _refuse_foreign_saving(prefix.removesuffix("."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights().items():
-            destination[prefix + name] = weight if keep_vars else weight.viewed_codes()
+            destination[prefix + name] = weight if keep_vars else weight.viewed_codes().as_subclass(Codes)
             destination[f"{prefix}{name}_scale"] = weight.scale.detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

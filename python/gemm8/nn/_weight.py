@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemm8
-from gemm8._frameworks import HoldsCodes
+from gemm8._frameworks import HoldsCodes, codes_of
 from gemm8._operators import Granularity
 from gemm8.nn import _schemes
 
@@ -57,6 +57,7 @@ class Weight(HoldsCodes, torch.Tensor):
             weight = torch.Tensor._make_wrapper_subclass(
                 cls, shown.shape, shown.stride(), dtype=dtype, device=codes.device
             )
+        torch._C._set_throw_on_mutable_data_ptr(weight)  # DLPack would else hand out a null pointer
         vars(weight).update(codes=codes, scale=scale, granularity=granularity, views=views)
         return weight
 
@@ -78,7 +79,9 @@ class Weight(HoldsCodes, torch.Tensor):
             raise refusal("floats cannot replace")
         if value.shape != self.shape or getattr(value, "views", self.views) != self.views:
             raise ValueError(f"a weight of {list(self.shape)} 8-bit codes cannot take {list(value.shape)}, or a view")
-        return value if isinstance(value, Weight) else self.but(codes=(value.mT if self.views else value).detach())
+        return (
+            value if isinstance(value, Weight) else self.but(codes=codes_of(value.mT if self.views else value).detach())
+        )
 
     def viewed_codes(self) -> torch.Tensor:
         if not torch.compiler.is_compiling():
