@@ -21,9 +21,9 @@ RELEASED = Path(__file__).with_name("released_checkpoints")
 def test_what_earlier_releases_saved_still_loads(name):
     """53ff73e wrote the first four folders and their logits, and af7b734 the others."""
     model, stored = load(RELEASED / name), load_file(RELEASED / name / "model.safetensors")
-    assert (
-        typical_error(logits(model, torch.arange(3, 11)[None]), load_file(RELEASED / "logits.safetensors")[name]) < 1e-5
-    )
+    expected = load_file(RELEASED / "logits.safetensors")[name]
+    # gpt-oss's logits come from two grouped products in fp32, where gemm8.moe may round each slot to bfloat16.
+    assert typical_error(logits(model, torch.arange(3, 11)[None]), expected) < (2**-8 if name == "gpt_oss" else 1e-5)
     codes = [
         sum(each.numel() for each in state.values() if each.element_size() == 1 and each.ndim > 1)
         for state in (stored, model.state_dict())
@@ -95,6 +95,8 @@ def test_a_draft_layer_in_8_bits_gets_its_scales(scheme, tmp_path):
     kinds = ["sliding_attention", "full_attention"]
     tiny_moe(kind="mellum", num_nextn_predict_layers=1, layer_types=kinds).save_pretrained(source := tmp_path / "float")
     quantize_(model := load(source), scheme)
+    if not hasattr(model.config, "num_mtp_layers"):
+        pytest.skip("this transformers has no draft layer for Mellum")
     save(model, saved := tmp_path / "saved")
     draft = {f"mtp.{name}.weight": torch.ones(256) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     draft["mtp.fc.weight"] = torch.randn(256, 512) / 16
