@@ -18,7 +18,8 @@ set_target_properties(gemm8_tests PROPERTIES CUDA_ARCHITECTURES "80-real;90")
 target_include_directories(gemm8_tests PRIVATE .)
 target_compile_options(gemm8_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers
                                                                       -ffp-contract=off -O1>)
-set_source_files_properties(support/expert_oracle.cpp support/oracle.cpp support/stacks.cpp support/tensor.cpp
+set_source_files_properties(support/expert_oracle.cpp support/oracle.cpp support/router_case.cpp support/stacks.cpp
+                            support/tensor.cpp
                             PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(gemm8_tests PRIVATE gemm8_impl GTest::gtest_main OpenMP::OpenMP_CXX)
 add_test(NAME cpp COMMAND gemm8_tests)
@@ -27,16 +28,20 @@ add_test(NAME cpp COMMAND gemm8_tests)
 target_sources(gemm8_tests PRIVATE ../../cli/layer_reference.cpp ../../cli/operands.cpp ../../cli/problem.cpp
                                    ../../cli/reference.cpp)
 
-# What 0.1.0 left with its users: a program built against its header, a plan, and the names of its kernels.
+# What earlier releases left with their users: a program built against 0.1.0's header, plans, and names of kernels.
 add_executable(released_program ../released/program.c)
 target_link_libraries(released_program PRIVATE gemm8)
 add_dependencies(gemm8_tests released_program)
 add_test(NAME released_program COMMAND released_program)
 file(READ ../released/plan_format_1.json plan)
 file(READ ../released/kernel_names.txt names)
+file(READ ../released/plan_0_2_0.json later_plan)
+file(READ ../released/kernel_names_0_2_0.txt later_names)
 file(CONFIGURE OUTPUT released.hpp @ONLY CONTENT [[
 inline constexpr char kPlanFormat1[] = R"json(@plan@)json";
 inline constexpr char kReleasedKernelNames[] = R"(@names@)";
+inline constexpr char kPlanOfRelease020[] = R"json(@later_plan@)json";
+inline constexpr char kKernelNamesOfRelease020[] = R"(@later_names@)";
 ]])
 target_include_directories(gemm8_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 

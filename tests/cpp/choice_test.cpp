@@ -150,6 +150,20 @@ TEST_F(Choosing, AnswersStayRightWhenTheCacheOverflows) {
   }
 }
 
+TEST_F(Choosing, AFallbackIsTheDefaultOnlyWhereNoOtherKernelAccepts) {
+  const auto order = [&](const GemmProblem& product) {
+    std::string names;
+    for (const impl::Candidate& row : impl::rank(product, table_, hardware_)) names += row.kernel->name() + " ";
+    return names;
+  };
+  fast_.fallback = true;
+  slow_.accepts = [](const GemmProblem& product) { return product.m() == 20; };
+  EXPECT_EQ(choose(product_).first, "slow");
+  EXPECT_EQ(order(product_), "slow external fast ");
+  EXPECT_EQ(choose(plain_product(21, 64, 128)).first, "fast");
+  EXPECT_EQ(order(plain_product(21, 64, 128)), "fast external slow ");
+}
+
 TEST_F(Choosing, RowsAreRankedByEstimateWithRefusalsLast) {
   add_fake(table_, "unable", 1).accepts = [](const GemmProblem&) { return false; };
   std::string order;

@@ -1,4 +1,6 @@
 // Expert layers and gated MLPs, on every kernel that accepts them.
+#include <algorithm>
+
 #include "support/expert_case.hpp"
 
 namespace gemm8::test {
@@ -58,7 +60,7 @@ TEST_P(Experts, FewTokensWithEveryOption) {
     layer.x = layer.out = GEMM8_FLOAT16;
     check_schemes(*this, layer);
     layer.bias13 = GEMM8_BFLOAT16, layer.bias2 = layer.out = GEMM8_FLOAT32;
-    layer.gelu = layer.nan_tokens = true;
+    layer.formula.function = GEMM8_GELU_TANH, layer.nan_tokens = true;
     for (const Input input : {Input::kStatic, Input::kCodes}) {
       layer.input = input;
       check_schemes(*this, layer);
@@ -81,7 +83,7 @@ TEST_P(Experts, GatedMlp) {
                         .out = GEMM8_FLOAT32,
                         .bias13 = GEMM8_FLOAT16,
                         .bias2 = GEMM8_FLOAT32,
-                        .gelu = true});
+                        .formula = {GEMM8_GELU_TANH}});
 }
 
 TEST_P(Experts, IdsMayHoldAnything) {
@@ -160,13 +162,39 @@ TEST_P(Experts, BatchInvariantTokensKeepTheirBits) {
       ExpertRun run(*this, part);
       for (const std::string& kernel : run.kernels()) {
         run.check(kernel, false);
-        int64_t different = 0;
-        for (int64_t index = 0; index < part.tokens * layer.hidden; ++index) {
-          const auto [row, col] = std::div(index, layer.hidden);
-          different += run.result().bits(row, col) != whole.result().bits(part.first_token + row, col) ? 1 : 0;
-        }
-        EXPECT_EQ(different, 0) << kernel << ", " << part.tokens << " tokens, " << layer.cell13.name << " scales";
+        EXPECT_EQ(differences(run.result(), whole.result(), first), "")
+            << kernel << ", " << tokens << " tokens, " << layer.cell13.name << " scales";
       }
+    }
+  }
+}
+
+// The other tests of layers are worth only as much as their statistical oracle notices.
+TEST_P(Experts, TheOracleNoticesADroppedBlockOrASwappedScale) {
+  const auto overwrite = [](const gemm8_tensor& tensor, int64_t index, const auto& values) {
+    copy(device(), static_cast<char*>(tensor.data) + index * size_of(tensor.type), &values, sizeof values);
+  };
+  const auto drop_block = [&](const gemm8_tensor& w) {  // the second 128 of K, in the first expert
+    for (int64_t row = 0; row < w.sizes[1]; ++row) overwrite(w, row * w.strides[1] + 128, std::array<char, 128>{});
+  };
+  const auto swap_scales = [&](const gemm8_scales& scales) {  // of the first two experts
+    const gemm8_tensor& values = scales.values;
+    std::vector<float> both(2 * values.strides[0]);
+    copy(device(), both.data(), values.data, both.size() * sizeof(float));
+    std::rotate(both.begin(), both.begin() + values.strides[0], both.end());
+    copy(device(), values.data, both.data(), both.size() * sizeof(float));
+  };
+  const std::function<void(const gemm8_expert_args&)> faults[] = {
+      [&](const auto& args) { drop_block(args.w13); }, [&](const auto& args) { drop_block(args.w2); },
+      [&](const auto& args) { swap_scales(args.scale13); }, [&](const auto& args) { swap_scales(args.scale2); }};
+  for (const ExpertCase& layer :
+       in_each_scheme({.tokens = 4, .experts = 3, .top_k = 2, .hidden = 1024, .inner = 512})) {
+    for (const auto& plant : faults) {
+      ExpertRun run(*this, layer);
+      EXPECT_EQ(run.verdict({}), "");
+      plant(run.args);
+      EXPECT_NE(run.verdict({}).find("times the squared error"), std::string::npos)
+          << "fault " << &plant - faults << ", " << layer.cell13.name << " scales";
     }
   }
 }

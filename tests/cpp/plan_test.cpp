@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "core/backend.hpp"
 #include "released.hpp"
 #include "support/fake_kernel.hpp"
 #include "support/small_product.hpp"
@@ -47,6 +48,51 @@ TEST(PlanText, Format1StillMeansTheSame) {
   for (int64_t m = 1; m <= 512; ++m) buckets.insert(impl::bucket_of(m));
   EXPECT_EQ(buckets, (std::set<int64_t>{1,  2,   4,   8,   16,  24,  32,  40,  48,  56,  64, 80,
                                         96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512}));
+}
+
+// Release 0.2.0 tuned these calls, under GEMM8_CPU_ISA=portable. Its entry for the dense GEMM comes from `linear`.
+TEST(PlanText, APlanWithExpertsStillSelectsItsKernels) {
+  EXPECT_EQ(Plan::deserialize(kPlanOfRelease020).serialize(), kPlanOfRelease020);
+  Plan plan = Plan::deserialize(replaced(kPlanOfRelease020, "AMD EPYC", impl::cpu_backend().hardware(0).name));
+  const auto expect_entry = [&](auto args, const char* kernel) {
+    args.plan = plan.get();
+    EXPECT_STREQ(candidates(args)[0].name, kernel);
+    EXPECT_EQ(candidates(args)[0].chosen, GEMM8_CHOSEN_BY_PLAN) << kernel;
+    EXPECT_EQ(plan.tune(args).kernel, nullptr) << kernel;
+  };
+  const auto floats = [](std::initializer_list<int64_t> sizes) {
+    return tensor(nullptr, GEMM8_BFLOAT16, cpu(), sizes);
+  };
+  const auto codes = [](std::initializer_list<int64_t> sizes) {
+    const gemm8_tensor matrix = tensor(nullptr, GEMM8_FLOAT8_E4M3, cpu(), sizes);
+    return std::pair(matrix, scales(nullptr, kRow, matrix));
+  };
+
+  ProductArgs dense;
+  dense.a = floats({20, 64}), dense.out = floats({20, 32});
+  std::tie(dense.w, dense.scale_w) = codes({32, 64});
+  expect_entry(dense, "cpu.portable");
+  std::tie(dense.a, dense.scale_a) = codes({20, 64});
+  expect_entry(dense, "cpu.portable");
+
+  GroupedArgs stack;
+  std::tie(stack.a, stack.scale_a) = codes({3, 20, 64});
+  std::tie(stack.w, stack.scale_w) = codes({3, 32, 64});
+  stack.out = floats({3, 20, 32});
+  expect_entry(stack, "cpu.grouped");
+  stack.a = dense.a, stack.scale_a = dense.scale_a, stack.out = dense.out;
+  stack.offsets = tensor(nullptr, GEMM8_INT32, cpu(), {3});
+  expect_entry(stack, "cpu.grouped");
+
+  ExpertArgs layer;
+  layer.x = layer.out = floats({20, 64});
+  layer.w13 = dense.w, layer.scale13 = dense.scale_w;
+  std::tie(layer.w2, layer.scale2) = codes({64, 16});
+  expect_entry(layer, "cpu.experts");
+  layer.w13 = stack.w, layer.scale13 = stack.scale_w;
+  std::tie(layer.w2, layer.scale2) = codes({3, 64, 16});
+  layer.topk_ids = tensor(nullptr, GEMM8_INT32, cpu(), {20, 2}), layer.topk_weights = floats({20, 2});
+  expect_entry(layer, "cpu.experts");
 }
 
 TEST(PlanText, SurvivesEditors) {
@@ -177,6 +223,12 @@ TEST_F(PlanFile, ADamagedFileIsNamedThenSetAside) {
                       "plan_load: " + path_ + ": parse error at line 2"));
   plan_number(1).save(path_);
   EXPECT_EQ(entries(), 2);
+  EXPECT_EQ(text_of(path_ + ".damaged"), "{\"gemm8_plan\": 1,\n oops");
+  for (const std::string count : {"2", "3"}) {
+    std::ofstream(path_) << "damage " << count;
+    plan_number(1).save(path_);
+    EXPECT_EQ(text_of(path_ + ".damaged." + count), "damage " + count);
+  }
   EXPECT_EQ(text_of(path_ + ".damaged"), "{\"gemm8_plan\": 1,\n oops");
 }
 

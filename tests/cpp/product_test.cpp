@@ -47,17 +47,6 @@ void check_shapes(DeviceTest& test, const std::vector<Shape>& shapes) {
   for_each_case(shapes, [&](const ProductCase& problem) { ProductRun(test, problem).check_all(); });
 }
 
-// Counts the rows of `part` that differ from those of `whole` from `first_row` on.
-std::string differences(const Tensor& part, const Tensor& whole, int64_t first_row = 0) {
-  int64_t different = 0;
-  for (int64_t row = 0; row < part.rows(); ++row) {
-    for (int64_t col = 0; col < part.cols(); ++col) {
-      different += part.bits(row, col) != whole.bits(first_row + row, col) ? 1 : 0;
-    }
-  }
-  return different == 0 ? "" : "  " + std::to_string(different) + " elements differ in their bits\n";
-}
-
 GEMM8_ON_EACH_DEVICE(Product);
 
 TEST_P(Product, WholeTiles) { check_shapes(*this, {{8, 128, 128}, {64, 256, 512}, {256, 256, 256}}); }
@@ -266,10 +255,11 @@ TEST_P(Linear, EveryWayToQuantize) {
 }
 
 TEST_P(Linear, EqualsQuantizeThenProduct) {
-  // Hopper's single launch gives a token from 16 to 256 threads, which hold one or more strips each.
+  // Hopper's single launch gives a token from 16 to 256 threads, which hold one or more fragments each.
   std::vector<Shape> shapes{{4, 136, 1040}, {140, 72, 400}};
   if (on_gpu())
     shapes.insert(shapes.end(), {{1, 200, 16384}, {2, 8400, 4112}, {7, 4200, 2048}, {150, 2048, 512}, {31, 8000, 208}});
+  int one_launch = 0;
   for_each_case(shapes, [&](ProductCase problem) {
     problem.x = problem.seed % 2 == 0 ? GEMM8_BFLOAT16 : GEMM8_FLOAT16;
     problem.codes = Codes::kOrdinary;
@@ -277,12 +267,15 @@ TEST_P(Linear, EqualsQuantizeThenProduct) {
     ProductRun apart(*this, problem);
     apart.use_codes();
     for (const std::string& kernel : fused.kernels()) {
-      if (std::ranges::count(apart.kernels(), kernel) == 0) continue;
+      const std::string gemm = gemm_within(kernel);
       fused.check(kernel);
-      apart.check(kernel);
+      if (std::ranges::count(apart.kernels(), gemm) == 0) continue;
+      one_launch += is_one_launch(kernel) ? 1 : 0;
+      apart.check(gemm);
       check(kernel, describe(problem), [&] { return differences(fused.result(), apart.result()); });
     }
   });
+  EXPECT_TRUE(one_launch > 0 || !on_hopper() || !is_selected(".quantizing"));
 }
 
 }  // namespace

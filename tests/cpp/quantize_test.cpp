@@ -38,6 +38,8 @@ void check_each_producer(DeviceTest& test, QuantizeCase problem) {
   check_quantize(test, problem);
   problem.residual = true;
   check_quantize(test, problem);
+  problem.offset = 1;
+  check_quantize(test, problem);
 }
 
 // A GPU takes every dynamic kind at every width, since the width chooses the kernel. Else a share will do.

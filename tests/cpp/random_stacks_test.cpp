@@ -1,9 +1,10 @@
-// Seeded random expert layers and grouped products. Half are plain, as checkpoints are and as the fastest kernels
-// need; the others have any sides, scales and strides.
+// Seeded random expert layers, linear layers with a norm, and grouped products. Half are plain, as checkpoints are and
+// as the fastest kernels need; the others have any sides, scales and strides.
 #include <algorithm>
 
 #include "support/expert_case.hpp"
 #include "support/grouped_case.hpp"
+#include "support/linear_case.hpp"
 
 namespace gemm8::test {
 namespace {
@@ -31,9 +32,46 @@ class Draw : public Random {
     const auto accumulation = pick<uint64_t>({0, 0, GEMM8_FAST_ACCUM, GEMM8_BATCH_INVARIANT});
     return accumulation | (one_in(2) ? GEMM8_CONSTANT_WEIGHT : 0);
   }
+  NormCase norm() { return {pick(kNormStarts), one_in(4) ? 1.0 : 0.0, layout()}; }
 
   bool plain;
 };
+
+void draw_router(Draw& draw, ExpertCase& layer) {
+  RouterCase& router = layer.router;
+  const bool weighted = layer.input != Input::kCodes && draw.one_in(2);
+  router.logits = weighted ? Logits::kFromWeight : draw.pick({Logits::kOrdinary, Logits::kTied, Logits::kWithNan});
+  router.type = draw.pick(kFloatTypes);
+  router.bias = weighted ? draw.bias() : GEMM8_ABSENT;
+  const bool whole = layer.map == GEMM8_ABSENT && layer.first_expert == 0;
+  router.shared_experts = whole && draw.one_in(3) ? std::min<int64_t>(draw.between(1, 2), layer.experts - 1) : 0;
+  router.experts =
+      whole ? layer.experts - router.shared_experts : layer.first_expert + layer.experts + draw.between(2, 9);
+  const int64_t groups = draw.pick({1, 2, 3, 4, 8});
+  if (router.experts % groups == 0 && router.experts > groups) router.groups = groups;
+  router.top_groups = draw.between(1, router.groups);
+  layer.top_k = std::min(layer.top_k, router.experts / router.groups * router.top_groups);
+  router.correction_bias = draw.one_in(3) ? draw.pick(kFloatTypes) : GEMM8_ABSENT;
+  router.sigmoid = draw.one_in(2);
+  router.renormalize = draw.one_in(2);
+  router.scaling_factor = draw.pick({1.0, 2.5});
+  router.padding = draw.one_in(4);
+  router.layout = draw.layout();
+}
+
+LinearCase draw_linear(Draw& draw) {
+  LinearCase layer = draw.pick(in_each_linear_scheme({}));
+  layer.k = draw.side(4096);
+  layer.n = draw.side(300);
+  layer.m = draw.size_up_to(std::min<int64_t>((1 << 23) / (layer.n * layer.k), 300));
+  layer.norm = draw.norm();
+  layer.x = draw.pick({GEMM8_BFLOAT16, GEMM8_FLOAT16, draw.plain ? GEMM8_BFLOAT16 : GEMM8_FLOAT32});
+  layer.out = draw.one_in(2) ? layer.x : draw.pick(kFloatTypes);
+  layer.bias = draw.bias();
+  layer.options = draw.options();
+  layer.layout = draw.layout();
+  return layer;
+}
 
 ExpertCase draw_layer(Draw& draw) {
   ExpertCase layer = draw.pick(in_each_scheme({}));
@@ -57,7 +95,9 @@ ExpertCase draw_layer(Draw& draw) {
   layer.out = draw.one_in(2) ? layer.x : draw.pick(kFloatTypes);
   layer.bias13 = draw.bias();
   layer.bias2 = draw.bias();
-  layer.gelu = draw.one_in(3);
+  if (draw.one_in(2)) layer.formula = draw.pick(kFormulas);
+  layer.scale_hidden = layer.top_k == 0 && draw.one_in(3);
+  if (layer.input != Input::kCodes && draw.one_in(3)) layer.norm = draw.norm();
   layer.options = draw.options();
   layer.nan_tokens = draw.one_in(6);
   if (layer.top_k > 0) {
@@ -69,8 +109,9 @@ ExpertCase draw_layer(Draw& draw) {
     if (draw.one_in(4)) {
       layer.map = draw.pick({GEMM8_INT32, GEMM8_INT64});
     } else if (draw.one_in(3)) {
-      layer.first_expert = draw.size_up_to(1000);
+      layer.first_expert = draw.size_up_to(700);
     }
+    if (draw.one_in(3)) draw_router(draw, layer);
   }
   layer.layout_x = draw.input_layout();
   layer.layout_scale_x = draw.input_layout();
@@ -131,6 +172,19 @@ TEST_P(RandomStacks, ExpertLayers) {
     ExpertCase layer = draw_layer(draw);
     layer.seed = seed;
     check_some(ExpertRun(*this, layer), draw);
+  });
+}
+
+TEST_P(RandomStacks, LinearLayersWithANorm) {
+  for_random_seeds(0.25, [&](uint64_t seed) {
+    Draw draw(seed);
+    LinearCase layer = draw_linear(draw);
+    layer.seed = seed;
+    LinearRun run(*this, layer);
+    check_some(run, draw);
+    for (const std::string& kernel : run.kernels()) {
+      if (is_one_launch(kernel)) run.check(kernel);
+    }
   });
 }
 

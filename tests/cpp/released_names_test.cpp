@@ -1,10 +1,10 @@
-// A plan that a user made with a released gemm8 names its kernels. released/kernel_names.txt is only ever added to.
+// A plan that a user made with a released gemm8 names its kernels. The lists in released/ are only ever added to.
 #include <gtest/gtest.h>
 
 #include <set>
 #include <sstream>
 
-#include "core/backend.hpp"
+#include "compose/tables.hpp"
 #include "core/error.hpp"
 #include "released.hpp"
 #include "runtime/former_names.hpp"
@@ -41,6 +41,16 @@ TEST(ReleasedNames, SelectCudaKernels) {
   expect_kernels(*backend, "sm90.", 424);
   expect_kernels(*backend, "sm80.", 32);
   expect_kernels(*backend, "cuda.", 1);
+
+  std::set<std::pair<std::string, std::string>> tables;
+  for (const auto& kernel : backend->kernels()) tables.emplace("dense", kernel->name());
+  for (const auto& kernel : backend->grouped_kernels()) tables.emplace("grouped", kernel->name());
+  for (const auto& kernel : impl::composed_tables(*backend).experts) tables.emplace("expert", kernel->name());
+  std::istringstream lines(kKernelNamesOfRelease020);
+  for (std::string table, name; lines >> table >> name;) {
+    EXPECT_TRUE(tables.contains({table, name}) || tables.contains({table, impl::current_name(name)}))
+        << table << " " << name;
+  }
 }
 
 }  // namespace

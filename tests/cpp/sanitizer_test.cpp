@@ -5,6 +5,7 @@
 #include "support/elementwise_case.hpp"
 #include "support/expert_case.hpp"
 #include "support/grouped_case.hpp"
+#include "support/linear_case.hpp"
 #include "support/product_case.hpp"
 
 namespace gemm8::test {
@@ -44,18 +45,19 @@ TEST_P(Sanitizer, Products) {
   }
 }
 
-// Hopper quantizes these in the product's own launch.
+// Hopper quantizes these in the GEMM's own launch.
 TEST_P(Sanitizer, SmallLinearLayers) {
   const ExactAllocations exact;
-  for (const auto& [m, n] : {std::pair{1, 136}, {29, 8400}}) {
-    const ProductCase plain{.m = m, .n = n, .k = 272, .x = GEMM8_BFLOAT16};
-    std::vector<ProductCase> problems(3, plain);
-    problems[1].type = GEMM8_INT8;
-    problems[2].cell_a = kPerGroup, problems[2].cell_w = kPerBlock;
-    for (const ProductCase& problem : problems) {
-      ProductRun run(*this, problem);
-      for (const std::string& kernel : run.kernels()) {
-        if (kernel.ends_with(".64x16") || kernel.ends_with(".64x16.split2")) run.check(kernel);
+  std::set<std::string> seen;
+  for (const auto& [m, n] : {std::pair{1, 136}, {7, 136}, {29, 8400}}) {
+    for (const NormCase& norm : {NormCase{}, {Start::kResidual}, {Start::kInPlace, 1}}) {
+      for (const LinearCase& layer : in_each_linear_scheme({.m = m, .n = n, .k = 272, .norm = norm})) {
+        LinearRun run(*this, layer);
+        const std::string scheme = describe(norm) + layer.cell_x.name;
+        for (const std::string& kernel : run.kernels()) {
+          if (is_one_launch(kernel) && seen.insert(compiled_kernel(kernel) + scheme).second) run.check(kernel, false);
+        }
+        if (is_selected("default") && m == 7) run.check({}, false);
       }
     }
   }
@@ -107,6 +109,35 @@ TEST_P(Sanitizer, ExpertLayers) {
     for (const ExpertCase& layer : in_each_scheme(plain)) {
       if (layer.cell13.rows == GEMM8_WHOLE) continue;
       check_unseen(ExpertRun(*this, layer), std::string(name_of(layer.type)) + layer.cell13.name, seen);
+    }
+  }
+}
+
+TEST_P(Sanitizer, FusedLayers) {
+  const ExactAllocations exact;
+  const RouterCase grouped{.logits = Logits::kFromWeight,
+                           .type = GEMM8_BFLOAT16,
+                           .bias = GEMM8_FLOAT32,
+                           .correction_bias = GEMM8_FLOAT32,
+                           .sigmoid = true,
+                           .groups = 3,
+                           .top_groups = 2,
+                           .shared_experts = 1,
+                           .padding = true};
+  const Formula interleaved{.gating = GEMM8_GATE_INTERLEAVED, .limit = 1, .beta = 1};
+  const Formula ungated{.function = GEMM8_RELU2, .gating = GEMM8_UNGATED};
+  for (const int64_t top_k : {0, 2}) {
+    std::set<std::string> seen;
+    for (const int64_t tokens : {3, 20, 150}) {
+      std::vector<ExpertCase> layers(3, {.tokens = tokens, .experts = 7, .top_k = top_k, .hidden = 272, .inner = 144});
+      layers[0].norm = {Start::kResidual}, layers[0].router = grouped;
+      layers[1].formula = interleaved, layers[1].router = {Logits::kWithNan}, layers[1].type = GEMM8_INT8;
+      layers[1].scale_hidden = top_k == 0;
+      layers[2].formula = ungated, layers[2].norm = {Start::kInPlace, 1}, layers[2].router = {Logits::kFromWeight};
+      layers[2] = in_each_scheme(layers[2])[0];
+      for (size_t index = 0; index < layers.size(); ++index) {
+        check_unseen(ExpertRun(*this, layers[index]), std::to_string(index), seen);
+      }
     }
   }
 }

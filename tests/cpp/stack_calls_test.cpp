@@ -1,6 +1,7 @@
 // What surrounds the kernels of expert layers and grouped products: refusals, plans and tuning.
 #include "support/expert_case.hpp"
 #include "support/grouped_case.hpp"
+#include "support/linear_case.hpp"
 #include "support/small_product.hpp"
 
 namespace gemm8::test {
@@ -78,6 +79,80 @@ TEST_P(StackCalls, MlpRefuses) {
         "topk_weights is set, but a gated MLP has no routing"}});
 }
 
+TEST_P(StackCalls, ActivationsRefuse) {
+  ExpertRun run(*this, kLayer);
+  expect_refusals_of<gemm8_expert_args>(
+      run, "moe", gemm8_moe,
+      {{[](auto& p) { p.gating = 3; }, GEMM8_UNSUPPORTED, "gating is 3"},
+       {[](auto& p) { p.gating = GEMM8_UNGATED; }, GEMM8_BAD_VALUE,
+        "w2 is [3, 32, 16], but w13 is [3, 32, 32]: expected [3, 32, 32]"},
+       {[](auto& p) { p.gating = GEMM8_UNGATED, p.limit = 7; }, GEMM8_BAD_VALUE, "limit is set, but there is no gate"},
+       {[](auto& p) { p.gating = GEMM8_UNGATED, p.beta = 1; }, GEMM8_BAD_VALUE, "beta is set, but there is no gate"},
+       {[](auto& p) { p.activation = GEMM8_SITU, p.beta = 1; }, GEMM8_BAD_VALUE,
+        "beta is set, but the function is situ"},
+       {[](auto& p) { p.activation = GEMM8_GELU, p.alpha = 2; }, GEMM8_BAD_VALUE,
+        "alpha is set, but the function is not silu"},
+       {[](auto& p) { p.softcap = 2; }, GEMM8_BAD_VALUE, "softcap is set, but the function is not situ"},
+       {[](auto& p) { p.limit = -1; }, GEMM8_BAD_VALUE, "limit is -1"},
+       {[](auto& p) { p.beta = INFINITY; }, GEMM8_BAD_VALUE, "beta is inf"},
+       {[](auto& p) { p.scale_hidden = p.topk_weights; }, GEMM8_BAD_VALUE, "scale_hidden is set, but experts"}});
+}
+
+TEST_P(StackCalls, NormsRefuse) {
+  LinearRun run(*this, {.m = 5, .n = 16, .k = 32, .norm = {Start::kResidual}});
+  expect_refusals_of<gemm8_product_args>(
+      run, "linear", gemm8_linear,
+      {{[](auto& p) { p.norm.weight = {}; }, GEMM8_BAD_TYPE, "norm.weight is absent"},
+       {[](auto& p) { p.norm.weight.type = GEMM8_FLOAT16; }, GEMM8_BAD_TYPE,
+        "norm.weight has type float16: expected bfloat16"},
+       {[](auto& p) { p.norm.sum = {}; }, GEMM8_BAD_TYPE, "sum is absent"},
+       {[](auto& p) { p.norm.residual = {}; }, GEMM8_BAD_TYPE, "residual is absent"},
+       {[](auto& p) { p.norm.sum = p.a; }, GEMM8_BAD_VALUE, "sum overlaps a"},
+       {[](auto& p) { p.norm.sum = p.norm.residual = p.a; }, GEMM8_BAD_VALUE, "residual overlaps a"},
+       {[](auto& p) { p.norm.sum.data = p.norm.residual.data, p.norm.sum.strides[0] = 33; }, GEMM8_BAD_VALUE,
+        "sum overlaps residual"},
+       {[](auto& p) { p.norm.sum.data = p.out.data; }, GEMM8_BAD_VALUE, "out overlaps sum"},
+       {[](auto& p) { p.norm.epsilon = -1; }, GEMM8_BAD_VALUE, "epsilon is -1"},
+       {[](auto& p) { p.norm.offset = INFINITY; }, GEMM8_BAD_VALUE, "offset is inf"},
+       {[](auto& p) { p.scale_a.cell_rows = GEMM8_WHOLE; }, GEMM8_UNSUPPORTED,
+        "scale_a is dynamic and by tensor: with a norm"}});
+
+  SmallProduct product(device(), 5, 16, 32);
+  product.args.norm = run.args.norm;
+  EXPECT_TRUE(refused(gemm8_scaled_mm(&product.args), GEMM8_BAD_TYPE, "scaled_mm: norm is set, but a holds codes"));
+}
+
+TEST_P(StackCalls, RoutersRefuse) {
+  ExpertCase layer = kLayer;
+  layer.experts = 6, layer.router = {.logits = Logits::kOrdinary, .correction_bias = GEMM8_FLOAT32};
+  ExpertRun run(*this, layer);
+  expect_refusals_of<gemm8_expert_args>(
+      run, "moe", gemm8_moe,
+      {{[](auto& p) { p.topk_weights = p.x; }, GEMM8_BAD_VALUE, "topk_weights is set, but so is router"},
+       {[](auto& p) { p.router.weight = p.x; }, GEMM8_BAD_VALUE, "router.logits is set, but so is router.weight"},
+       {[](auto& p) { p.router.bias = p.router.correction_bias; }, GEMM8_BAD_VALUE,
+        "router.bias is set, but the router has no weight"},
+       {[](auto& p) { p.router.logits.sizes[0] = 4; }, GEMM8_BAD_VALUE, "router.logits is [4, 6], but x is [5, 32]"},
+       {[](auto& p) { p.router.logits.sizes[1] = 1025, p.router.logits.strides[1] = 0; }, GEMM8_BAD_VALUE,
+        "router.logits is [5, 1025]: expected 1 to 1024 experts"},
+       {[](auto& p) { p.router.top_k = 0; }, GEMM8_BAD_VALUE, "router.top_k is 0: expected 1 to 6"},
+       {[](auto& p) { p.router.groups = 3, p.router.top_k = 3; }, GEMM8_BAD_VALUE,
+        "router.top_k is 3: expected 1 to 2"},
+       {[](auto& p) { p.router.groups = 33; }, GEMM8_BAD_VALUE, "router.groups is 33: expected 1 to 32"},
+       {[](auto& p) { p.router.groups = 4; }, GEMM8_BAD_VALUE, "router.groups is 4, but router.logits is [5, 6]"},
+       {[](auto& p) { p.router.groups = 6; }, GEMM8_BAD_VALUE, "router.groups is 6, but"},
+       {[](auto& p) { p.router.top_groups = 2; }, GEMM8_BAD_VALUE, "router.top_groups is 2: expected 1 to 1"},
+       {[](auto& p) { p.router.shared_experts = 31; }, GEMM8_BAD_VALUE,
+        "router.shared_experts is 31: expected 0 to 30"},
+       {[](auto& p) { p.router.shared_experts = 1; }, GEMM8_BAD_VALUE,
+        "w13 holds 6 experts: expected the router's 6 and 1 shared"},
+       {[](auto& p) { p.router.shared_experts = p.first_expert = 1; }, GEMM8_BAD_VALUE,
+        "router.shared_experts is set, but so is expert_map or first_expert"},
+       {[](auto& p) { p.first_expert = 1; }, GEMM8_BAD_VALUE, "w13 holds 6 experts from id 1 on"},
+       {[](auto& p) { p.router.scoring = 2; }, GEMM8_UNSUPPORTED, "router.scoring is 2"},
+       {[](auto& p) { p.router.scaling_factor = -1; }, GEMM8_BAD_VALUE, "router.scaling_factor is -1"}});
+}
+
 TEST_P(StackCalls, GroupedAndBatchedRefuse) {
   GroupedCase problem = small_groups();
   GroupedRun grouped(*this, problem);
@@ -88,7 +163,7 @@ TEST_P(StackCalls, GroupedAndBatchedRefuse) {
        {[](auto& p) { p.offsets = {}; }, GEMM8_BAD_TYPE, "offsets is absent"},
        {[](auto& p) { p.offsets.type = GEMM8_INT64; }, GEMM8_BAD_TYPE, "offsets has type int64: expected int32"},
        {[](auto& p) { p.offsets.sizes[0] = 2; }, GEMM8_BAD_VALUE, "offsets is [2], but w is [3, 16, 32]: expected [3]"},
-       {[](auto& p) { p.w.type = GEMM8_INT8, p.w.sizes[2] = 131072; }, GEMM8_BAD_VALUE,
+       {[](auto& p) { p.a.type = p.w.type = GEMM8_INT8, p.w.sizes[2] = 131072; }, GEMM8_BAD_VALUE,
         "w is [3, 16, 131072]: with int8, expected K of at most 131071"},
        {[](auto& p) { p.out.sizes[0] = 7; }, GEMM8_BAD_VALUE, "out is [7, 16], but a is [8, 32] and w is"},
        {[](auto& p) { p.offsets.data = p.out.data; }, GEMM8_BAD_VALUE, "out overlaps offsets"}});
@@ -125,13 +200,21 @@ void expect_tuning(Run&& run, Plan& plan) {
 TEST_P(StackCalls, TuningEntersEachProblem) {
   Plan plan;
   const WeightLayout reversed{Layout::kReversed, Layout::kTransposed, Layout::kEveryOther, 1};
-  std::vector<ExpertCase> layers(7, {.tokens = 20, .experts = 4, .top_k = 2, .hidden = 256, .inner = 128});
+  std::vector<ExpertCase> layers(10, {.tokens = 20, .experts = 4, .top_k = 2, .hidden = 256, .inner = 128});
   layers[1].experts = 5, layers[1].map = GEMM8_INT64;
   layers[2].top_k = 3, layers[2].first_expert = 9;
   layers[3].top_k = 0;
   layers[4].cell2 = kPerBlock;
   layers[5].input = Input::kCodes;
   layers[6].layout13 = layers[6].layout2 = reversed, layers[6].bias13 = layers[6].bias2 = GEMM8_FLOAT16;
+  layers[7].top_k = 0, layers[7].norm = {Start::kInPlace}, layers[7].scale_hidden = true;
+  layers[8].formula.gating = GEMM8_UNGATED, layers[8].inner = 256;
+  layers[9].top_k = 1, layers[9].router = {Logits::kFromWeight}, layers[9].norm = {Start::kResidual, 1};
+  for (const Start start : {Start::kPlain, Start::kResidual}) {
+    for (const LinearCase& layer : in_each_linear_scheme({.m = 4, .n = 256, .k = 512, .norm = {start}})) {
+      expect_tuning(LinearRun(*this, layer), plan);
+    }
+  }
   for (const ExpertCase& layer : layers) expect_tuning(ExpertRun(*this, layer), plan);
 
   std::vector<GroupedCase> products(4, small_groups());

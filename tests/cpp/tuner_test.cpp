@@ -3,7 +3,9 @@
 
 #include <algorithm>
 
+#include "compose/tables.hpp"
 #include "core/error.hpp"
+#include "runtime/selection.hpp"
 #include "support/device_test.hpp"
 #include "support/fake_kernel.hpp"
 #include "support/small_product.hpp"
@@ -196,6 +198,64 @@ TEST_F(Tuner, DoesNothingDuringCapture) {
   capturing_ = true;
   EXPECT_FALSE(tune());
   EXPECT_TRUE(weights_.empty());
+}
+
+// It quantizes into memory of its own, and takes 60 us.
+struct OneLaunch : impl::LinearKernel {
+  explicit OneLaunch(double& clock_us) : KernelFor("one_launch"), clock_us(clock_us) {}
+
+  const char* declines(const impl::LinearProblem& problem, const impl::Hardware& /*hardware*/) const override {
+    return problem.gemm.m() <= 4 ? nullptr : "too many tokens";
+  }
+  double estimate(const impl::LinearProblem& /*problem*/, const impl::Hardware& /*hardware*/) const override {
+    return 9;
+  }
+  void launch(const impl::LinearProblem& problem, const Context& context) const override {
+    auto [gemm, input, hidden] = problem;
+    std::vector<uint8_t> codes(gemm.m() * gemm.a.row_stride);
+    std::vector<float> scales(gemm.m());
+    gemm.a.data = input.codes.data = codes.data();
+    gemm.scale_a.data = input.scales.data = scales.data();
+    impl::cpu_backend().quantize(input, context);
+    multiply(gemm);
+    clock_us += 60;
+  }
+
+  double& clock_us;
+};
+
+TEST_F(Tuner, LinearAndScaledMmShareAnEntryOnlyWhereThatSpoilsNeither) {
+  add("usual", 10, 100);
+  add("rival", 11, 70);
+  quantizing_.push_back(std::make_unique<OneLaunch>(clock_us_));
+  const impl::ComposedTables tables(*this);
+  const auto linear = [](int64_t m) {
+    impl::Quantization input{.x = {nullptr, impl::Type::kBFloat16, m, 64, 64, 1}};
+    input.scales.granularity = impl::Granularity::kRow;
+    return impl::linear_of(plain_product(m, 16, 64), input);
+  };
+  const auto chosen = [&](int64_t m) {
+    const auto choice = impl::select(linear(m), tables.linear, hardware_, nullptr, &plan_);
+    return choice.kernel->name() + (choice.origin == GEMM8_CHOSEN_BY_PLAN ? " by plan" : "");
+  };
+  const auto tune_linear = [&](int64_t m) {
+    return impl::tune(linear(m), tables.linear, *this, hardware_, nullptr, 1000, plan_).has_value();
+  };
+
+  tune();
+  EXPECT_EQ(chosen(3), "one_launch");
+  EXPECT_TRUE(tune_linear(3));
+  EXPECT_EQ(chosen(3), "one_launch by plan");
+  EXPECT_EQ(entered(), "rival");
+
+  product_ = plain_product(8, 16, 64);
+  tune();
+  EXPECT_EQ(chosen(8), "rival by plan");
+
+  // The entries of earlier releases were made for both.
+  plan_.merge({{impl::key_of(plain_product(2, 16, 64), hardware_), {"rival", 2}}});
+  EXPECT_EQ(chosen(2), "rival by plan");
+  EXPECT_FALSE(tune_linear(2));
 }
 
 GEMM8_ON_EACH_DEVICE(Tuning);

@@ -17,6 +17,7 @@ namespace {
 constexpr int kPrintedInFull = 10;
 constexpr int kPrintedForOneKernel = 4;
 constexpr int kListed = 24;
+constexpr std::string_view kQuantizing = ".quantizing";
 
 std::array<char, 1024> running{};
 
@@ -56,6 +57,13 @@ bool is_selected(const std::string& kernel) {
   return named || !restricted;
 }
 
+bool is_one_launch(const std::string& kernel) { return kernel.find(kQuantizing) != std::string::npos; }
+
+std::string gemm_within(std::string kernel) {
+  if (is_one_launch(kernel)) kernel.erase(kernel.find(kQuantizing), kQuantizing.size());
+  return kernel;
+}
+
 std::string refusal(gemm8_status status) {
   return status == GEMM8_OK ? "" : "  status " + std::to_string(status) + ": " + gemm8_last_error() + "\n";
 }
@@ -64,6 +72,12 @@ void for_random_seeds(double share, const std::function<void(uint64_t)>& problem
   const uint64_t first = std::stoull(setting("GEMM8_TEST_SEED", "1"));
   const double count = share * std::stod(setting("GEMM8_TEST_PROBLEMS", "200"));
   for (uint64_t index = 0; static_cast<double>(index) < count; ++index) problem(first + index);
+}
+
+bool DeviceTest::on_hopper() {
+  if (!on_gpu()) return false;
+  const impl::Hardware& hardware = impl::cuda_backend().hardware(0);
+  return hardware.capability == 90 && hardware.tier == impl::Tier::kTuned;
 }
 
 void DeviceTest::SetUp() {

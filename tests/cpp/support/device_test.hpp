@@ -19,6 +19,10 @@ std::string why_unusable(gemm8_device device);
 
 bool is_selected(const std::string& kernel);
 
+// Whether a kernel of gemm8_linear quantizes by itself; and the name of its GEMM, which any other has too.
+bool is_one_launch(const std::string& kernel);
+std::string gemm_within(std::string kernel);
+
 // Empty for GEMM8_OK, else the library's message.
 std::string refusal(gemm8_status status);
 
@@ -29,6 +33,7 @@ class DeviceTest : public ::testing::TestWithParam<int32_t> {
  public:
   static gemm8_device device() { return {GetParam(), 0}; }
   static bool on_gpu() { return GetParam() == GEMM8_CUDA; }
+  static bool on_hopper();  // with its own kernels as the default
 
   // `run` returns what is wrong, or nothing. A failure does not end the test, and only the first few are printed in
   // full. If the program is ended by SIGTERM meanwhile, as `timeout` ends a hang, it says what was running.

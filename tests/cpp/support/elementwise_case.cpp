@@ -16,10 +16,10 @@ std::string describe(const QuantizeCase& problem) {
   std::ostringstream text;
   text << problem.rows << "x" << problem.cols << " " << name_of(problem.x) << "->" << name_of(problem.codes) << " "
        << problem.cell.name << (problem.static_scales ? " static" : "") << kProducerNames.at(problem.producer)
-       << (problem.residual ? " residual" : "") << (std::isfinite(problem.limits.amax) ? " limited" : "")
-       << (problem.limit_on_device ? " by a tensor" : "") << " x:" << name_of(problem.layout_x)
-       << " codes:" << name_of(problem.layout_codes) << " scales:" << name_of(problem.layout_scales)
-       << " others:" << name_of(problem.layout_others)
+       << (problem.residual ? " residual" : "") << (problem.offset != 0 ? " offset" : "")
+       << (std::isfinite(problem.limits.amax) ? " limited" : "") << (problem.limit_on_device ? " by a tensor" : "")
+       << " x:" << name_of(problem.layout_x) << " codes:" << name_of(problem.layout_codes)
+       << " scales:" << name_of(problem.layout_scales) << " others:" << name_of(problem.layout_others)
        << " values=" << kValueNames.at(static_cast<size_t>(problem.values)) << " seed=" << problem.seed;
   return text.str();
 }
@@ -111,7 +111,8 @@ std::string run(const QuantizeCase& problem) {
     factors = ordinary(problem.x, 1, problem.cols, problem.layout_others, problem.seed + 1);
     args.norm_weight = as_vector(factors.input_on(device));
     args.epsilon = kEpsilon;
-    values = expected_rms_norm(h, factors, kEpsilon);
+    args.norm_offset = problem.offset;
+    values = expected_rms_norm(h, factors, kEpsilon, problem.offset);
   }
 
   size_t bytes = 0;

@@ -26,6 +26,7 @@ struct QuantizeCase {
   bool limit_on_device = false;
   int32_t producer = GEMM8_PRODUCER_NONE;
   bool residual = false;
+  double offset = 0;
   Layout layout_x = Layout::kDense;
   Layout layout_codes = Layout::kDense;
   Layout layout_scales = Layout::kDense;

@@ -11,13 +11,27 @@ struct Slot {
   double weight;
 };
 
+// As in gemm8_expert_args, where zero is the default.
+struct Formula {
+  int32_t function = GEMM8_SILU;
+  int32_t gating = GEMM8_GATE_HALVES;
+  float limit = 0;
+  float alpha = 0;
+  float beta = 0;
+  bool clamp_after = false;
+  float softcap = 0;
+  float up_softcap = 0;
+};
+
 struct LayerOperands {
-  Tensor x;  // codes
+  LooseCodes x;
   Grid scale_x;
   Weights w13;
   Weights w2;
   std::vector<std::vector<Slot>> slots;  // for each token
-  bool gelu = false;
+  std::vector<bool> unjudged;            // for each token: whether its result may be anything
+  Formula formula;
+  double scale_hidden = 0;  // or a static one
 };
 
 class ExpectedLayer {
@@ -36,6 +50,7 @@ class ExpectedLayer {
   int64_t tokens_ = 0;
   int64_t hidden_ = 0;
   int64_t distinct_columns_ = 0;  // equal rows of w2 give columns whose errors are one draw
+  std::vector<bool> unjudged_;
   std::vector<float> x_;
   std::vector<double> values_;
   std::vector<double> variances_;

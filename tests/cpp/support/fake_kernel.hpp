@@ -19,9 +19,11 @@ struct FakeKernel : impl::Kernel {
     return product.m() > tile_tokens ? 2 * estimated_us : estimated_us;
   }
   bool is_external() const override { return std::isinf(estimated_us); }
+  bool is_fallback(const impl::Hardware& /*hardware*/) const override { return fallback; }
   void launch(const impl::GemmProblem& product, const impl::Context& context) const override { run(product, context); }
 
   double estimated_us;
+  bool fallback = false;
   int64_t tile_tokens = INT64_MAX;  // one more doubles the estimate
   std::function<bool(const impl::GemmProblem&)> accepts = [](const impl::GemmProblem&) { return true; };
   std::function<void(const impl::GemmProblem&, const impl::Context&)> run;

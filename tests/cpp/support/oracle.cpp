@@ -136,7 +136,7 @@ Expected expected_product(const Operands& operands, gemm8_type out, double toler
   return for_each_element(operands.a.rows(), operands.w.rows(), bound, 1 + depth / 32);
 }
 
-Expected expected_rms_norm(const Tensor& h, const Tensor& weight, double epsilon) {
+Expected expected_rms_norm(const Tensor& h, const Tensor& weight, double epsilon, double offset) {
   std::vector<double> rms(h.rows());
 #pragma omp parallel for if (h.rows() * h.cols() > kManyElements)
   for (int64_t row = 0; row < h.rows(); ++row) {
@@ -145,7 +145,10 @@ Expected expected_rms_norm(const Tensor& h, const Tensor& weight, double epsilon
     rms[row] = std::sqrt(squares / static_cast<double>(h.cols()) + epsilon);
   }
   return for_each_element(h.rows(), h.cols(), [&](int64_t row, int64_t col) {
-    return round_then_multiply(h.type(), h.at(row, col) / rms[row], weight.at(0, col));
+    const double unit = h.at(row, col) / rms[row];
+    if (offset == 0) return round_then_multiply(h.type(), unit, weight.at(0, col));
+    const double value = unit * static_cast<float>(offset + weight.at(0, col));
+    return rounded(h.type(), value * (1 - kProducerTolerance), value * (1 + kProducerTolerance));
   });
 }
 

@@ -79,7 +79,7 @@ struct Limits {
 };
 
 // What a producer gives. Its square root or exponential may be a few places off before it is rounded.
-Expected expected_rms_norm(const Tensor& h, const Tensor& weight, double epsilon);
+Expected expected_rms_norm(const Tensor& h, const Tensor& weight, double epsilon, double offset);
 Expected expected_silu_mul(const Tensor& x, const Tensor& up);
 
 // A cell with a NaN or an infinity gets a NaN, which stands for any scale that is not finite.

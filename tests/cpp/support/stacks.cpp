@@ -8,9 +8,11 @@ void Stack::fill(uint64_t seed, const std::function<double(Random&)>& value) {
   Random random(seed);
   std::vector<uint64_t> drawn(std::min<int64_t>(count_ * rows_ * cols(), 2048));
   for (uint64_t& bits : drawn) bits = encode(type(), value(random));
+  const bool distinct = std::ssize(drawn) == count_ * rows_ * cols();  // two equal scales could be swapped unseen
   for (int64_t row = 0; row < count_ * rows_; ++row) {
     for (int64_t col = 0; col < cols(); ++col) {
-      all_.set_bits(row / rows_ * pitch_ + row % rows_, col, drawn[(random.bits() >> 32) * drawn.size() >> 32]);
+      const uint64_t index = distinct ? row * cols() + col : (random.bits() >> 32) * drawn.size() >> 32;
+      all_.set_bits(row / rows_ * pitch_ + row % rows_, col, drawn[index]);
     }
   }
 }

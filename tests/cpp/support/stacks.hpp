@@ -3,7 +3,7 @@
 
 #include "gemm8/gemm8.hpp"
 #include "support/device_test.hpp"
-#include "support/oracle.hpp"
+#include "support/layer_input.hpp"
 #include "support/random.hpp"
 
 namespace gemm8::test {
@@ -86,15 +86,37 @@ class StackRun {
     return names;
   }
 
-  // An empty name leaves the choice to the library. With `twice`, a second call must give the same bits.
+  // What is wrong with a call, or nothing. An empty name leaves the choice to the library.
+  std::string verdict(const std::string& kernel) {
+    return with_call(kernel, [&](const Args& call) { return judge([&] { return refusal(operation_(&call)); }); });
+  }
+
+  // With `twice`, a second call must give the same bits.
   void check(const std::string& kernel, bool twice = true) {
     test_.check(kernel.empty() ? "default" : kernel, description_, [&]() -> std::string {
-      if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
-      if (std::string wrong = out_.image() == passed_ ? "" : mismatches(); !wrong.empty()) return wrong;
-      passed_ = out_.image();
-      if (!twice) return {};
-      if (std::string wrong = run(kernel); !wrong.empty()) return wrong;
-      return out_.image() == passed_ ? "" : "  a second call gave other bits\n";
+      if (std::string wrong = verdict(kernel); !wrong.empty() || !twice) return wrong;
+      const std::vector<uint8_t> first = passed_;
+      if (std::string wrong = verdict(kernel); !wrong.empty()) return wrong;
+      return passed_ == first ? "" : "  a second call gave other bits\n";
+    });
+  }
+
+  // A graph of two calls must give a direct call's bits at each replay. The calls may not write their own inputs.
+  void check_replays(const std::string& kernel) {
+    check(kernel, false);
+    const std::vector<uint8_t> direct = passed_;
+    test_.check(kernel, description_ + " in a graph", [&] {
+      return with_call(kernel, [&](Args call) -> std::string {
+        const auto replay = captured(DeviceTest::device(), [&](void* stream) {
+          call.queue.stream = stream;
+          for (int turn = 0; turn < 2; ++turn) gemm8::check(operation_(&call));
+        });
+        for (int turn = 0; turn < 2; ++turn) {
+          if (std::string wrong = judge([&] { return replay(), std::string(); }); !wrong.empty()) return wrong;
+          if (passed_ != direct) return "  a replay gave other bits\n";
+        }
+        return {};
+      });
     });
   }
 
@@ -110,32 +132,59 @@ class StackRun {
 
  protected:
   StackRun(DeviceTest& test, std::string description, gemm8_status (*operation)(const Args*), Tensor out)
-      : out_(std::move(out)), test_(test), description_(std::move(description)), operation_(operation) {}
+      : test_(test), description_(std::move(description)), out_(std::move(out)), operation_(operation) {}
 
   virtual std::string mismatches() const = 0;
 
+  // Compares the last result with that of the same layer from codes. A tolerance of zero asks for the same bits.
+  void check_against(const std::string& kernel, Args unfused, gemm8_status (*operation)(const Args*),
+                     double tolerance) {
+    test_.check(kernel, description_ + " against the unfused operators", [&]() -> std::string {
+      const Workspace workspace(DeviceTest::device(), workspace_bytes(unfused));
+      unfused.queue = workspace.queue();
+      Tensor apart = out_;
+      apart.poison();
+      gemm8::check(operation(&unfused));
+      apart.download();
+      if (apart.image() == out_.image()) return {};
+      return tolerance == 0 ? differences(out_, apart) : far_rows(out_, apart, tolerance);
+    });
+  }
+
+  DeviceTest& test_;
+  std::string description_;
   Tensor out_;
+  NormOperands norm_;
   std::string refusal_;  // if not empty, the call must be refused with these words
 
  private:
-  std::string run(const std::string& kernel) {
+  // Hands `use` the arguments for a kernel, with a workspace.
+  template <class Use>
+  std::string with_call(const std::string& kernel, const Use& use) {
     Args call = args;
     call.kernel = kernel.empty() ? nullptr : kernel.c_str();
     const size_t bytes = workspace_bytes(call);
     if (bytes > workspace_bound(call)) return "  it asks for more workspace than the bound\n";
     const Workspace workspace(DeviceTest::device(), bytes);
     call.queue = workspace.queue();
+    const std::string wrong = use(call);
+    return workspace.guards_are_intact() ? wrong : "  bytes outside the workspace were written\n";
+  }
+
+  // `run` returns the library's refusal, or nothing.
+  std::string judge(const std::function<std::string()>& run) {
     out_.poison();
-    std::string refused = refusal(operation_(&call));
+    norm_.reset();
+    std::string refused = run();
     if (refusal_.empty() ? !refused.empty() : refused.find(refusal_) == std::string::npos) {
       return refused.empty() ? "  it was not refused\n" : refused;
     }
     out_.download();
-    return workspace.guards_are_intact() ? "" : "  bytes outside the workspace were written\n";
+    std::string wrong = (out_.image() == passed_ ? "" : mismatches()) + norm_.mismatches();
+    if (wrong.empty()) passed_ = out_.image();
+    return wrong;
   }
 
-  DeviceTest& test_;
-  std::string description_;
   gemm8_status (*operation_)(const Args*);
   std::vector<uint8_t> passed_;  // the image of a right result: an equal one needs no second look
 };

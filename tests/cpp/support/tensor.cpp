@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <map>
 
 #include "core/backend.hpp"
@@ -69,6 +70,10 @@ void copy(gemm8_device device, void* to, const void* from, size_t bytes) {
   backend_of(device).copy(to, from, bytes, nullptr);
 }
 
+std::function<double()> captured(gemm8_device device, std::function<void(void*)> work) {
+  return backend_of(device).stopwatch(nullptr, std::move(work));
+}
+
 const char* name_of(Layout layout) {
   static constexpr std::array kNames{"dense",      "padded",      "odd-stride", "off-by-one", "off-by-eight",
                                      "transposed", "every-other", "reversed",   "one-row",    "far-apart"};
@@ -123,8 +128,12 @@ gemm8_tensor Tensor::upload(gemm8_device device, size_t bytes) {
   memory_ = allocate(device, bytes + (rows_ - 1) * gap_ * bytes_);
   device_ = device;
   uploaded_ = bytes;
-  for_each_stretch([&](uint8_t* host, std::byte* there, size_t size) { copy(device_, there, host, size); });
+  restore();
   return {memory_.get() + origin_, type_, device, 2, {rows_, cols_}, {row_stride_ + gap_, col_stride_}};
+}
+
+void Tensor::restore() {
+  for_each_stretch([&](uint8_t* host, std::byte* there, size_t size) { copy(device_, there, host, size); });
 }
 
 void Tensor::poison() {
@@ -144,6 +153,31 @@ int64_t Tensor::stray_bytes() const {
   }
   const int64_t outside = std::ssize(image_) - rows_ * cols_ * bytes_;
   return outside - (count_clean(image_.data(), std::ssize(image_)) - clean_inside);
+}
+
+std::string differences(const Tensor& part, const Tensor& whole, int64_t first_row) {
+  int64_t different = 0;
+  for (int64_t row = 0; row < part.rows(); ++row) {
+    for (int64_t col = 0; col < part.cols(); ++col) {
+      different += part.bits(row, col) != whole.bits(first_row + row, col) ? 1 : 0;
+    }
+  }
+  return different == 0 ? "" : "  " + std::to_string(different) + " elements differ in their bits\n";
+}
+
+std::string far_rows(const Tensor& got, const Tensor& wanted, double tolerance) {
+  for (int64_t row = 0; row < got.rows(); ++row) {
+    double errors = 0;
+    double squares = 0;
+    for (int64_t col = 0; col < got.cols(); ++col) {
+      errors += std::pow(got.at(row, col) - wanted.at(row, col), 2);
+      squares += std::pow(wanted.at(row, col), 2);
+    }
+    const double share = std::sqrt(errors / squares);
+    if (errors != 0 && !(share <= tolerance))
+      return "  row " + std::to_string(row) + " is off by " + std::to_string(share) + " of its norm\n";
+  }
+  return {};
 }
 
 gemm8_tensor as_vector(gemm8_tensor row) {

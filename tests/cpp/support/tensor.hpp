@@ -27,6 +27,9 @@ std::shared_ptr<std::byte> allocate(gemm8_device device, size_t bytes);
 // Either side may be on the device. Waits for the default stream, and throws if work on it has failed.
 void copy(gemm8_device device, void* to, const void* from, size_t bytes);
 
+// Gives a function that does `work` and waits for it. On a GPU it replays a graph, which `work` queues on its stream.
+std::function<double()> captured(gemm8_device device, std::function<void(void* stream)> work);
+
 enum class Layout {
   kDense,
   kPadded,      // rows start on multiples of 16 elements, with a gap
@@ -72,6 +75,8 @@ class Tensor {
   // Poisons the whole of a result on its device.
   void poison();
   void download();
+  // Copies the host's elements to the device again.
+  void restore();
 
   // How many bytes outside the elements are no longer poison.
   int64_t stray_bytes() const;
@@ -95,6 +100,12 @@ class Tensor {
   std::shared_ptr<std::byte> memory_;
   size_t uploaded_ = 0;
 };
+
+// Empty if `part` has the bits of the rows of `whole` from `first_row` on.
+std::string differences(const Tensor& part, const Tensor& whole, int64_t first_row = 0);
+
+// Empty if each row of `got` is within that share of the norm of `wanted`'s.
+std::string far_rows(const Tensor& got, const Tensor& wanted, double tolerance);
 
 // The one row of a matrix, as a tensor of rank 1.
 gemm8_tensor as_vector(gemm8_tensor row);
