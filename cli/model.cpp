@@ -134,9 +134,9 @@ class Sharder {
       result_.source = config_.path().string() + " alone, since " + error.what();
     }
     ImpliedWeights implied = implied_weights(config_);
-    result_.left_out["only the checkpoint's tensors show them"] = {implied.unknown_layers.begin(),
-                                                                   implied.unknown_layers.end()};
-    result_.left_out["only the checkpoint's tensors show them"].insert("layers of any other kind");
+    std::set<std::string>& unknown = result_.left_out["only the checkpoint's tensors show them"];
+    unknown.insert(implied.unknown_layers.begin(), implied.unknown_layers.end());
+    unknown.insert("layers of any other kind");
     result_.left_out[kEmbeddings].insert("lm_head");
     return std::move(implied.tensors);
   }
@@ -157,7 +157,7 @@ class Sharder {
       leave_out("stored as " + tensor.type);
     } else if (module.leaf() == "wo_a" || tensor.sizes.size() > 3 ||
                (is_expert && module.rule().split != Split::kN && module.rule().split != Split::kK)) {
-      leave_out("neither a GEMM nor an expert layer that tune knows");
+      leave_out(kUnknownKind);
     } else if (is_expert) {
       add_expert(module, tensor.sizes);
     } else if (module.rule().split == Split::kUnknown && sharding_.ranks > 1) {
@@ -208,8 +208,10 @@ class Sharder {
   }
 
   void finish(const Experts& experts) {
-    if (experts.inner == 0 || experts.first_elements != 2.0 * static_cast<double>(experts.width * experts.inner)) {
-      result_.left_out["experts without a gate"].insert(experts.label);
+    const auto second_elements = static_cast<double>(experts.width * experts.inner);
+    const bool gated = experts.first_elements == 2 * second_elements;
+    if (experts.inner == 0 || (!gated && experts.first_elements != second_elements)) {
+      result_.left_out[kUnknownKind].insert(experts.label);
       return;
     }
     const int64_t top_k = config_.size(
@@ -223,7 +225,7 @@ class Sharder {
     const int64_t inner = sharding_.expert_ranks > 0 ? experts.inner : share(experts.inner, "channels in an expert");
     // Where the experts do not divide evenly, some ranks hold one more.
     for (const int64_t held : {experts.count / ranks, (experts.count + ranks - 1) / ranks}) {
-      result_.modules[{inner, experts.width, held, top_k, experts.count}].insert(experts.label);
+      result_.modules[{inner, experts.width, held, top_k, experts.count, gated}].insert(experts.label);
     }
   }
 
@@ -234,6 +236,7 @@ class Sharder {
   }
 
   static constexpr const char* kEmbeddings = "embeddings and the LM head";
+  static constexpr const char* kUnknownKind = "neither a GEMM nor an expert layer that tune knows";
 
   const Config& config_;
   Sharding sharding_;
@@ -260,7 +263,7 @@ std::string ModelShapes::report() const {
     text += "  " + sides + " " + joined(names);
     if (shape.experts > 0) {
       text += ": " + std::to_string(shape.experts) + " of " + std::to_string(shape.all_experts) + ", top " +
-              std::to_string(shape.top_k);
+              std::to_string(shape.top_k) + (shape.gated ? "" : ", ungated");
     }
     text += "\n";
   }

@@ -14,6 +14,7 @@ struct WeightShape {
   int64_t experts = 0;  // if not zero, these are the sides of an expert layer, as Problem has them
   int64_t top_k = 0;
   int64_t all_experts = 0;
+  bool gated = true;
 
   auto operator<=>(const WeightShape&) const = default;
 };

@@ -46,16 +46,18 @@ GroupedArgs Problem::grouped_args(gemm8_device device) const {
 ExpertArgs Problem::layer_args(gemm8_device device) const {
   const ProductArgs one = args(device);
   const auto [cell_x, cell_w] = kScales.at(scales);
+  const int64_t first_rows = gated ? 2 * n : n;
   ExpertArgs layer;
+  layer.gating = gated ? GEMM8_GATE_HALVES : GEMM8_UNGATED;
   layer.x = layer.out = tensor(nullptr, one.out.type, device, {m, k});
   layer.scale_x = gemm8::scales(nullptr, cell_x, layer.x);
   if (cell_x.rows != GEMM8_WHOLE) layer.scale_x.values = {};  // one scale for all tokens is static
-  layer.w13 = stack(experts, tensor(nullptr, one.w.type, device, {2 * n, k}));
+  layer.w13 = stack(experts, tensor(nullptr, one.w.type, device, {first_rows, k}));
   layer.w2 = stack(experts, tensor(nullptr, one.w.type, device, {k, n}));
   layer.scale13 = gemm8::scales(nullptr, cell_w, layer.w13);
   layer.scale2 = gemm8::scales(nullptr, cell_w, layer.w2);
   if (bias) {
-    layer.bias13 = stack(experts, tensor(nullptr, one.out.type, device, {2 * n}));
+    layer.bias13 = stack(experts, tensor(nullptr, one.out.type, device, {first_rows}));
     layer.bias2 = stack(experts, tensor(nullptr, one.out.type, device, {k}));
   }
   if (experts > 0) {

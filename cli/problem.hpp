@@ -43,6 +43,7 @@ struct Problem {
   int64_t experts = 0;
   bool mlp = false;
   int64_t top_k = 1;
+  bool gated = true;        // only the tuner takes a layer without a gate
   int64_t all_experts = 0;  // if above `experts`, tokens choose among so many, and other ranks hold the rest
 
   // Row-major tensors with null pointers, which is enough for a query or the tuner. It points into `kernel`.

@@ -100,6 +100,7 @@ Problem sized(Problem problem, const Job& job, int64_t tokens) {
   if (job.weight.experts > 0) {
     problem.experts = job.weight.experts;
     problem.top_k = job.weight.top_k;
+    problem.gated = job.weight.gated;
     problem.all_experts = job.weight.all_experts;
   }
   return problem;

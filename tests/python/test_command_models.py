@@ -196,12 +196,13 @@ def test_huge_and_deep_configs_are_refused(tmp_path):
     assert "has over 100 MB" in listing(tmp_path, status=2)
 
 
-def test_tune_finds_a_models_expert_layer(tmp_path):
-    config = LLAMA | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+@pytest.mark.parametrize("activation, options, n", [("silu", ["moe"], 48), ("relu2", ["moe", "ungated"], 24)])
+def test_tune_finds_a_models_expert_layer(tmp_path, activation, options, n):
+    config = EXPERTS | {"mlp_hidden_act": activation}
     (tmp_path / "config.json").write_text(json.dumps(config))
     entries = tune(tmp_path / "plan.json", "--config", tmp_path, "--ranks", 2, "--tokens", 4, "--device", "cpu")
-    [layer] = [entry for entry in entries if entry["options"] == ["moe"]]
-    assert [layer[field] for field in ("groups", "top_k", "n", "k")] == [6, 2, 48, 64]
+    [layer] = [entry for entry in entries if entry["options"] == options]
+    assert [layer[field] for field in ("groups", "top_k", "n", "k")] == [6, 4, n, 64]
 
 
 @pytest.mark.parametrize(
