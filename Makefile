@@ -119,9 +119,10 @@ $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 	$@ install --quiet 'pip>=25.1'
 
-# A stamp for each of pyproject.toml's dependency groups. Only one pip may run at a time.
+# A stamp for each of pyproject.toml's dependency groups. Only one pip may run at a time. Most modules are never
+# imported, so Python is left to compile those that are.
 $(addprefix $(VENV)/.,build wheel demo test lint engines): $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
-	flock $(VENV) $(VENV)/bin/pip install --quiet --group $*
+	flock $(VENV) $(VENV)/bin/pip install --quiet --no-compile --group $*
 	touch $@
 
 # The compiler works while the larger groups download.

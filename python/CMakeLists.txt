@@ -6,6 +6,7 @@ execute_process(
 if(missing)
   message(FATAL_ERROR "${Python_EXECUTABLE} lacks apache-tvm-ffi: install it, or set Python_EXECUTABLE")
 endif()
+gemm8_link_headers(tvm_ffi_include)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/gemm8)
 
