@@ -107,6 +107,11 @@ class CommandLine {
     add_device(command);
   }
 
+  void add_float_input(Command& command) {
+    command.add(flag("--linear", problem_.linear, "A linear layer, which quantizes floats of the result's type"));
+    command.add(flag("--norm", problem_.norm, "A layer adds a residual and applies RMSNorm first"));
+  }
+
   void add_one_product(Command& command) {
     add_sizes(command);
     add_kind(command);
@@ -145,8 +150,10 @@ class CommandLine {
   }
 
   void add_explain() {
-    add_one_product(add("explain", "Show which kernel runs a product or layer, and why",
-                        [this] { return explain(problem_, Device(device_), bench_.json); }));
+    Command& command = add("explain", "Show which kernel runs a product or layer, and why",
+                           [this] { return explain(problem_, Device(device_), bench_.json); });
+    add_one_product(command);
+    add_float_input(command);
   }
 
   // An option that is given overrules the checkpoint.
@@ -179,6 +186,7 @@ class CommandLine {
         list("--tokens", tune_.tokens, "Counts and ranges, such as 1-64,256; by default powers of two to 4096"));
     command.add(seconds("--budget", tune_.budget_seconds, "Time for each problem; by default 0.25"));
     add_kind(command);
+    add_float_input(command);
   }
 
   std::vector<Command> commands_;

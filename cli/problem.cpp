@@ -12,6 +12,19 @@ gemm8_tensor stack(int64_t count, gemm8_tensor one) {
                        : tensor(nullptr, one.type, one.device, {count, one.sizes[0], one.sizes[1]});
 }
 
+// Floats of the result's type. One scale for all tokens is static.
+void take_floats(gemm8_type type, gemm8_tensor& x, gemm8_scales& scales) {
+  x.type = type;
+  if (scales.cell_rows != GEMM8_WHOLE) scales.values = {};
+}
+
+gemm8_norm norm_of(const gemm8_tensor& x) {
+  alignas(16) static char apart = 0;  // a sum with the residual's pointer would count as written in place
+  gemm8_norm norm{tensor(nullptr, x.type, x.device, {x.sizes[1]}), x, x, 1e-6, 0};
+  norm.sum.data = &apart;
+  return norm;
+}
+
 }  // namespace
 
 ProductArgs Problem::args(gemm8_device device) const {
@@ -22,6 +35,8 @@ ProductArgs Problem::args(gemm8_device device) const {
   args.scale_w = gemm8::scales(nullptr, kScales.at(scales).w, args.w);
   if (bias) args.bias = tensor(nullptr, kOutputs.at(output), device, {n});
   args.out = tensor(nullptr, kOutputs.at(output), device, {m, n});
+  if (linear) take_floats(args.out.type, args.a, args.scale_a);
+  if (norm) args.norm = norm_of(args.a);
   args.options = (fast_accum ? GEMM8_FAST_ACCUM : 0) | (constant_weight ? GEMM8_CONSTANT_WEIGHT : 0) |
                  (batch_invariant ? GEMM8_BATCH_INVARIANT : 0);
   args.kernel = kernel.empty() ? nullptr : kernel.c_str();
@@ -45,13 +60,15 @@ GroupedArgs Problem::grouped_args(gemm8_device device) const {
 
 ExpertArgs Problem::layer_args(gemm8_device device) const {
   const ProductArgs one = args(device);
-  const auto [cell_x, cell_w] = kScales.at(scales);
+  const Cell cell_w = kScales.at(scales).w;
   const int64_t first_rows = gated ? 2 * n : n;
   ExpertArgs layer;
   layer.gating = gated ? GEMM8_GATE_HALVES : GEMM8_UNGATED;
-  layer.x = layer.out = tensor(nullptr, one.out.type, device, {m, k});
-  layer.scale_x = gemm8::scales(nullptr, cell_x, layer.x);
-  if (cell_x.rows != GEMM8_WHOLE) layer.scale_x.values = {};  // one scale for all tokens is static
+  layer.x = one.a;
+  layer.scale_x = one.scale_a;
+  take_floats(one.out.type, layer.x, layer.scale_x);
+  if (norm) layer.norm = norm_of(layer.x);
+  layer.out = layer.x;
   layer.w13 = stack(experts, tensor(nullptr, one.w.type, device, {first_rows, k}));
   layer.w2 = stack(experts, tensor(nullptr, one.w.type, device, {k, n}));
   layer.scale13 = gemm8::scales(nullptr, cell_w, layer.w13);
@@ -74,6 +91,10 @@ void Problem::check_operator() const {
   if (std::ranges::count(std::initializer_list<bool>{groups > 0, batch > 0, experts > 0, mlp}, true) > 1) {
     throw Error(GEMM8_BAD_VALUE, "--groups, --batch, --experts and --mlp each name an operator: expected one at most");
   }
+  if (linear && !is_dense()) throw Error(GEMM8_BAD_VALUE, "--linear names an operator: expected no other");
+  if (norm && !linear && !is_layer()) {
+    throw Error(GEMM8_BAD_VALUE, "--norm needs float activations: expected --linear, --mlp or --experts");
+  }
   if (experts > 0 && top_k > std::max(experts, all_experts)) {
     throw Error(GEMM8_BAD_VALUE,
                 "--top-k is " + std::to_string(top_k) + ": expected at most --experts, " + std::to_string(experts));
@@ -82,6 +103,7 @@ void Problem::check_operator() const {
 
 const char* Problem::operator_name() const {
   if (is_layer()) return mlp ? "mlp" : "moe";
+  if (linear) return "linear";
   return is_dense() ? "scaled_mm" : batch > 0 ? "batched_mm" : "grouped_mm";
 }
 
@@ -98,13 +120,13 @@ std::optional<Plan> Problem::load_plan() const {
 std::string Problem::shape() const { return std::to_string(m) + " x " + std::to_string(n) + " x " + std::to_string(k); }
 
 std::string Problem::summary() const {
-  std::string kind = mlp ? "a gated MLP, " : "";
+  std::string kind = mlp ? "a gated MLP, " : linear ? "a linear layer, " : "";
   if (groups > 0) kind = std::to_string(groups) + " groups, ";
   if (batch > 0) kind = "a batch of " + std::to_string(batch) + ", ";
   if (experts > 0) kind = std::to_string(top_k) + " of " + std::to_string(experts) + " experts, ";
   return kind + input + " to " + output + ", " + scales + " scales" + (bias ? ", bias" : "") +
-         (fast_accum ? ", fast_accum" : "") + (constant_weight ? ", constant_weight" : "") +
-         (batch_invariant ? ", batch_invariant" : "");
+         (norm ? ", residual and norm" : "") + (fast_accum ? ", fast_accum" : "") +
+         (constant_weight ? ", constant_weight" : "") + (batch_invariant ? ", batch_invariant" : "");
 }
 
 }  // namespace gemm8::cli

@@ -37,7 +37,9 @@ struct Problem {
   bool batch_invariant = false;
   std::string kernel;  // empty: the library chooses
   std::string plan_path;
-  // At most one of these four is set. For a layer, N is the width between its two products, and K that of a token.
+  bool norm = false;  // a linear layer, an MLP or an expert layer starts from the residual stream
+  // At most one of these five is set. For a layer, N is the width between its two products, and K that of a token.
+  bool linear = false;
   int64_t groups = 0;
   int64_t batch = 0;
   int64_t experts = 0;

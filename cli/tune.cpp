@@ -98,6 +98,7 @@ Problem sized(Problem problem, const Job& job, int64_t tokens) {
   problem.n = job.weight.n;
   problem.k = job.weight.k;
   if (job.weight.experts > 0) {
+    problem.linear = false;
     problem.experts = job.weight.experts;
     problem.top_k = job.weight.top_k;
     problem.gated = job.weight.gated;

@@ -184,3 +184,14 @@ def test_cublaslt_runs_by_name_and_is_no_default_beside_tuned_kernels(gpu, optio
     if "cublaslt" not in [candidate["name"] for candidate in explained["candidates"]]:
         pytest.skip(explained["declined"].get("cublaslt", "built without cuBLASLt's header"))
     assert report("bench", *product, "--kernel", "cublaslt")["correct"]
+
+
+def test_linear_is_explained_and_tuned_apart_from_its_gemm(device, tmp_path):
+    plan, call = tmp_path / "plan.json", (1, 2048, 2048, "--linear", "--norm", "--device", device)
+    names = [candidate["name"] for candidate in report("explain", *call)["candidates"]]
+    assert any(".quantizing" in name for name in names) == (device == "cuda" and gemm8.gpu_tier() == "tuned")
+    (entry,) = tune(plan, "1x2048x2048", *call[3:])
+    assert (entry["input"], entry["options"]) == ("bfloat16 x float8_e4m3fn", ["rms_norm"])
+    assert report("explain", *call, "--plan", plan)["chosen_by"] == "plan"
+    assert report("explain", *call[:3], *call[5:], "--plan", plan)["chosen_by"] == "estimate"
+    assert "--norm needs float activations" in run("explain", 1, 16, 16, "--norm", status=2).stderr
