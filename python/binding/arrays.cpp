@@ -247,10 +247,10 @@ gemm8_scales Array::over(const Array& matrix, std::optional<Granularity> stated)
   return scales;
 }
 
-bool Array::has_grid_for_each_of(const Array& stack) const {
+bool Array::has_grid_for_each_of(const Array& stack, std::optional<Granularity> stated) const {
   if (array_->ndim != 3 || stack.array_->ndim != 3 || sizes()[0] != stack.sizes()[0]) return false;
   const bool single = std::ranges::count(sizes(), 1) == 3;
-  return !single && sizes()[1] != stack.sizes()[1];
+  return !single && (stated == Granularity::kBlock || sizes()[1] != stack.sizes()[1]);
 }
 
 gemm8_scales Array::over_stack(const Array& stack, std::optional<Granularity> stated) const {

@@ -67,7 +67,7 @@ class Array {
   // The same over a stack of rank 3. They are one matrix's with the count in front, or one element for all.
   gemm8_scales over_stack(const Array& stack, std::optional<Granularity> stated) const;
   // Whether these scales fit only a stack, and not its rows taken as one matrix.
-  bool has_grid_for_each_of(const Array& stack) const;
+  bool has_grid_for_each_of(const Array& stack, std::optional<Granularity> stated) const;
 
  private:
   gemm8_tensor fold(size_t dimensions) const;

@@ -50,7 +50,7 @@ void quantize_with(Call& call, const Array& x, gemm8_quantize_args& args) {
                       : granularity == Granularity::kRow ? std::nullopt
                                                          : granularity;
   const Array& scales = scale ? scale : out_scale;
-  const bool stacked = args.producer == GEMM8_PRODUCER_NONE && scales.has_grid_for_each_of(x);
+  const bool stacked = args.producer == GEMM8_PRODUCER_NONE && scales.has_grid_for_each_of(x, stated);
   args.x = stacked ? x.tensor() : x.matrix();
   out.expect_shape({x.sizes()});
   args.codes = stacked ? out.tensor() : out.matrix();
@@ -115,7 +115,7 @@ void dequantize(Call& call) {
   gemm8_dequantize_args args{};
   args.size = sizeof args;
   const auto granularity = read_granularity(call, "granularity");
-  const bool stacked = scale.has_grid_for_each_of(codes);
+  const bool stacked = scale.has_grid_for_each_of(codes, granularity);
   args.codes = stacked ? codes.tensor() : codes.matrix();
   out.expect_shape({codes.sizes()});
   args.scales = stacked ? scale.over_stack(codes, granularity) : scale.over(codes, granularity);

@@ -9,12 +9,24 @@ import tvm_ffi
 from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework, codes_of
+from ._gradient import carriers, refuse_later, zero_for
 from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS, public_name
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+
 # How torch.compile's code allocates: on the current device, in half the time, since it skips the dispatcher.
 _empty_strided_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+
+def _is_wrapper(kind: Any) -> bool:
+    """Whether only a subclass's own code knows where the values of its tensors are. DLPack would not ask it."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _no_memory(array: Array) -> str:
+    return f"a {type(array).__name__} has no memory of its own: pass a plain tensor, such as a DTensor's to_local()"
 
 
 class _Torch(Framework):
@@ -54,6 +66,8 @@ class _Torch(Framework):
         return memory, memory.data_ptr()
 
     def export(self, array: Array, stream: int, written: bool) -> tvm_ffi.Tensor:
+        if _is_wrapper(type(array)):
+            raise BufferError(_no_memory(array))
         if array.is_neg():
             raise BufferError("DLPack would drop its lazy negation: pass its resolve_neg()")
         return super().export(array, stream, written)
@@ -64,12 +78,14 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 
 _OWN_TYPES: set[type] = set()
-"""The types of argument seen so far that are no other framework's arrays."""
+"""The types of argument seen so far that the binding can take as they are."""
 
 
 def _has_guests(arguments: Sequence[Any]) -> bool:
     kinds = set(map(type, arguments))
-    _OWN_TYPES.update(kind for kind in kinds if issubclass(kind, torch.Tensor) or not hasattr(kind, "__dlpack__"))
+    for kind in kinds:
+        if not (_is_wrapper(kind) if issubclass(kind, torch.Tensor) else hasattr(kind, "__dlpack__")):
+            _OWN_TYPES.add(kind)
     return not _OWN_TYPES.issuperset(kinds)
 
 
@@ -88,10 +104,17 @@ class _Eager(_Torch):
         return like.new_empty(*shape, dtype=dtype)
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
+        if _is_grad_enabled() and _any_requires_grad(*arguments):
+            zero = zero_for(operator, arguments)
+            with torch.no_grad():
+                answer = self.run(operator, like, *arguments)
+            if zero is not None:
+                refuse_later(zero, carriers(operator, arguments))
+            return answer
         if not _OWN_TYPES.issuperset(map(type, arguments)):
             arguments = tuple(map(codes_of, arguments))
             if _has_guests(arguments):
-                return super().run(operator, like, *arguments)  # which orders the frameworks' streams
+                return super().run(operator, like, *arguments)  # which orders streams, and refuses wrappers
         try:
             answer = FUNCTIONS[operator](*arguments)
         except (BufferError, RuntimeError, MemoryError) as error:
@@ -115,12 +138,24 @@ class _Traced(_Torch):
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         if operator.endswith("candidates"):
             return EAGER.run(operator, like, *arguments)
-        return getattr(torch.ops.gemm8, operator).default(*map(codes_of, arguments))
+        zero = self.prepare(operator, arguments)
+        getattr(torch.ops.gemm8, operator).default(*map(codes_of, arguments))
+        if zero is not None:
+            refuse_later(zero, carriers(operator, arguments))
+        return None
+
+    def prepare(self, operator: str, arguments: Sequence[Any]) -> torch.Tensor | None:
+        """Refuses a DTensor, and gives :func:`zero_for`."""
+        for value, (name, _) in zip(arguments, PARAMETERS[operator], strict=False):
+            if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
+                raise ValueError(f"{public_name(operator)}: {name} cannot be read: {_no_memory(value)}")
+        return zero_for(operator, arguments) if torch.is_grad_enabled() else None
 
     def run_fused(self, operator: str, like: Array, residual: Array, given: bool, out: Array, *arguments: Any) -> Any:
-        position = _OUT_POSITIONS[operator]
+        position, zero = _OUT_POSITIONS[operator], self.prepare(operator, (*arguments, residual))
         flat = *arguments[:position], out.dtype, *arguments[position + 1 :], residual
-        y, *total = getattr(torch.ops.gemm8, operator).default(*map(codes_of, flat))
+        results = getattr(torch.ops.gemm8, operator).default(*map(codes_of, flat))
+        y, *total = results if zero is None else [result + zero for result in results]
         if given:
             if out.shape != y.shape:
                 raise ValueError(f"{public_name(operator)}: out has shape {[*out.shape]}: expected {[*y.shape]}")

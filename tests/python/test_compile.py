@@ -19,7 +19,7 @@ class Block(torch.nn.Module):
 
     def __init__(self, dtype):
         super().__init__()
-        self.dtype, self.norm = dtype, torch.nn.Parameter(torch.rand(256))
+        self.dtype, self.norm = dtype, torch.nn.Parameter(torch.rand(256), requires_grad=False)
         for name in "row", "block":
             codes, scale = gemm8.quantize(torch.randn(256, 256), dtype, name)
             self.register_buffer(f"w_{name}", codes)

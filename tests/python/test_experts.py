@@ -283,7 +283,8 @@ def test_fused_experts(device):
     layer.assert_result(got)
 
     for message, change in {
-        "activation 'gelu'": {"activation": MoEActivation.GELU},
+        "activation 'tanh'": {"activation": "tanh"},
+        "gemm1_clamp_limit with activation 'gelu'": {"activation": MoEActivation.GELU, "gemm1_clamp_limit": 7.0},
         "several slots": {"apply_router_weight_on_input": True},
         "weight-only": {"use_int8_w8a16": True},
         "zero points": {"w1_zp": w1_scale},
@@ -291,6 +292,82 @@ def test_fused_experts(device):
     }.items():
         with pytest.raises(NotImplementedError, match=message):
             vllm.fused_experts(*operands, quant_config=config, **change)
+
+
+def swiglu(gate, up, limit, alpha=1, beta=0):
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta)
+
+
+# From the first GEMM's result to the second's input, as in vLLM's own activation layers.
+VLLM_ACTIVATIONS = [
+    ("silu", {"gemm1_clamp_limit": 5.0}, lambda h: swiglu(*h.chunk(2, -1), 5)),
+    ("gelu", {}, lambda h: gelu(h[:, :128]) * h[:, 128:]),
+    ("relu2", {}, lambda h: h[:, :128].relu() ** 2 * h[:, 128:]),
+    ("swigluoai", {}, lambda h: swiglu(h[:, ::2], h[:, 1::2], 7, 1.702, 1)),
+    (
+        "swigluoai_uninterleave",
+        {"gemm1_clamp_limit": 2.0, "gemm1_alpha": 0.5, "gemm1_beta": 1.0},
+        lambda h: swiglu(*h.chunk(2, -1), 2, 0.5, 1),
+    ),
+    ("swiglustep", {}, lambda h: silu(h[:, :128]).clamp(max=7) * h[:, 128:].clamp(-7, 7)),
+    (
+        "situ",
+        {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 9.0},
+        lambda h: 4 * (h[:, :128] / 4).tanh() * h[:, :128].sigmoid() * 9 * (h[:, 128:] / 9).tanh(),
+    ),
+    ("silu_no_mul", {}, silu),
+    ("gelu_no_mul", {}, gelu),
+    ("gelu_tanh_no_mul", {}, gelu_tanh),
+    ("relu2_no_mul", {}, lambda h: h.relu() ** 2),
+]
+
+
+@pytest.mark.parametrize(("name", "fields", "formula"), VLLM_ACTIVATIONS, ids=[each[0] for each in VLLM_ACTIVATIONS])
+def test_fused_experts_activation(device, name, fields, formula):
+    x, one = torch.randn(6, 128, device=device) * 8, torch.ones(6, 1, device=device)
+    w1, scale1 = gemm8.quantize(torch.randn(1, 128 if "no_mul" in name else 256, 128, device=device) / 11, INT8)
+    w2, scale2 = gemm8.quantize(torch.randn(1, 128, 128, device=device), INT8)
+    config = SimpleNamespace(w1_scale=scale1, w2_scale=scale2, **fields)
+    got = vllm.fused_experts(x, w1, w2, one, 0 * one.int(), name, quant_config=config)
+    expected = formula(x @ (w1 * scale1)[0].T) @ (w2 * scale2)[0].T
+    assert ((got - expected).norm(dim=1) < 0.04 * expected.norm(dim=1)).all()
+
+
+def test_rows_past_the_last_group_are_zeros_or_left_alone(device):
+    operands = grouped(device)
+    torch.full((20, 136), torch.nan, dtype=BF16, device=device)  # the allocator hands this memory out next
+    assert not gemm8.grouped_mm(*operands)[18:].any()
+    assert (gemm8.grouped_mm(*operands, out=torch.ones(20, 136, device=device))[18:] == 1).all()
+
+
+@pytest.mark.parametrize("ends", [[6, 4, 2], [-1, 4, 8], [6, 12, 21]])
+def test_offsets_that_are_no_ends_are_refused_on_the_cpu(ends):
+    with pytest.raises(ValueError, match=r"^grouped_mm: offsets has"):
+        gemm8.grouped_mm(*grouped("cpu")[:4], torch.tensor(ends, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("rows", [1, 128, 200])
+def test_a_stack_is_quantized_matrix_by_matrix(device, rows):
+    floats = torch.randn(3, rows, 272, device=device) * torch.tensor([1, 8, 64], device=device).view(3, 1, 1)
+    for granularity, out_scale in ("block", None), ("tensor", torch.empty(3, 1, 1, device=device)):
+        if rows == 1 and granularity == "tensor":
+            granularity = "row"
+        codes, scale = gemm8.quantize(floats, FP8, granularity, out_scale=out_scale)
+        for index, matrix in enumerate(floats):
+            ref.assert_quantized((codes[index], scale[index]), matrix, FP8, granularity)
+            ref.assert_identical(gemm8.dequantize(codes, scale)[index], gemm8.dequantize(codes[index], scale[index]))
+        ref.assert_identical(gemm8.quantize(floats, FP8, scale=scale)[0], codes)
+
+
+def test_quantized_stacks_go_into_moe_and_whole_blocks_into_scaled_mm(device):
+    layer = Layer(device, granularity="block")
+    sides = (4, 288, 272), (4, 272, 144)
+    layer.weights = [part for each in sides for part in gemm8.quantize(torch.randn(each, device=device), FP8, "block")]
+    layer.assert_result(gemm8.moe(layer.x, *layer.weights, *layer.route))
+    a, scale_a = gemm8.quantize(torch.randn(2, 128, 272, device=device), FP8, "block")
+    w, scale_w = layer.weights[0][0], layer.weights[1][0]
+    ref.assert_product(gemm8.scaled_mm(a, w, scale_a, scale_w), a, w, scale_a, scale_w, None, ("block", "block"))
 
 
 def test_scaled_grouped_mm(device):

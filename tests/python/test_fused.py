@@ -135,6 +135,24 @@ def test_a_router_like_deepseeks(device):
     layer.assert_result(got)
 
 
+def test_a_graph_follows_new_inputs(gpu):
+    layer, norm = Layer(gpu), random_norm(272, gpu)
+    residual, router = torch.randn_like(layer.x), Router(2, weight=torch.randn(4, 272, dtype=BF16, device=gpu))
+
+    def step():
+        y, h = gemm8.moe(layer.x, *layer.weights, router=router, norm=norm, residual=residual)
+        y, h = gemm8.mlp(y, *(each[0] for each in layer.weights), norm=norm, residual=h)
+        return gemm8.linear(y, layer.weights[0][1], layer.weights[1][1], norm=norm, residual=h)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = step()
+    for _ in range(2):
+        layer.x.normal_()
+        graph.replay()
+        for got, expected in zip(results, step(), strict=True):
+            ref.assert_identical(got, expected)
+
+
 LOGITS, ONES = torch.zeros(9, 4), torch.ones(272, dtype=BF16)
 MISTAKES = [
     (ValueError, "residual is given without norm", {"residual": torch.zeros(9, 272, dtype=BF16)}),

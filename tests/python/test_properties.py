@@ -26,7 +26,9 @@ def layouts(count):
 def test_quantize(device, leading, k, source, dtype, granularity, exponent, layouts):
     x = ref.laid_out((torch.randn(*leading, k) * 2.0**exponent).to(device, source), layouts[0])
     codes, scale = gemm8.quantize(x, dtype, granularity)
-    ref.assert_quantized((codes, scale), x, dtype, granularity)
+    parts = zip(codes, scale, x, strict=True) if granularity == "block" and x.ndim == 3 else [(codes, scale, x)]
+    for *result, matrix in parts:
+        ref.assert_quantized(result, matrix, dtype, granularity)
 
     out, out_scale = ref.laid_out(torch.zeros_like(codes), layouts[1]), ref.laid_out(scale * 0, layouts[2])
     gemm8.quantize(x, dtype, granularity, out=out, out_scale=out_scale)
@@ -57,8 +59,8 @@ def test_linear(device, leading, n, k, source, dtype, granularities, layouts):
     x = ref.laid_out(torch.randn(*leading, k).to(device, source), layouts[0])
     w, scale_w = ref.random_codes(dtype, n, k, device=device), ref.random_scale(granularities[1], n, k, device)
     got = gemm8.linear(x, w, scale_w, granularity_a=granularities[0], granularity_w=granularities[1])
-    a, scale_a = gemm8.quantize(x, dtype, granularities[0])
-    ref.assert_product(got, a, w, scale_a, scale_w, granularities=granularities)
+    a, scale_a = gemm8.quantize(x.reshape(int(np.prod(leading)), k), dtype, granularities[0])
+    ref.assert_product(got, a.view(x.shape), w, scale_a, scale_w, granularities=granularities)
 
 
 @quick

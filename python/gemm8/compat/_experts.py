@@ -5,9 +5,35 @@ from typing import Any
 from .._experts import batched_mm, grouped_mm, moe
 from .._frameworks import CODES, Array, DType, codes_of, type_name
 from .._operators import shape_of
+from .._parts import Activation
 from . import _common
 
 _READ = ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias", "block_shape")
+# The settings that shape an activation, and the field that each gives.
+_FORMULA = {
+    "gemm1_clamp_limit": "limit",
+    "gemm1_alpha": "alpha",
+    "gemm1_beta": "beta",
+    "activation_situ_beta": "softcap",
+    "activation_situ_linear_beta": "up_softcap",
+}
+_SWIGLU = "limit", "alpha", "beta"
+# The values of vLLM's MoEActivation: each one's formula, and the fields that a setting may change.
+_ACTIVATIONS: dict[str, tuple[Activation, tuple[str, ...]]] = {
+    "silu": (Activation(), _SWIGLU),
+    "gelu": (Activation("gelu"), ()),
+    "gelu_tanh": (Activation("gelu_tanh"), ()),
+    "relu2": (Activation("relu2"), ()),
+    "situ": (Activation("situ"), ("softcap", "up_softcap")),
+    "swigluoai": (Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True), _SWIGLU),
+    "swigluoai_uninterleave": (Activation(), _SWIGLU),
+    "swiglustep": (Activation(limit=7.0, clamp_after=True), ("limit",)),
+    "silu_no_mul": (Activation(gated=False), ()),
+    "gelu_no_mul": (Activation("gelu", gated=False), ()),
+    "gelu_tanh_no_mul": (Activation("gelu_tanh", gated=False), ()),
+    "relu2_no_mul": (Activation("relu2", gated=False), ()),
+}
+_NEEDED = {"situ": "activation_situ_beta", "swigluoai_uninterleave": "gemm1_clamp_limit"}
 _IMPLIED = ("use_fp8_w8a8", "use_int8_w8a8", "per_channel_quant", "per_out_ch_quant", "a2_scale")
 _LACKING = {
     "use_fp8_w8a16": "weight-only layers",
@@ -16,22 +42,36 @@ _LACKING = {
     "ocp_mx_scheme": "MX formats",
     "w1_zp": "zero points of weights",
     "w2_zp": "zero points of weights",
-    "gemm1_alpha": "clamped SwiGLU",
-    "gemm1_beta": "clamped SwiGLU",
-    "gemm1_clamp_limit": "clamped SwiGLU",
 }
 
 
 def _settings(function: str, quant_config: object, fields: dict[str, Any]) -> dict[str, Any]:
-    for name in fields.keys() - {*_READ, *_IMPLIED, *_LACKING}:
+    for name in fields.keys() - {*_READ, *_FORMULA, *_IMPLIED, *_LACKING}:
         raise TypeError(f"{function}: {name} is no argument, and no field of quant_config")
-    settings = {name: fields.get(name, getattr(quant_config, name, None)) for name in (*_READ, *_LACKING)}
+    settings = {name: fields.get(name, getattr(quant_config, name, None)) for name in (*_READ, *_FORMULA, *_LACKING)}
     for name, what in _LACKING.items():
         if settings[name] is not None and settings[name] is not False:
             raise _common.unsupported(function, f"{what}, which {name} asks for")
     if settings["block_shape"] is not None and list(settings["block_shape"]) not in ([128, 128], [1, 128]):
         raise _common.unsupported(function, f"block_shape {list(settings['block_shape'])}: use [128, 128]")
     return settings
+
+
+def _activation(function: str, name: str, settings: dict[str, Any]) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise _common.unsupported(function, f"activation {name!r}: use one of {', '.join(_ACTIVATIONS)}")
+    if name in _NEEDED and settings[_NEEDED[name]] is None:
+        raise ValueError(f"{function}: activation is {name!r}: expected {_NEEDED[name]} too")
+    activation, adjustable = _ACTIVATIONS[name]
+    fields = activation._asdict()
+    for setting, field in _FORMULA.items():
+        value = settings[setting]
+        if value is None or value == fields[field] or (field == "up_softcap" and value <= 0):
+            continue
+        if field not in adjustable:
+            raise _common.unsupported(function, f"{setting} with activation {name!r}")
+        fields[field] = float(value)
+    return Activation(**fields)
 
 
 def fused_experts(
@@ -47,10 +87,11 @@ def fused_experts(
     quant_config: Any = None,
     **fields: Any,
 ) -> Array:
-    """An expert layer of FP8 or INT8 weights, ``[E, 2 I, H]`` and ``[E, H, I]``.
+    """An expert layer of FP8 or INT8 weights, ``[E, 2 I, H]`` (or ungated ``[E, I, H]``) and ``[E, H, I]``.
 
     ``quant_config`` is vLLM's ``FusedMoEQuantConfig``, or anything with its fields. They may also come as keywords,
-    as in ``fused_experts_impl``. The hidden values are quantized dynamically, whatever ``a2_scale`` holds.
+    as in ``fused_experts_impl``, and so may ``activation_situ_beta`` and ``activation_situ_linear_beta``.
+    The hidden values are quantized dynamically, whatever ``a2_scale`` holds.
     """
     function = "fused_experts"
     settings = _settings(function, quant_config, fields)
@@ -59,9 +100,7 @@ def fused_experts(
     _common.refuse_e5m2(function, w1.dtype)
     if type_name(w1.dtype) not in CODES:
         raise _common.unsupported(function, f"layers of {type_name(w1.dtype)} weights")
-    name = getattr(activation, "value", activation)
-    if name not in ("silu", "gelu_tanh"):
-        raise _common.unsupported(function, f'activation {name!r}: use "silu" or "gelu_tanh"')
+    formula = _activation(function, getattr(activation, "value", activation), settings)
     if apply_router_weight_on_input:
         if shape_of(function, "topk_weights", topk_weights)[-1] != 1 or settings["w1_bias"] is not None:
             raise _common.unsupported(function, "apply_router_weight_on_input with several slots or with w1_bias")
@@ -78,7 +117,7 @@ def fused_experts(
         scale2,
         topk_ids,
         topk_weights,
-        activation=name,
+        activation=formula,
         expert_map=expert_map,
         scale_x=None if static is None else _common.by_row(function, "a1_scale", static, 1),
         bias13=settings["w1_bias"],
