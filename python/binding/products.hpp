@@ -22,7 +22,7 @@ inline gemm8_norm read_norm(Call& call, const Array& x) {
   norm.epsilon = call.number("norm.epsilon").value_or(0);
   norm.offset = call.number("norm.offset").value_or(0);
   const Array residual(call, "residual", kFloats, Presence::kOptional);
-  const Array sum(call, "sum", kFloats, Presence::kOptional);
+  const Array sum(call, "sum", kFloatsOrCodes, Presence::kOptional);
   if (residual && !weight) call.refuse("ValueError", "residual is given without norm: expected both, or only norm");
   expect_one_device(x, {&weight, &residual});
   weight.expect_shape({x.sizes().last(1)});

@@ -149,7 +149,8 @@ class Framework:
             return out
         x = arguments[0]
         with self.allocating():
-            total = self.empty(like, x.shape or (1,), self.dtype(public_name(operator), "x", x.dtype, FLOATS))
+            dtype = x.dtype if x is like else self.dtype(public_name(operator), "x", x.dtype, FLOATS)
+            total = self.empty(like, x.shape or (1,), dtype)
         self.run(operator, like, *arguments, residual, total)
         return out, total
 

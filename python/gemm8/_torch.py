@@ -1,8 +1,9 @@
 """PyTorch. Eager calls go straight to the binding; traced ones go through the operators of ``torch.ops.gemm8``."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 import tvm_ffi
@@ -77,16 +78,18 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
     """The GPU memory that tuning allocates for itself was not to be had."""
 
 
-_OWN_TYPES: set[type] = set()
-"""The types of argument seen so far that the binding can take as they are."""
+class _Signature(NamedTuple):
+    """What the types of a call's arguments tell. Asking each argument would cost more than the rest of the call."""
+
+    is_plain: bool  # there is no wrapper, and no array of another framework
+    tensors: Callable[[Sequence[Any]], Sequence[torch.Tensor]]
 
 
-def _has_guests(arguments: Sequence[Any]) -> bool:
-    kinds = set(map(type, arguments))
-    for kind in kinds:
-        if not (_is_wrapper(kind) if issubclass(kind, torch.Tensor) else hasattr(kind, "__dlpack__")):
-            _OWN_TYPES.add(kind)
-    return not _OWN_TYPES.issuperset(kinds)
+@cache
+def _signature(*kinds: type) -> _Signature:
+    positions = [position for position, kind in enumerate(kinds) if issubclass(kind, torch.Tensor)]
+    others = (_is_wrapper(kind) if issubclass(kind, torch.Tensor) else hasattr(kind, "__dlpack__") for kind in kinds)
+    return _Signature(not any(others), itemgetter(0, 0, *positions))  # with two indices, it always gives a tuple
 
 
 class _Eager(_Torch):
@@ -104,17 +107,19 @@ class _Eager(_Torch):
         return like.new_empty(*shape, dtype=dtype)
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
-        if _is_grad_enabled() and _any_requires_grad(*arguments):
+        is_plain, tensors = _signature(*map(type, arguments))
+        if not is_plain:
+            arguments = tuple(map(codes_of, arguments))
+            is_plain, tensors = _signature(*map(type, arguments))
+        if _is_grad_enabled() and _any_requires_grad(*tensors(arguments)):
             zero = zero_for(operator, arguments)
             with torch.no_grad():
                 answer = self.run(operator, like, *arguments)
             if zero is not None:
                 refuse_later(zero, carriers(operator, arguments))
             return answer
-        if not _OWN_TYPES.issuperset(map(type, arguments)):
-            arguments = tuple(map(codes_of, arguments))
-            if _has_guests(arguments):
-                return super().run(operator, like, *arguments)  # which orders streams, and refuses wrappers
+        if not is_plain:
+            return super().run(operator, like, *arguments)  # which orders streams, and refuses wrappers
         try:
             answer = FUNCTIONS[operator](*arguments)
         except (BufferError, RuntimeError, MemoryError) as error:
