@@ -27,8 +27,10 @@ test quick test-sanitizers test-aarch64 test-old-cpus: export OMP_WAIT_POLICY :=
 export CXX
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
-export CMAKE_CXX_COMPILER_LAUNCHER = $(shell command -v ccache)
-export CMAKE_CUDA_COMPILER_LAUNCHER = $(shell command -v ccache)
+CCACHE = $(shell command -v ccache)
+export CMAKE_CUDA_COMPILER_LAUNCHER = $(CCACHE)
+# CMake 3.25, which test-package tries, puts this flag elsewhere among the others, and ccache minds their order.
+export CMAKE_CXX_COMPILER_LAUNCHER = $(if $(CCACHE),env;CCACHE_IGNOREOPTIONS=-std=c++20;$(CCACHE))
 
 SOURCES = $(shell git ls-files '*.c' '*.cpp' '*.cu')
 HEADERS = $(shell git ls-files '*.h' '*.hpp' '*.cuh')
