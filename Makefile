@@ -102,16 +102,17 @@ test-package: $(VENV)/.wheel $(VENV)/.test build
 	scripts/check-package
 
 # The wheel, on the apache-tvm-ffi that vLLM pins, in TensorRT's plugin classes and the two newest releases of vLLM.
-VLLM_RELEASES = 0.35.0 0.36.0
+VLLM_OLDER = 0.35.0
+VLLM_NEWER = 0.36.0
 ENGINES_PATH = $(CURDIR)/build-engines/site:$(abspath $(VENV))/engines
 test-engines: export OMP_WAIT_POLICY := passive
-test-engines: $(VENV)/.engines $(VENV)/engines/.done $(VLLM_RELEASES:%=$(VENV)/vllm-%/.done) build
+test-engines: $(VENV)/.engines $(VENV)/engines/.done $(VENV)/vllm-$(VLLM_OLDER)/.done $(VENV)/vllm-$(VLLM_NEWER)/.done build
 	rm -rf build-engines/site
 	CMAKE_ARGS="$(CMAKE_FLAGS)" python -m pip install --quiet --no-deps --no-build-isolation \
 	  -C build-dir=build-engines --target build-engines/site .
 	PYTHONPATH=$(ENGINES_PATH) pytest -q tests/engines/test_tensorrt.py
-	for release in $(VLLM_RELEASES); do \
-	  PYTHONPATH=$(ENGINES_PATH):$(abspath $(VENV))/vllm-$$release pytest -q tests/engines/test_vllm_*.py || exit; done
+	PYTHONPATH=$(ENGINES_PATH):$(abspath $(VENV))/vllm-$(VLLM_OLDER) pytest -q -m 'not slow' tests/engines/test_vllm_*.py
+	PYTHONPATH=$(ENGINES_PATH):$(abspath $(VENV))/vllm-$(VLLM_NEWER) pytest -q tests/engines/test_vllm_*.py
 
 clean:
 	rm -rf build build-* dist

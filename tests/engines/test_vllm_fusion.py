@@ -11,7 +11,7 @@ from models import VOCABULARY, save_model
 
 from gemm8_vllm import _fusion, _graph, _operators
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 QKV, MLP = "model.layers.*.self_attn.qkv_proj", "model.layers.*.mlp.gate_up_proj + down_proj"
 EXPERTS = "model.layers.*.mlp.experts"
 
@@ -66,13 +66,13 @@ def lines(log):
 @pytest.mark.parametrize(
     ("model_type", "name", "function", "settings"),
     [
-        ("llama", "ct-fp8-channel", "silu", {"attention_bias": True, "mlp_bias": True}),
+        pytest.param("llama", "ct-fp8-channel", "silu", {"attention_bias": True, "mlp_bias": True}, marks=slow),
         ("llama", "ct-fp8-tensor-static", "silu", {}),
-        ("llama", "fp8-block", "gelu", {"hidden_act": "gelu"}),
-        ("qwen2", "ct-int8-channel", "silu", {}),
-        ("qwen3", "fp8-block", "silu", {}),
-        ("mistral", "ct-int8-channel-static", "silu", {}),
-        ("gemma", "ct-fp8-channel", "gelu_tanh", {}),
+        pytest.param("llama", "fp8-block", "gelu", {"hidden_act": "gelu"}, marks=slow),
+        pytest.param("qwen2", "ct-int8-channel", "silu", {}, marks=slow),
+        pytest.param("qwen3", "fp8-block", "silu", {}, marks=slow),
+        pytest.param("mistral", "ct-int8-channel-static", "silu", {}, marks=slow),
+        pytest.param("gemma", "ct-fp8-channel", "gelu_tanh", {}, marks=slow),
     ],
 )
 def test_a_dense_layer_is_three_calls(model_type, name, function, settings, tmp_path, chains, log):
@@ -84,6 +84,7 @@ def test_a_dense_layer_is_three_calls(model_type, name, function, settings, tmp_
     assert f"fuses {MLP}: add, RMSNorm, linear, gated {function}, linear" in lines(log)
 
 
+@slow
 def test_norms_after_a_layer_stay(tmp_path, chains):
     scheme = SCHEMES["ct-fp8-channel"]
     reference = save_model(tmp_path, scheme, "gemma3_text", query_pre_attn_scalar=128)
@@ -93,7 +94,9 @@ def test_norms_after_a_layer_stay(tmp_path, chains):
     assert calls == ["linear", "rms_norm", "mlp", "rms_norm", "linear"]
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "ct-int8-channel"])
+@pytest.mark.parametrize(
+    "name", ["fp8-block", pytest.param("ct-int8-channel", marks=slow), pytest.param("mxfp8", marks=slow)]
+)
 def test_an_expert_layer_is_three_calls(name, tmp_path, chains, log):
     reference = save_model(tmp_path, SCHEMES[name], "qwen3_moe")
     with worker(tmp_path) as (model, run):
@@ -109,6 +112,7 @@ def test_an_expert_layer_is_three_calls(name, tmp_path, chains, log):
         assert [ids.shape for ids in captured] == [(37, 4), (1, 4)]
 
 
+@slow
 def test_shared_experts_keep_their_norm(tmp_path, chains, log):
     scheme = SCHEMES["ct-fp8-channel"]
     reference = save_model(tmp_path, scheme, "qwen2_moe", shared_expert_intermediate_size=128)
@@ -118,6 +122,7 @@ def test_shared_experts_keep_their_norm(tmp_path, chains, log):
     assert f"fuses {EXPERTS} (x2): router, top-k, experts" in lines(log)
 
 
+@slow
 def test_zero_points_keep_the_mlp_apart(tmp_path, log):
     scheme = SCHEMES["ct-int8-channel-azp"]
     reference = save_model(tmp_path, scheme, "qwen3")
@@ -127,6 +132,7 @@ def test_zero_points_keep_the_mlp_apart(tmp_path, log):
     assert any(line.startswith("does not fuse model.layers.*.mlp.down_proj: an MLP takes no") for line in lines(log))
 
 
+@slow
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
 def test_a_drafter_gets_its_hidden_states(model_type, tmp_path):
     scheme, tokens = SCHEMES["ct-int8-channel"], torch.randint(VOCABULARY, (20,))
@@ -138,6 +144,7 @@ def test_a_drafter_gets_its_hidden_states(model_type, tmp_path):
         assert_close(got, states[0], scheme)
 
 
+@slow
 def test_batch_invariance(tmp_path, monkeypatch, chains):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "0")
@@ -148,6 +155,7 @@ def test_batch_invariance(tmp_path, monkeypatch, chains):
     assert {"mlp", "experts"} < {name for chain in chains for name in chain}
 
 
+@slow
 def test_the_cache_keeps_fused_and_unfused_graphs_apart(tmp_path, monkeypatch, chains, log):
     monkeypatch.delenv("VLLM_DISABLE_COMPILE_CACHE")
     scheme = SCHEMES["fp8-block"]

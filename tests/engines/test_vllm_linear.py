@@ -227,6 +227,19 @@ def test_what_it_takes_is_logged_once(log):
     assert lines == ["gemm8 runs layers.*.w2 (x3): INT8, activations with dynamic scales"]
 
 
+def test_a_layer_that_vllm_never_offers_to_the_plugin_is_logged(log):
+    class FourBitMethod:
+        pass
+
+    layer = torch.nn.Module()
+    layer.qweight = torch.nn.Parameter(torch.zeros(8, 8, dtype=torch.int32), requires_grad=False)
+    layer.prefix, layer.quant_method = "w2", FourBitMethod()
+    with engine(SCHEMES["fp8-block"]):
+        assert reported(log, layer) == [
+            "gemm8 passes by w2 (x1): it has no kernel for FourBitMethod as it is configured"
+        ]
+
+
 class NextKernel:
     """Stands for vLLM's kernels, which without a GPU may all refuse."""
 
