@@ -8,6 +8,7 @@ import pytest
 import torch
 from model_support import FP8, SCHEMES, by_cell, error, same_state
 from torch.export import export
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gemm8
 from gemm8.compat import vllm
@@ -179,7 +180,7 @@ def test_the_operators_take_a_weight_as_codes(device):
     assert torch.equal(compiled(layer.weight), gemm8.linear(x, layer.weight, layer.weight_scale))
 
 
-@pytest.mark.parametrize("trace", [lambda layer, x: export(layer, (x,)).module()])
+@pytest.mark.parametrize("trace", [lambda layer, x: make_fx(layer)(x), lambda layer, x: export(layer, (x,)).module()])
 def test_a_tracer_records_the_layer(trace):
     layer, x = linear(), torch.randn(4, 200)
     assert torch.equal(trace(layer, torch.zeros(4, 200))(x), layer(x))

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from model_support import tiny_llama, tiny_moe
+from torch.distributed.tensor import DTensor, init_device_mesh
 
 import gemm8
 import gemm8.models
@@ -202,3 +203,13 @@ def test_what_cannot_be_sharded_is_refused():
         RowLinear.shard(nn.Linear.from_float(dense))
     with pytest.raises(ValueError, match="by is 'rows'"):
         Embedding.shard(torch.nn.Embedding(4, 4), by="rows")
+
+
+@pytest.mark.usefixtures("_loopback")
+def test_a_layer_refuses_a_dtensor(tmp_path, request):
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    request.addfinalizer(dist.destroy_process_group)
+    mesh, operands = init_device_mesh("cpu", (1,)), (*gemm8.quantize(torch.randn(16, 16), "int8"), torch.ones(16))
+    for place in range(3):
+        with pytest.raises(TypeError, match="DTensor"):
+            nn.Linear(*(DTensor.from_local(each, mesh) if at == place else each for at, each in enumerate(operands)))

@@ -54,6 +54,10 @@ class Coded(torch.nn.Module):
                     name, checked_scale(name, value), held.codes, (held.granularity,)
                 )
                 weights[stem] = held.but(scale=scale, granularity=granularity)
+        elif isinstance(value, torch.Tensor) and name in vars(self).get("_buffers", ()):
+            if hasattr(value, "placements"):
+                raise TypeError(f"{name} is a DTensor: shard gemm8's layers with gemm8.parallel")
+            self._buffers[name] = value.detach() if isinstance(value, torch.nn.Parameter) else value
         else:
             if name == "_hf_hook":
                 for hook in getattr(value, "hooks", [value]):

@@ -12,8 +12,7 @@ from gemm8._frameworks import codes_of
 from gemm8._parts import Activation, Function, activation_of
 from gemm8.nn import _schemes
 from gemm8.nn._coded import Coded, checked_scale, scale_of
-from gemm8.nn._gradient import without_gradient
-from gemm8.nn._product import result_type
+from gemm8.nn._product import result_type, without_gradient
 from gemm8.nn._weight import TRANSPOSED, Weight
 
 NAMES = ("gate_up_proj", "up_proj", "down_proj")

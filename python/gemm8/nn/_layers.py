@@ -13,8 +13,7 @@ from gemm8._frameworks import codes_of
 from gemm8._operators import Granularity
 from gemm8.nn import _schemes
 from gemm8.nn._coded import Coded, checked_scale, scale_of
-from gemm8.nn._gradient import without_gradient
-from gemm8.nn._product import direct, may_wait, result_type, row_sums
+from gemm8.nn._product import direct, may_wait, result_type, row_sums, without_gradient
 from gemm8.nn._weight import Weight
 
 
@@ -121,15 +120,14 @@ class Linear(Quantized, torch.nn.Linear):
             "group" if self.granularity_w in ("group", "block") else "row"
         )
         self.amax_limit = amax_limit
-        self.register_buffer("bias", None if bias is None else bias.detach())
-        self.register_buffer("input_scale", input_scale)
+        for name in ("bias", "input_scale", "input_zero_point"):
+            self.register_buffer(name, None)
+        self.bias, self.input_scale = None if bias is None else bias.detach(), input_scale
         self.symmetric = symmetric and input_zero_point is None
         if not self.symmetric:
             self._check_zero_points(input_zero_point)
             self.weight.data = self.weight.codes.clone()  # so that no tensor of the caller's outdates the row sums
-        self.register_buffer(
-            "input_zero_point", None if input_zero_point is None else input_zero_point.reshape(1).int()
-        )
+        self.input_zero_point = None if input_zero_point is None else input_zero_point.reshape(1).int()
 
     def _check_zero_points(self, static: torch.Tensor | None) -> None:
         if self.weight.codes.dtype != torch.int8 or self.granularity_w in ("group", "block"):
@@ -167,23 +165,24 @@ class Linear(Quantized, torch.nn.Linear):
             return y
         return self._multiply(x, self._buffers["input_scale"], result_type(x))
 
+    def _row_sums(self, w: Weight) -> Any:
+        return row_sums(w.codes) if self._constant_sums is None or may_wait(w.codes) else self._constant_sums
+
     def _multiply(self, x: torch.Tensor, scale_x: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
-        w, buffers, sums = self._parameters["weight"], self._buffers, None  # sooner than through Module.__getattr__
+        w, buffers = self._parameters["weight"], self._buffers  # sooner than through Module.__getattr__
         if not isinstance(w, Weight):
             raise TypeError(
                 f"Linear: weight is a {type(w).__name__}, not gemm8's 8-bit codes: shard with gemm8.parallel"
             )
-        if not self.symmetric:
-            sums = row_sums(w.codes) if self._constant_sums is None or may_wait(x) else self._constant_sums
         y: torch.Tensor = gemm8.linear(
-            x.detach() if x.requires_grad else x, w.codes, w.scale, buffers["bias"],
+            x, w.codes, w.scale, buffers["bias"],
             scale_x=scale_x, amax_limit=self.amax_limit if scale_x is None else None,
             out_dtype=None if out_dtype is x.dtype else out_dtype,
             granularity_a=self.granularity_a, granularity_w=w.granularity,
             fast_accum=self.fast_accum, batch_invariant=self.batch_invariant, constant_weight=self.constant_weight,
-            zero_point=buffers["input_zero_point"], weight_sums=sums,
+            zero_point=buffers["input_zero_point"], weight_sums=None if self.symmetric else self._row_sums(w),
         )  # fmt: skip
-        return without_gradient(y, x, w)
+        return without_gradient(y, w)
 
     def _with(
         self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, granularity: Granularity
@@ -243,7 +242,7 @@ class Embedding(Quantized):
         return self.weight.dtype
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return look_up(ids, self.weight, self.num_embeddings if self.check_ids else None)
+        return look_up(ids, self._parameters["weight"], self.num_embeddings if self.check_ids else None)
 
 
 def look_up(ids: torch.Tensor, table: torch.Tensor, vocabulary: int | None, first_id: int = 0) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A linear layer's shortest way to the binding, and the row sums that zero points need."""
+"""What surrounds a layer's product: its type, its gradient, its row sums, and the shortest way to the binding."""
 
 from typing import Any
 
@@ -8,9 +8,10 @@ from torch.compiler import is_compiling
 from torch.utils import _python_dispatch
 
 import gemm8
+from gemm8._gradient import Zero
 from gemm8._native import FUNCTIONS
 from gemm8._torch import EAGER
-from gemm8.nn._weight import SUMS
+from gemm8.nn._weight import SUMS, Weight
 
 _PUBLIC, _NATIVE = gemm8.linear, FUNCTIONS["linear"]
 
@@ -25,6 +26,14 @@ def result_type(x: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
+def without_gradient(y: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+    """`y`, which was computed from `inputs` out of autograd's sight, so that a backward pass through it raises."""
+    for x in inputs:
+        if x.requires_grad and torch.is_grad_enabled():
+            y = y + Zero.apply(x).to(y.dtype)  # type: ignore[no-untyped-call]
+    return y
+
+
 def may_wait(tensor: torch.Tensor) -> bool:
     """Whether this call runs now, and is not being recorded in a graph."""
     return not (is_compiling() or _is_traced() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
@@ -35,12 +44,13 @@ def direct(layer: Any, x: torch.Tensor) -> torch.Tensor | None:
 
     An eager model waits for the host, and the general way costs it more than a float layer does.
     """
-    if is_compiling() or type(x) is not torch.Tensor or x.requires_grad or not layer.symmetric:
+    if is_compiling() or type(x) is not torch.Tensor or x.requires_grad:
         return None
     w, buffers = layer._parameters["weight"], layer._buffers
-    watched = gemm8.linear is not _PUBLIC or _is_traced() or w.requires_grad  # each must see the call
+    watched = gemm8.linear is not _PUBLIC or _is_traced() or type(w) is not Weight or w.requires_grad
     if watched or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
         return None
+    sums = None if layer.symmetric else layer._row_sums(w)
     shape = [*x.shape] or [1]
     shape[-1] = layer.out_features
     y: torch.Tensor = EAGER.empty(x, shape, x.dtype)
@@ -48,9 +58,9 @@ def direct(layer: Any, x: torch.Tensor) -> torch.Tensor | None:
         answer = _NATIVE(
             x, w.codes, buffers["input_scale"], w.scale, buffers["bias"], y, layer.granularity_a, w.granularity,
             layer.fast_accum, layer.constant_weight, layer.batch_invariant, None,
-            None, layer.amax_limit, None, None, None,
+            None, layer.amax_limit, None, buffers["input_zero_point"], sums,
         )  # fmt: skip
-    except (AttributeError, BufferError, RuntimeError, MemoryError):
+    except (BufferError, RuntimeError, MemoryError):
         return None
     return y if answer is None else None
 

@@ -52,6 +52,8 @@ class Weight(HoldsCodes, torch.Tensor):
     def of(
         cls, codes: Any, scale: Any, granularity: Granularity, dtype: torch.dtype, views: tuple[View, ...] = ()
     ) -> Weight:
+        if hasattr(codes, "placements") or hasattr(scale, "placements"):
+            raise TypeError("gemm8's layers cannot hold a DTensor: shard them with gemm8.parallel")
         shown = _viewed(codes, views)
         with torch.inference_mode(False):  # PyTorch cannot make an inference tensor a view of another kind
             weight = torch.Tensor._make_wrapper_subclass(

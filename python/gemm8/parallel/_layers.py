@@ -15,9 +15,8 @@ import gemm8
 from gemm8 import nn
 from gemm8._operators import cells_along
 from gemm8.nn import _schemes
-from gemm8.nn._gradient import without_gradient
 from gemm8.nn._layers import Heads, look_up
-from gemm8.nn._product import result_type
+from gemm8.nn._product import result_type, without_gradient
 from gemm8.parallel._shards import Split, cut_scale, is_celled
 
 
