@@ -152,6 +152,40 @@ TEST_P(FusedLayers, BatchInvariantTokensKeepTheirBits) {
   }
 }
 
+TEST_P(FusedLayers, TheOracleNoticesEachParameter) {
+  const ExpertCase layer{.tokens = 12,
+                         .experts = 16,
+                         .top_k = 3,
+                         .hidden = 128,
+                         .inner = 64,
+                         .type = GEMM8_INT8,
+                         .formula = {.limit = 1.25F, .alpha = 1.702F, .beta = 1},
+                         .norm = {Start::kResidual, 1},
+                         .router = {.logits = Logits::kFromWeight,
+                                    .bias = GEMM8_FLOAT32,
+                                    .correction_bias = GEMM8_FLOAT32,
+                                    .sigmoid = true,
+                                    .groups = 4,
+                                    .top_groups = 2}};
+  const std::function<void(gemm8_expert_args&)> faults[] = {[](auto& args) { args.limit = 1.5; },
+                                                            [](auto& args) { args.alpha = 1; },
+                                                            [](auto& args) { args.beta = 0.9F; },
+                                                            [](auto& args) { args.clamp_after = 1; },
+                                                            [](auto& args) { args.norm.offset = 0.9; },
+                                                            [](auto& args) { args.router.scaling_factor = 1.05; },
+                                                            [](auto& args) { args.router.scoring = GEMM8_SOFTMAX; },
+                                                            [](auto& args) { args.router.top_groups = 4; },
+                                                            [](auto& args) { args.router.bias = {}; },
+                                                            [](auto& args) { args.router.correction_bias = {}; }};
+  ExpertRun run(*this, layer);
+  const ExpertArgs right = run.args;
+  EXPECT_EQ(run.verdict({}), "");
+  for (const auto& plant : faults) {
+    plant(run.args = right);
+    EXPECT_NE(run.verdict({}).find("times the squared error"), std::string::npos) << "fault " << &plant - faults;
+  }
+}
+
 GEMM8_ON_EACH_DEVICE(FusedRouter);
 
 // INT8 shows the smallest errors of a weight. FP8 has kernels of its own, which may route by themselves.

@@ -172,3 +172,8 @@ def test_offsets_past_2_to_the_31(gpu):
             gemm8.scaled_mm(codes, codes, scale, scale, out=x[:, :3], kernel=name), *[codes] * 2, scale, scale
         )
     ref.assert_identical(gemm8.embedding(torch.tensor([2], device=gpu), x), x[2:])
+
+
+def test_an_infinite_gate_saturates_under_a_static_scale(device):
+    gate, one = torch.full((1, 16), torch.inf, device=device), torch.ones(1, 16, device=device)
+    assert (gemm8.silu_mul_quantize(gate, one, INT8, scale=one[0, :1])[0] == 127).all()

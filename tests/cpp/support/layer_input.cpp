@@ -80,7 +80,7 @@ std::string NormOperands::mismatches() const {
   Tensor residual = residual_;
   residual.download();
   if (start_ == Start::kResidual && residual.image() != residual_.image()) return "  the residual was written\n";
-  Tensor sum = start_ == Start::kInPlace ? std::move(residual) : sum_;
+  Tensor sum = start_ == Start::kInPlace ? residual : sum_;
   if (start_ == Start::kResidual) sum.download();
   if (sum.image() == passed_) return {};
   if (const std::string wrong = Expected(h_).mismatches(sum); !wrong.empty()) return "  in the sum:\n" + wrong;
