@@ -4,13 +4,12 @@
 #include <atomic>
 #include <mutex>
 
-#include "compose/mlp.hpp"
 #include "cuda/cublaslt/kernels.hpp"
 #include "cuda/host/driver.hpp"
 #include "cuda/host/tier.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/sm80/kernels.hpp"
-#include "cuda/sm90/experts.hpp"
+
 #include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl {
@@ -94,6 +93,8 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend() {
     sm90::add_kernels(table_);
+    sm90::add_quantizing_kernels(quantizing_table_);
+    sm90::add_activating_kernels(activating_table_);
     sm90::add_kernels(grouped_table_);
     sm90::add_kernels(expert_table_);
     sm80::add_kernels(table_);
@@ -101,8 +102,6 @@ class CudaBackend final : public Backend {
     cublaslt::add_kernels(table_);
     sm80::add_kernels(grouped_table_);
     sm80::add_kernels(expert_table_);
-    sm90::add_fused_mlp(expert_table_, table_);
-    gpu::add_unfused_mlp(expert_table_, table_);
   }
 
   int device_count() const override { return static_cast<int>(devices().size()); }
@@ -137,12 +136,18 @@ class CudaBackend final : public Backend {
 
   const KernelTable& kernels() const override { return table_; }
   const GroupedKernelTable& grouped_kernels() const override { return grouped_table_; }
+  const LinearKernelTable& quantizing_kernels() const override { return quantizing_table_; }
+  const LinearKernelTable& activating_kernels() const override { return activating_table_; }
   const ExpertKernelTable& expert_kernels() const override { return expert_table_; }
 
   size_t workspace_bytes(const Quantization& problem, const Hardware& /*hardware*/) const override {
     return gpu::quantize_workspace_bytes(problem);
   }
   void quantize(const Quantization& problem, const Context& context) const override { gpu::quantize(problem, context); }
+  void router_logits(const RouterLogits& problem, const Context& context) const override {
+    gpu::router_logits(problem, context);
+  }
+  void top_k(const TopK& problem, const Context& context) const override { gpu::top_k(problem, context); }
   void look_up(const Lookup& problem, const Context& context) const override { gpu::look_up(problem, context); }
 
   bool is_capturing(void* stream) const override {
@@ -208,6 +213,8 @@ class CudaBackend final : public Backend {
   }
 
   KernelTable table_;
+  LinearKernelTable quantizing_table_;
+  LinearKernelTable activating_table_;
   GroupedKernelTable grouped_table_;
   ExpertKernelTable expert_table_;
 };

@@ -1,11 +1,19 @@
 // Stands in for Hopper's kernels in a build for other cards alone.
-#include "core/kernel.hpp"
+#include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl::sm90 {
 
-void add_kernels(KernelTable& /*table*/) {}
-void add_kernels(GroupedKernelTable& /*table*/) {}
-void add_kernels(ExpertKernelTable& /*table*/) {}
-void add_fused_mlp(ExpertKernelTable& /*table*/, const KernelTable& /*products*/) {}
+struct CostModel {};
+
+const CostModel& fitted_costs() {
+  static constexpr CostModel kNone;
+  return kNone;
+}
+
+void add_kernels(KernelTable& /*table*/, const CostModel& /*costs*/) {}
+void add_quantizing_kernels(LinearKernelTable& /*table*/, const CostModel& /*costs*/) {}
+void add_activating_kernels(LinearKernelTable& /*table*/, const CostModel& /*costs*/) {}
+void add_kernels(GroupedKernelTable& /*table*/, const CostModel& /*costs*/) {}
+void add_kernels(ExpertKernelTable& /*table*/, const CostModel& /*costs*/) {}
 
 }  // namespace gemm8::impl::sm90

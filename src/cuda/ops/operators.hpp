@@ -5,11 +5,14 @@
 
 namespace gemm8::impl::gpu {
 
-// Adds the GEMM kernel that takes whatever the rows already in the table decline.
+// Adds the GEMM kernel that takes whatever the entries already in the table decline.
 void add_general_kernel(KernelTable& table);
 
 size_t quantize_workspace_bytes(const Quantization& problem);
 void quantize(const Quantization& problem, const Context& context);
+
+void router_logits(const RouterLogits& problem, const Context& context);
+void top_k(const TopK& problem, const Context& context);
 
 void look_up(const Lookup& problem, const Context& context);
 

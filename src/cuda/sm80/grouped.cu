@@ -1,8 +1,8 @@
 // A block makes one tile of one group, with the dense kernel's pipeline and mainloop. It takes any layout: aligned rows
 // come by cp.async, and all others by the byte.
 //
-// For an expert layer's first GEMM, a block runs the mainloop twice: on 128 gate rows, whose results it keeps in
-// registers, and on the same 128 up rows. In the epilogue a warp has one token's 128 channels, four to a lane.
+// For an expert layer's first GEMM, a block runs the mainloop twice: on the tile's first 128 rows, whose results it
+// keeps in registers, and on its second. In the epilogue a warp has one token's 128 channels, four to a lane.
 #include "cuda/device/dependency.cuh"
 #include "cuda/device/hidden.cuh"
 #include "cuda/host/launch.hpp"
@@ -188,23 +188,20 @@ __device__ __forceinline__ void store_results(const Matrix& out, int row, int ch
   }
 }
 
-// The whole warp calls it. The rows of hidden codes are padded to whole cells.
-template <Type kFormat>
-__device__ __forceinline__ void store_hidden(const GroupedJob& job, int row, int channel, const float (&gates)[kQuad],
-                                             const float (&ups)[kQuad]) {
-  const gpu::Gate gate(job.activation);
-  float values[kQuad];
-  uint32_t amax = 0;
+// A lane has a quad of each half of the tile. This gives it eight neighbouring results of the 256 instead.
+__device__ __forceinline__ void pair_up(float (&quads)[2][kQuad]) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
-    values[i] = gate(gates[i], ups[i]);
-    amax = max(amax, magnitude_bits(values[i]));
+    const float first = quads[0][i];
+    const float second = quads[1][i];
+#pragma unroll
+    for (int quad = 0; quad < 2; ++quad) {
+      const float of_first = __shfl_sync(~0U, first, (2 * lane + quad) % 32);
+      const float of_second = __shfl_sync(~0U, second, (2 * lane + quad) % 32);
+      quads[quad][i] = lane < 16 ? of_first : of_second;
+    }
   }
-  const gpu::HiddenQuantizer<kFormat> quantizer(__reduce_max_sync(~0U, amax));
-  const Matrix& out = job.gemm.first.out;
-  *reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(out.data) + row * out.row_stride + channel) =
-      quantizer.codes(values[0], values[1], values[2], values[3]);
-  if (threadIdx.x % 32 == 0) job.out_scales.at(row, channel / kScaleBlock) = quantizer.scale;
 }
 
 template <Sums kSums, size_t kIndex, class S = Shape<kSums, kIndex, GroupedTiles>>
@@ -212,27 +209,22 @@ __global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_co
   extern __shared__ __align__(128) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<typename S::Shared*>(shared_bytes);
   gpu::wait_for_earlier_kernels();
-  gpu::let_next_kernel_start();
+  if (threadIdx.x == 0) gpu::let_next_kernel_read();
   if (static_cast<int>(blockIdx.x) >= job.scheduler.count()) return;
 
   const gpu::WorkTile tile = job.scheduler.at(static_cast<int>(blockIdx.x), {0, 0});
   const GemmProblem gemm = job.gemm.gemm_of(tile.group);
-  const auto width = static_cast<int>(gemm.out.cols);
+  const auto n = static_cast<int>(gemm.n());
   constexpr int kWarps = S::kThreads / 32;
   constexpr int kTurns = S::kTokens / kWarps;
   static_assert(S::kTokens % kWarps == 0 && S::kChannels == 32 * kQuad);
   const int warp = static_cast<int>(threadIdx.x) / 32;
-  const int channel = tile.channel + Epilogue<S>::quad();
 
-  float gates[kTurns][kQuad] = {};
+  float firsts[kTurns][kQuad] = {};
 #pragma unroll 1
   for (int half = 0;; ++half) {
-    const Operands in{gemm,
-                      job.token_of_row,
-                      tile.token,
-                      tile.tokens,
-                      half * width + tile.channel,
-                      min(S::kChannels, width - tile.channel)};
+    const int first = min(job.hidden.weight_row(tile.channel, half * S::kChannels), n - 1);
+    const Operands in{gemm, job.token_of_row, tile.token, tile.tokens, first, min(S::kChannels, n - first)};
     mainloop<S>(in, shared);
     const Epilogue<S> epilogue(in);
     if (!job.gated()) {
@@ -240,24 +232,29 @@ __global__ void __launch_bounds__(S::kThreads, 1) grouped_kernel(const __grid_co
       for (int row = warp; row < tile.tokens; row += kWarps) {
         float values[kQuad];
         epilogue.results(shared, row, values);
-        store_results(gemm.out, tile.token + row, channel, values);
+        store_results(gemm.out, tile.token + row, tile.channel + Epilogue<S>::quad(), values);
+      }
+      return;
+    }
+    if (half == 1) {
+      const gpu::HiddenWriter<kSums == Sums::kFp8Cells ? Type::kFp8 : Type::kInt8> writer(job.hidden, gemm.out,
+                                                                                          tile.channel);
+#pragma unroll 1
+      for (int row = warp; row < tile.tokens; row += kWarps) {
+        float results[1][2][kQuad];
+        memcpy(results[0][0], firsts[0], sizeof firsts[0]);
+        epilogue.results(shared, row, results[0][1]);
+        if (job.hidden.activation.gating == Gating::kInterleaved) pair_up(results[0]);
+        writer.write(results, tile.token + row, 0, gemm.out.rows);
+#pragma unroll
+        for (int turn = 1; turn < kTurns; ++turn) memcpy(firsts[turn - 1], firsts[turn], sizeof firsts[0]);
       }
       return;
     }
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int row = warp + turn * kWarps;
-      if (row >= tile.tokens) break;
-      float values[kQuad];
-      epilogue.results(shared, row, values);
-      if (half == 1) {
-        store_hidden<kSums == Sums::kFp8Cells ? Type::kFp8 : Type::kInt8>(job, tile.token + row, channel, gates[turn],
-                                                                          values);
-      }
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) gates[turn][i] = values[i];
+      if (warp + turn * kWarps < tile.tokens) epilogue.results(shared, warp + turn * kWarps, firsts[turn]);
     }
-    if (half == 1) return;
     __syncthreads();  // the sums lie where the next stages go
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/experts.hpp"
+#include "cuda/device/hidden.hpp"
 #include "cuda/device/tile_scheduler.hpp"
 #include "cuda/sm80/tiles.hpp"
 
@@ -19,8 +20,7 @@ struct GroupedJob {
   gpu::GroupedScheduler scheduler;
   // Only for an expert layer's first GEMM. Its rows of `a` are gathered, and its results are gated and quantized.
   const int* token_of_row = nullptr;
-  Activation activation = Activation::kSilu;
-  Scales out_scales;
+  gpu::HiddenOutput hidden;
 
   GEMM8_HOST_DEVICE bool gated() const { return token_of_row != nullptr; }
 };

@@ -1,4 +1,4 @@
-// The family's rows for grouped GEMMs and expert layers: one for each tile. They accept any layout and scales.
+// The family's entries for grouped GEMMs and expert layers: one for each tile. They accept any layout and scales.
 #include <cmath>
 
 #include "core/error.hpp"
@@ -10,20 +10,23 @@
 namespace gemm8::impl::sm80 {
 namespace {
 
-template <class Problem>
-class PortableEntry : public KernelFor<Problem> {
+template <class Base, class Problem>
+class PortableEntry : public Base {
  public:
-  // The table's first `faster` rows are another family's.
-  PortableEntry(const char* kind, size_t index, const TableFor<Problem>& table, size_t faster)
-      : KernelFor<Problem>(concat("sm80.", kind, ".", kScaleBlock, "x", GroupedTiles::kAll[index].tokens)),
+  // The table's first `faster` entries are another family's.
+  template <class... More>
+  PortableEntry(const char* kind, size_t index, const TableFor<Problem>& table, size_t faster, More... more)
+      : Base(concat("sm80.", kind, ".", kScaleBlock, "x", GroupedTiles::kAll[index].tokens), more...),
         index_(index),
         tile_(GroupedTiles::kAll[index]) {
-    for (size_t row = 0; row < faster; ++row) faster_.push_back(table[row].get());
+    for (size_t i = 0; i < faster; ++i) faster_.push_back(table[i].get());
   }
 
+  bool is_fallback(const Hardware& hardware) const final { return hardware.capability == kHopper; }
+
  protected:
-  const char* unless_faster_rows_accept(const Problem& problem, const Hardware& hardware) const {
-    const auto accepts = [&](const auto* row) { return row->declines(problem, hardware) == nullptr; };
+  const char* unless_faster_kernels_accept(const Problem& problem, const Hardware& hardware) const {
+    const auto accepts = [&](const auto* kernel) { return kernel->declines(problem, hardware) == nullptr; };
     return std::ranges::any_of(faster_, accepts) ? "its bits differ from wgmma's, which batch_invariant forbids"
                                                  : nullptr;
   }
@@ -40,14 +43,13 @@ class PortableEntry : public KernelFor<Problem> {
     const double clocks = static_cast<double>(first.k()) * clocks_per_element(tile_, first, hardware.capability) + 2000;
     const double work = std::ceil(blocks / hardware.multiprocessors) * clocks / kClocksPerUs;
     const double stream = touched * static_cast<double>(first.n() * first.k()) / (0.88 * hardware.memory_bytes_per_us);
-    const double time = 3 + overlapped(work, stream);
-    return hardware.capability == kHopper ? 100 + 4 * time : time;  // there it stands back for wgmma
+    return 3 + overlapped(work, stream);
   }
 
   // A batched GEMM has no table.
   void multiply(GroupedJob job, const gpu::BandTable& table, const Context& context) const {
     const Matrix& out = job.gemm.first.out;
-    const int64_t cols = ceil_div(out.cols, kScaleBlock);
+    const int64_t cols = ceil_div(job.gated() ? gpu::hidden_channels(job.gemm.first.w) : out.cols, kScaleBlock);
     const int64_t batch_tile_rows = ceil_div(out.rows, tile_.tokens);
     const auto units =
         static_cast<int>(cols * (table.bands != nullptr ? table.capacity : job.gemm.groups * batch_tile_rows));
@@ -69,12 +71,12 @@ class PortableEntry : public KernelFor<Problem> {
   std::vector<const KernelFor<Problem>*> faster_;
 };
 
-class GroupedEntry final : public PortableEntry<GroupedGemm> {
+class GroupedEntry final : public PortableEntry<GroupedKernel, GroupedGemm> {
  public:
   using PortableEntry::PortableEntry;
 
   const char* declines(const GroupedGemm& problem, const Hardware& hardware) const override {
-    return problem.first.batch_invariant ? unless_faster_rows_accept(problem, hardware) : nullptr;
+    return problem.first.batch_invariant ? unless_faster_kernels_accept(problem, hardware) : nullptr;
   }
 
   double estimate(const GroupedGemm& problem, const Hardware& hardware) const override {
@@ -98,50 +100,41 @@ class GroupedEntry final : public PortableEntry<GroupedGemm> {
   }
 };
 
-class ExpertEntry final : public PortableEntry<ExpertLayer> {
+class ExpertEntry final : public PortableEntry<gpu::SortedExperts, ExpertLayer> {
  public:
   using PortableEntry::PortableEntry;
 
-  const char* declines(const ExpertLayer& layer, const Hardware& hardware) const override {
-    return layer.batch_invariant ? unless_faster_rows_accept(layer, hardware) : nullptr;
+ private:
+  const char* declines_gemms(const Gemms& gemms, const Hardware& hardware) const override {
+    return gemms.layer.batch_invariant ? unless_faster_kernels_accept(gemms.layer, hardware) : nullptr;
   }
 
-  double estimate(const ExpertLayer& layer, const Hardware& hardware) const override {
-    const gpu::ExpertBuffers buffers = gpu::lay_out(layer, tokens());
-    const int64_t rows = buffers.results.rows;
-    const bool even = layer.routing.experts == 1;
-    return microseconds(gpu::first_gemm(layer, buffers), rows, even, hardware) +
-           microseconds(gpu::second_gemm(layer, buffers), rows, even, hardware) +
-           static_cast<double>(2 * buffers.bytes) / hardware.memory_bytes_per_us;
+  double estimate_gemms(const Gemms& gemms, const Hardware& hardware) const override {
+    const int64_t rows = gemms.buffers.results.rows;
+    const bool even = gemms.first.groups == 1;
+    return microseconds(gemms.first, rows, even, hardware) + microseconds(gemms.second, rows, even, hardware) +
+           static_cast<double>(gemms.buffers.bytes) / hardware.memory_bytes_per_us;
   }
 
-  size_t workspace_bytes(const ExpertLayer& layer, const Hardware& /*hardware*/) const override {
-    return gpu::lay_out(layer, tokens()).bytes;
-  }
-
-  void launch(const ExpertLayer& layer, const Context& context) const override {
-    const gpu::ExpertBuffers buffers = gpu::lay_out(layer, tokens(), context.workspace);
-    gpu::dispatch(layer, buffers, context);
-    multiply({gpu::first_gemm(layer, buffers), {}, buffers.token_of_row, layer.activation, buffers.hidden_scales},
-             buffers.table, context);
-    GroupedJob second{};
-    second.gemm = gpu::second_gemm(layer, buffers);
-    multiply(second, buffers.table, context);
-    gpu::combine(layer, buffers, context);
+  void launch_gemms(const Gemms& gemms, const Context& context) const override {
+    const gpu::ExpertBuffers& buffers = gemms.buffers;
+    multiply({gemms.first, {}, buffers.token_of_row, buffers.output}, buffers.table, context);
+    multiply({gemms.second, {}, nullptr, {}}, buffers.table, context);
   }
 };
 
-template <class Row, class Table>
-void add_rows(const char* kind, Table& table) {
-  const size_t faster = table.size();
-  for (size_t index = 0; index < GroupedTiles::kAll.size(); ++index) {
-    table.push_back(std::make_unique<Row>(kind, index, table, faster));
+}  // namespace
+
+void add_kernels(GroupedKernelTable& table) {
+  for (size_t index = 0, faster = table.size(); index < GroupedTiles::kAll.size(); ++index) {
+    table.push_back(std::make_unique<GroupedEntry>("grouped", index, table, faster));
   }
 }
 
-}  // namespace
-
-void add_kernels(GroupedKernelTable& table) { add_rows<GroupedEntry>("grouped", table); }
-void add_kernels(ExpertKernelTable& table) { add_rows<ExpertEntry>("experts", table); }
+void add_kernels(ExpertKernelTable& table) {
+  for (size_t index = 0, faster = table.size(); index < GroupedTiles::kAll.size(); ++index) {
+    table.push_back(std::make_unique<ExpertEntry>("experts", index, table, faster, GroupedTiles::kAll[index].tokens));
+  }
+}
 
 }  // namespace gemm8::impl::sm80

@@ -1,4 +1,4 @@
-// The family's rows: a tile and a split of K each, for both formats and every granularity.
+// The family's entries: a tile and a split of K each, for both formats and every granularity.
 #include "cuda/sm80/kernels.hpp"
 
 #include <cmath>
@@ -27,6 +27,8 @@ class TileKernel final : public gpu::AlignedKernel {
         index_(index),
         tile_(kTiles[index]),
         splits_(splits) {}
+
+  bool is_fallback(const Hardware& hardware) const override { return hardware.capability == kHopper; }
 
  private:
   bool realigns_weight() const override { return tile_.unaligned; }
@@ -71,8 +73,7 @@ class TileKernel final : public gpu::AlignedKernel {
 
     const auto partials = static_cast<double>(partial_bytes(gemm));
     const double reduction = splits_ > 1 ? 1.5 + partials / hardware.memory_bytes_per_us : 0;
-    const double time = 1.5 + overlapped(work, stream) + reduction;
-    return hardware.capability == kHopper ? 10 + 4 * time : time;  // there it stands back for wgmma
+    return 1.5 + overlapped(work, stream) + reduction;
   }
 
   int64_t partial_bytes(const GemmProblem& gemm) const {

@@ -3,6 +3,7 @@
 #include "cuda/device/dependency.cuh"
 #include "cuda/device/finish.cuh"
 #include "cuda/host/launch.hpp"
+#include "cuda/sm80/tiles.hpp"
 #include "numeric/divisor.hpp"
 
 namespace gemm8::impl::sm80 {

@@ -60,12 +60,70 @@ struct Costs {
   double overlap_exponent = 1;  // the larger, the more fully the slower of work and memory hides the other
 };
 
+// The same for a kind of grouped kernel.
+struct GroupedCosts {
+  double launch_us = 0;
+  double stage_us = 0;
+  double unicast_us = 0;  // more for each stage without multicast
+  double columns_us = 0;  // more for each stage and each 128 of wgmma's columns
+  double tile_us = 0;
+  double bandwidth_factor = 1;  // of the card's peak bandwidth
+  double token_share = 0;       // of memory's time more, for each 16 tokens of a tile
+  double reread_share = 0;      // of a weight's time, for a group's later tiles, which find it in L2
+  double split_us = 0;          // for each CTA of a split
+  double split_cta_us = 0;      // for each CTA that a multiprocessor starts and ends
+  double overlap_exponent = 1;
+};
+enum class GroupedKind { kSwapAB16, kSwapAB32, kPromoted, kDirect, kPingpong };
+inline constexpr size_t kGroupedKinds = 5;
+
+// And for the kernels that do more than a GEMM.
+struct LayerCosts {
+  // ---- More than the plain dense kernel of the same tile ----
+  double gate_tile_us = 0;      // a cooperative tile's activation
+  double gate_us = 0;           // that of a swap-AB launch
+  double gate_tokens_us = 0;    // and more for each 16 of a CTA's tokens
+  double gate_factor = 1;       // of a swap-AB launch's time, which streams two passes
+  double quantize_us = 0;       // a quantizing launch
+  double quantize_row_us = 0;   // each 4096 values that a CTA quantizes
+  double norm_row_us = 0;       // the same, more for a norm
+  double quantize_step_us = 0;  // each stage
+  double late_cta_share = 0;    // of the time more, if some quantizing CTAs find no multiprocessor
+
+  // ---- Expert layers ----
+  double sorting_us = 0;               // dispatch and combine, beside their bytes
+  double unsorted_us = 0;              // the two launches
+  double unsorted_factor = 1;          // of the card's peak bandwidth
+  double unsorted_reread_share = 0;    // of an expert's time, for each further slot that names it
+  double unsorted_stream_us = 0;       // the least time in which a multiprocessor streams 64 KB
+  double unsorted_tail_us = 0;         // for each 64 KB of a CTA: the last ones end unevenly
+  double unsorted_cta_us = 0;          // for each CTA that a multiprocessor starts and ends
+  double unsorted_second_wave_us = 0;  // by how much of its first half stays empty
+};
+
+struct CostModel {
+  std::array<Costs, kFamilies> dense;
+  std::array<GroupedCosts, kGroupedKinds> grouped;
+  LayerCosts layers;
+};
+
 // The time of two things that overlap. The larger the exponent, the more fully the slower hides the other.
 double smooth_max(double first, double second, double exponent);
 
-const Costs& fitted_costs(Family family);
-
 double microseconds(const Config& config, const Schedule& schedule, const GemmProblem& gemm, const Hardware& hardware,
-                    const Costs& costs);
+                    const CostModel& costs);
+double fused_microseconds(const Config& config, const Schedule& schedule, const LinearProblem& problem,
+                          const Hardware& hardware, const CostModel& costs);
+
+// What the host can say of the groups' sizes.
+struct GroupSizes {
+  int64_t tokens;  // in all groups, at most
+  int64_t groups;
+  bool equal;  // or else they are taken to be as uniform routing would make them
+};
+
+double grouped_microseconds(const Variant& variant, const GemmProblem& gemm, const GroupSizes& sizes,
+                            const Hardware& hardware, const CostModel& costs);
+double unsorted_microseconds(const ExpertLayer& layer, int split, const Hardware& hardware, const CostModel& costs);
 
 }  // namespace gemm8::impl::sm90

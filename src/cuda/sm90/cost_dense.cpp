@@ -1,8 +1,8 @@
-#include "cuda/sm90/cost.hpp"
-
+// The estimates of the dense kernels.
 #include <cmath>
 
 #include "cuda/sm90/cost_fitted.hpp"
+#include "cuda/sm90/kernels.hpp"
 
 namespace gemm8::impl::sm90 {
 namespace {
@@ -129,14 +129,40 @@ double smooth_max(double first, double second, double exponent) {
   return low > 0 ? high * std::pow(1 + std::pow(low / high, exponent), 1 / exponent) : high;
 }
 
-const Costs& fitted_costs(Family family) {
-  return family == Family::kSwapAB ? kSwapABCosts : family == Family::kCooperative ? kCooperativeCosts : kPingpongCosts;
-}
+const CostModel& fitted_costs() { return kFittedCosts; }
 
 double microseconds(const Config& config, const Schedule& schedule, const GemmProblem& gemm, const Hardware& hardware,
-                    const Costs& costs) {
-  const Estimate estimate{config, schedule, gemm, hardware, costs};
+                    const CostModel& costs) {
+  const Estimate estimate{config, schedule, gemm, hardware, costs.dense.at(static_cast<size_t>(config.family))};
   return config.swapped() ? estimate.overlapped_us() : estimate.persistent_us();
+}
+
+// As the plain kernel of the same tile. Under swap-AB, an activated tile's two passes count as a K twice as long.
+double fused_microseconds(const Config& config, const Schedule& schedule, const LinearProblem& problem,
+                          const Hardware& hardware, const CostModel& costs) {
+  const LayerCosts& more = costs.layers;
+  const Config plain{config, {}};
+  GemmProblem gemm = problem.gemm;
+  Schedule tiles = schedule;
+  if (config.activates()) {
+    tiles.tile.channels = config.channels();
+    gemm.w.rows = round_up(tiled_channels(gemm), kScaleBlock) * 2 / config.passes();
+    gemm.w.cols *= config.passes();
+    gemm.out = {nullptr, Type::kBFloat16, gemm.m(), gemm.n(), gemm.n(), 1};
+  }
+  double us = microseconds(plain, tiles, gemm, hardware, costs);
+  const auto units = static_cast<double>(units_of(tiles, gemm));
+  if (config.activates()) {
+    us = config.swapped()
+             ? more.gate_factor * us + more.gate_us + more.gate_tokens_us * tiles.tile.tokens / 16 / tiles.tile.split
+             : us + more.gate_tile_us * std::ceil(units / tiles.clusters);
+  }
+  if (!config.quantizes()) return us;
+  const double rows = static_cast<double>(tiles.tile.tokens * problem.gemm.k()) / 4096;
+  const double steps = static_cast<double>(gemm.k()) / kBlockK / tiles.tile.split;
+  return us * (units > hardware.clusters[tiles.tile.split] ? 1 + more.late_cta_share : 1) + more.quantize_us +
+         rows * (more.quantize_row_us + (problem.input.norm.is_present() ? more.norm_row_us : 0)) +
+         more.quantize_step_us * steps;
 }
 
 }  // namespace gemm8::impl::sm90

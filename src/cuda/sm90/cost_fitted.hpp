@@ -1,4 +1,4 @@
-// The constants of model.cpp. `make costs` replaces this file.
+// The constants of cost.hpp. `make costs` replaces this file.
 #pragma once
 
 #include "cuda/sm90/cost.hpp"
@@ -101,5 +101,14 @@ inline constexpr Costs kPingpongCosts{
     .tall_share = 0.15,
     .overlap_exponent = 4.2,
 };
+
+inline constexpr CostModel kFittedCosts{
+    {kSwapABCosts, kCooperativeCosts, kPingpongCosts},
+    {{{1, 0.33, 0, 0, 0.5, 0.93, 0.096, 0.5, 0.1, 0.6, 8},
+      {1.6, 0.28, 0, 0, 0.5, 0.925, 0.016, 0.5, 0.1, 0.6, 8},
+      {4, 0.1, 0, 0.358, 0.8, 0.9, 0, 0, 0, 0, 8},
+      {4, 0.02, 0, 0.358, 1.2, 0.9, 0, 0, 0, 0, 8},
+      {4, 0.075, 0.045, 0.294, 0.1, 0.9, 0, 0, 0, 0, 8}}},
+    {0.6, 0.3, 0.1, 0.92, 0.3, 0.2, 0.1, 0, 0.3, 3, 1.5, 0.96, 0.2, 1.01, 0.557, 0.8, 3.7}};
 
 }  // namespace gemm8::impl::sm90

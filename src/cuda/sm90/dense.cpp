@@ -1,102 +1,149 @@
-// The table's rows for Hopper: each compiled kernel, with each way of forming clusters that is worth having.
-#include "cuda/sm90/kernels.hpp"
+// Hopper's entries for dense GEMMs: plain ones, and those that quantize or activate in the same launch.
+#include <bit>
 
-#include "core/error.hpp"
+#include "cuda/ops/quantize/kernels.hpp"
 #include "cuda/ops/repack.hpp"
 #include "cuda/sm90/cost.hpp"
-#include "cuda/sm90/kernel/parameters.hpp"
-#include "cuda/sm90/linear.hpp"
+#include "cuda/sm90/kernels.hpp"
+#include "cuda/sm90/launch.hpp"
 
 namespace gemm8::impl::sm90 {
 namespace {
 
-class DenseEntry final : public gpu::AlignedKernel {
- public:
-  DenseEntry(const Instance& instance, const Variant& variant)
-      : AlignedKernel(name_of(variant)), instance_(instance), variant_(variant) {}
-
- private:
-  bool realigns_weight() const override { return variant_.config.realigns(); }
-
-  const char* declines_aligned(const GemmProblem& gemm, const Hardware& hardware) const override {
-    return sm90::declines(variant_, gemm, hardware);
-  }
-
-  double estimate_aligned(const GemmProblem& gemm, const Hardware& hardware) const override {
-    return microseconds(variant_.config, schedule_for(variant_, gemm, hardware), gemm, hardware,
-                        fitted_costs(variant_.config.family));
-  }
-
-  void launch_aligned(const GemmProblem& gemm, const Context& context) const override {
-    const Schedule schedule = schedule_for(variant_, gemm, context.hardware);
-    sm90::launch(instance_, dense_parameters(variant_.config, schedule, gemm), context);
-  }
-
-  bool launch_quantizing(const Quantization& quantization, const GemmProblem& gemm,
-                         const Context& context) const override {
-    return launch_linear(variant_, quantization, gemm, context);
-  }
-
-  Instance instance_;
-  Variant variant_;
-};
-
-template <class Visit>
-void for_each_row(const Visit& visit) {
-  std::vector<Instance> instances;
-  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_block_scaled, add_unaligned}) add(instances);
-  for (const Instance& instance : instances) {
-    const Config& config = instance.config;
-    // The more sums a tile has, the fewer CTAs it pays to add them up across.
-    const int most = config.swapped() ? (config.width <= 64 ? kMaxCluster : 2) : (config.width <= 128 ? 4 : 2);
-    for (const int split : {1, 2, 3, 4, 6, 8}) {
-      if (split <= (config.pingpong() ? 1 : most)) visit(instance, Variant{config, split, 1});
-    }
-    if (!config.swapped() && !config.realigns()) visit(instance, Variant{config, 1, 2});
-  }
-}
-
-}  // namespace
-
-const char* declines(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware) {
+// For a GEMM with aligned rows.
+const char* declines_dense(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware) {
   const Config& config = variant.config;
-  if (hardware.capability != 90) return "needs compute capability 9.0";
-  if (gemm.w.type != config.format) return "is for the other 8-bit format";
+  if (const char* reason = variant.declines(gemm, hardware)) return reason;
   if (config.realigns() && gemm.w.has_aligned_rows()) return "is for contiguous weight rows that are not aligned";
-  if (gemm.block_scaled() != config.block_scaled()) {
-    return gemm.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
-  }
-  if (config.format == Type::kFp8 && config.direct() && !gemm.fast_accum) return "needs fast_accum";
-  const Granularity weight = gemm.scale_w.granularity;
   // Scales by channel are applied last here, and with every stage under swap-AB, which rounds differently.
-  const bool by_channel = weight == Granularity::kGroup || (weight == Granularity::kRow && gemm.batch_invariant);
-  if (!config.swapped() && config.block_scaled() && by_channel) return "needs block or tensor scales on the weight";
-  if (variant.split > 1 && gemm.batch_invariant) return "a split of K would change the bits with the batch";
-  if (variant.split > ceil_div(gemm.k(), kBlockK)) return "K is too short for its split";
-  if (hardware.clusters[variant.split * variant.multicast] == 0) return "its cluster does not fit this device";
+  if (!config.swapped() && config.block_scaled() && gemm.scale_w.granularity == Granularity::kRow &&
+      gemm.batch_invariant) {
+    return "would give other bits than the other kernels";
+  }
   const int64_t rows = ceil_div(gemm.m(), config.tokens());
   const int64_t cols = ceil_div(gemm.n(), config.channels());
   return rows * cols > (1 << 27) || (config.swapped() && std::max(rows, cols) > 65535) ? "too many tiles" : nullptr;
 }
 
-std::string name_of(const Variant& variant) {
-  constexpr std::array<const char*, kFamilies> kNames{"swap_ab", "cooperative", "pingpong"};
-  const Config& config = variant.config;
-  const bool integer = config.format == Type::kInt8;
-  return concat("sm90.", kNames.at(static_cast<size_t>(config.family)), integer ? ".int8" : ".fp8",
-                config.block_scaled() ? "-block" : "", config.direct() && !integer ? "-fast" : "", ".", config.height(),
-                "x", config.width, config.realigns() ? ".unaligned" : "",
-                variant.split > 1 ? concat(".split", variant.split) : "", variant.multicast > 1 ? ".multicast" : "");
+class PlainEntry final : public gpu::AlignedKernel {
+ public:
+  PlainEntry(const Variant& variant, const CostModel& costs)
+      : AlignedKernel(variant.name()), variant_(variant), costs_(costs) {}
+
+ private:
+  bool realigns_weight() const override { return variant_.config.realigns(); }
+
+  const char* declines_aligned(const GemmProblem& gemm, const Hardware& hardware) const override {
+    return declines_dense(variant_, gemm, hardware);
+  }
+
+  double estimate_aligned(const GemmProblem& gemm, const Hardware& hardware) const override {
+    return microseconds(variant_.config, schedule_for(variant_, gemm, hardware), gemm, hardware, costs_);
+  }
+
+  void launch_aligned(const GemmProblem& gemm, const Context& context) const override {
+    DenseParameters p{};
+    describe(p, variant_.config, schedule_for(variant_, gemm, context.hardware), gemm);
+    sm90::launch(variant_, p, context);
+  }
+
+  Variant variant_;
+  const CostModel& costs_;
+};
+
+class FusedEntry final : public LinearKernel {
+ public:
+  FusedEntry(const Variant& variant, const CostModel& costs)
+      : KernelFor(variant.name()), variant_(variant), costs_(costs) {}
+
+  const char* declines(const LinearProblem& problem, const Hardware& hardware) const override {
+    const Config& config = variant_.config;
+    const GemmProblem& gemm = problem.gemm;
+    if (const char* reason = declines_dense(variant_, gemm, hardware)) return reason;
+    if (!gemm.a.has_aligned_rows() || !gemm.w.has_aligned_rows()) return "needs aligned rows";
+    if (problem.quantizes() != config.quantizes()) return problem.quantizes() ? "takes codes" : "takes floats";
+    if (const char* reason = config.activates() ? declines_halves(config, gemm, problem.hidden.activation) : nullptr) {
+      return reason;
+    }
+    return config.quantizes() ? declines_input(problem, hardware) : nullptr;
+  }
+
+  double estimate(const LinearProblem& problem, const Hardware& hardware) const override {
+    return fused_microseconds(variant_.config, schedule_of(problem, hardware), problem, hardware, costs_);
+  }
+
+  void launch(const LinearProblem& problem, const Context& context) const override {
+    const Hidden& hidden = problem.hidden;
+    FusedParameters p{};
+    describe(p, variant_.config, schedule_of(problem, context.hardware), problem.gemm);
+    if (variant_.config.activates()) {
+      p.hidden = gpu::hidden_output(hidden.activation, hidden.scales, hidden.dynamic ? nullptr : hidden.scales.data,
+                                    problem.gemm.out.cols);
+      p.scale_mask = scale_mask_for(problem.gemm.scale_w, p.hidden.second_half);
+    }
+    if (variant_.config.quantizes()) {
+      p.quantization = problem.input;
+      p.team_shift = std::countr_zero<unsigned>(team_for(p.schedule.tile.tokens));
+    }
+    sm90::launch(variant_, p, context);
+  }
+
+ private:
+  static int team_for(int64_t tokens) { return kQuantizingThreads / static_cast<int>(std::bit_ceil<uint64_t>(tokens)); }
+
+  // CTAs that share a token each quantize it, so a tile takes as few tokens as leave every CTA a multiprocessor.
+  int64_t quantized_tokens(const GemmProblem& gemm, const Hardware& hardware) const {
+    const int64_t token_tiles =
+        hardware.clusters[variant_.split] / ceil_div(tiled_channels(gemm), variant_.config.channels());
+    return ceil_div(gemm.m(), std::max<int64_t>(token_tiles, 1));
+  }
+
+  const char* declines_input(const LinearProblem& problem, const Hardware& hardware) const {
+    const Quantization& input = problem.input;
+    const GemmProblem& gemm = problem.gemm;
+    const bool norm = input.norm.is_present();
+    if (bytes_of(input.x.type) != 2 || !gpu::is_dense(input)) return "needs aligned rows of 16-bit floats";
+    if (gemm.has_zero_points()) return "takes no zero points";
+    const Granularity granularity = input.scales.granularity;
+    if (gemm.block_scaled() ? !input.dynamic || granularity != Granularity::kGroup
+                            : input.dynamic && granularity != Granularity::kRow) {
+      return "needs dynamic scales by group, or else static ones or dynamic ones by row";
+    }
+    if (norm && input.norm.in_place) return "would overwrite the residual while other CTAs read it";
+    const int64_t tokens = quantized_tokens(gemm, hardware);
+    if (tokens > variant_.config.tokens() ||
+        gemm.k() > int64_t{16} * held_fragments(variant_.config, norm) * team_for(tokens)) {
+      return "is for a few short rows";
+    }
+    return nullptr;
+  }
+
+  Schedule schedule_of(const LinearProblem& problem, const Hardware& hardware) const {
+    if (!variant_.config.quantizes()) return schedule_for(variant_, problem.gemm, hardware);
+    return schedule_for(variant_, problem.gemm, hardware, static_cast<int>(quantized_tokens(problem.gemm, hardware)));
+  }
+
+  Variant variant_;
+  const CostModel& costs_;
+};
+
+template <class Entry, class Table>
+void add(Table& table, const CostModel& costs, bool (*wanted)(const Config& config)) {
+  for (const Variant& variant : variants(wanted)) table.push_back(std::make_unique<Entry>(variant, costs));
 }
 
-std::map<std::string, Variant> variants() {
-  std::map<std::string, Variant> named;
-  for_each_row([&](const Instance& /*instance*/, const Variant& variant) { named.emplace(name_of(variant), variant); });
-  return named;
+}  // namespace
+
+void add_kernels(KernelTable& table, const CostModel& costs) {
+  add<PlainEntry>(table, costs, [](const Config& c) { return !c.grouped() && !c.quantizes() && !c.activates(); });
 }
 
-void add_kernels(KernelTable& table) {
-  for_each_row([&](const auto&... row) { table.push_back(std::make_unique<DenseEntry>(row...)); });
+void add_quantizing_kernels(LinearKernelTable& table, const CostModel& costs) {
+  add<FusedEntry>(table, costs, [](const Config& c) { return c.quantizes() && !c.activates(); });
+}
+
+void add_activating_kernels(LinearKernelTable& table, const CostModel& costs) {
+  add<FusedEntry>(table, costs, [](const Config& c) { return !c.grouped() && c.activates(); });
 }
 
 }  // namespace gemm8::impl::sm90

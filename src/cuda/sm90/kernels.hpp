@@ -1,22 +1,18 @@
-// Hopper's TMA and wgmma kernels.
+// Hopper's TMA and wgmma kernels, as the entries of tables.
 #pragma once
 
-#include <map>
-
-#include "cuda/sm90/schedule.hpp"
+#include "core/kernel.hpp"
 
 namespace gemm8::impl::sm90 {
 
-void add_kernels(KernelTable& table);
-void add_fused_mlp(ExpertKernelTable& table, const KernelTable& products);
+struct CostModel;
+const CostModel& fitted_costs();
 
-// For a GEMM with aligned rows, as Kernel::declines.
-const char* declines(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware);
-
-// As in sm90.swap_ab.fp8.64x16.split4: the tile's rows by its columns, then the cluster.
-std::string name_of(const Variant& variant);
-
-// The table's rows, by name.
-std::map<std::string, Variant> variants();
+// The entries keep a reference to the costs.
+void add_kernels(KernelTable& table, const CostModel& costs = fitted_costs());
+void add_quantizing_kernels(LinearKernelTable& table, const CostModel& costs = fitted_costs());
+void add_activating_kernels(LinearKernelTable& table, const CostModel& costs = fitted_costs());
+void add_kernels(GroupedKernelTable& table, const CostModel& costs = fitted_costs());
+void add_kernels(ExpertKernelTable& table, const CostModel& costs = fitted_costs());
 
 }  // namespace gemm8::impl::sm90

@@ -1,14 +1,15 @@
-// Fills in a launch's parameters.
+#include "cuda/sm90/launch.hpp"
+
 #include "cuda/host/tensor_map.hpp"
-#include "cuda/sm90/kernel/parameters.hpp"
+#include "cuda/sm90/schedule.hpp"
 
 namespace gemm8::impl::sm90 {
 
 using gpu::map_of;
 
-template <class Scheduler>
-void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule, const GroupedGemm& gemm,
-              int fetch_bytes) {
+template <class TileScheduler>
+void describe(CommonParameters<TileScheduler>& p, const Config& config, const Schedule& schedule,
+              const GroupedGemm& gemm, int fetch_bytes) {
   const gpu::TileShape& tile = schedule.tile;
   const GroupStrides& strides = gemm.strides;
   const int64_t groups = config.grouped() ? gemm.groups : 0;
@@ -19,16 +20,16 @@ void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedu
   p.stores_by_tma = !config.swapped() && suits_tma(out) && strides.out % 8 == 0 &&
                     (strides.out == 0 || strides.out >= out.rows * out.row_stride);
   p.stores_quads = out.has_aligned_rows(quad_bytes) && out.cols % 4 == 0 && strides.out % 4 == 0;
-  p.scale_mask = scale_mask_for(gemm.first.scale_w, config.gated() ? out.cols : 8);
+  p.scale_mask = scale_mask_for(gemm.first.scale_w, 8);
   p.weight_policy = schedule.reads_once ? kEvictFirst : kEvictNormal;
   p.gemm = gemm.first;
 
-  if (config.gathering_warps() == 0 && !config.quantizes()) {  // a group's last tile may need only one warpgroup's rows
+  if (config.activation == ActivationLoader::kTma) {  // a group's last tile may need only one warpgroup's rows
     p.activation = map_of({gemm.first.a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
   }
   if (!config.realigns()) {
-    p.weight = map_of({gemm.first.w, groups, strides.w}, config.gated() ? kScaleBlock : tile.channels / tile.multicast,
-                      kBlockK, fetch_bytes);
+    p.weight = map_of({gemm.first.w, groups, strides.w},
+                      config.activates() ? kScaleBlock : tile.channels / tile.multicast, kBlockK, fetch_bytes);
   }
   if (p.stores_by_tma) {
     p.subtile = map_of({out, groups, strides.out}, 16, 64);
@@ -36,14 +37,12 @@ void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedu
   }
 }
 
-DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const GemmProblem& gemm) {
-  DenseParameters p{};
+void describe(DenseParameters& p, const Config& config, const Schedule& schedule, const GemmProblem& gemm) {
   // Where memory is the limit, fetching 256 bytes for each 128 costs 3%.
   const bool streams = config.swapped() || gemm.m() <= 3 * config.tokens();
-  describe(p, config, schedule, {.first = gemm, .strides = {}, .offsets = {}}, streams ? 128 : 256);
+  describe(p, config, schedule, GroupedGemm{.first = gemm, .strides = {}, .offsets = {}}, streams ? 128 : 256);
   p.scheduler = scheduler_for(config, schedule, gemm);
   p.split_divisor = Divisor(schedule.tile.split);
-  return p;
 }
 
 template void describe(CommonParameters<gpu::GroupedScheduler>&, const Config&, const Schedule&, const GroupedGemm&,

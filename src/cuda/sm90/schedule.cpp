@@ -48,7 +48,7 @@ void plan_overlap(Schedule& schedule, const Config& config, const GemmProblem& g
   const double ctas_each = 1.0 * schedule.clusters * schedule.cluster() / hardware.multiprocessors;
   schedule.early = gemm.constant_weight ? schedule.stages : 0;
   if (config.swapped()) {
-    const double stage_bytes = static_cast<double>(gemm.n()) * schedule.tile.split * kBlockK;
+    const double stage_bytes = static_cast<double>(tiled_channels(gemm)) * schedule.tile.split * kBlockK;
     schedule.prefetch = static_cast<int>(std::lround(std::min(32.0, kPrefetchBytes / stage_bytes)));
     schedule.pace = pace_for(gemm, hardware, ctas_each, stage_bytes);
     schedule.lead = lead_for(gemm, hardware, ctas_each, stage_bytes);
@@ -85,9 +85,9 @@ Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Har
       round_up(ceil_div(gemm.m(), most_tokens > 0 ? most_tokens : config.tokens()), variant.multicast);
   const int granule = config.swapped() ? 1 : 16;
   schedule.tile.tokens = static_cast<int>(round_up(ceil_div(gemm.m(), token_tiles), granule));
-  schedule.tile.channels = config.swapped() ? even_channels(variant, token_tiles, gemm.n(), resident)
-                           : config.gated() ? kScaleBlock
-                                            : config.channels();
+  schedule.tile.channels = config.activates() ? kScaleBlock
+                           : config.swapped() ? even_channels(variant, token_tiles, gemm.n(), resident)
+                                              : config.channels();
 
   // The fewest clusters that need no more waves: idle multiprocessors leave their power to the others.
   const auto units = static_cast<int>(units_of(schedule, gemm));
@@ -102,7 +102,7 @@ Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Har
       config.swapped() ? schedule.pair > 1 : variant.split == 1 && (token_tiles <= 6 || units_each == 1);
   schedule.reads_once = token_tiles == variant.multicast || (large && together);
 
-  fit_stages(schedule, config, ceil_div(ceil_div(gemm.k(), kBlockK), variant.split) * units_each,
+  fit_stages(schedule, config, ceil_div(ceil_div(gemm.k(), kBlockK), variant.split) * config.passes() * units_each,
              config.swapped() ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
   plan_overlap(schedule, config, gemm, hardware);
   return schedule;
@@ -117,10 +117,10 @@ void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int bu
 gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const GemmProblem& gemm) {
   const gpu::TileShape& tile = schedule.tile;
   const auto m = static_cast<int>(gemm.m());
-  const auto n = static_cast<int>(gemm.out.cols);
+  const auto n = static_cast<int>(tiled_channels(gemm));
   const int rows = ceil_div(m, tile.cluster_tokens());
   // Stores stay aligned, and no staged scale comes to span two blocks of the weight.
-  const int granule = std::max(config.gated() ? kScaleBlock : 16, config.block_scaled() ? config.scale_span() : 1);
+  const int granule = std::max(config.activates() ? kScaleBlock : 16, config.block_scaled() ? config.scale_span() : 1);
   return {.shape = tile,
           .k_blocks = {static_cast<int>(ceil_div(gemm.k(), kBlockK)), tile.split},
           .order = {rows, ceil_div(n, tile.channels), std::min(schedule.band, rows)},

@@ -1,34 +1,10 @@
-// What is chosen for each launch of a Hopper kernel: its tiles, its pipeline and its shared memory.
+// Chooses a dense launch's tiles and its pipeline.
 #pragma once
 
-#include "core/kernel.hpp"
-#include "cuda/device/tile_scheduler.hpp"
-#include "cuda/sm90/kernel/config.hpp"
+#include "cuda/sm90/kernel/layout.hpp"
+#include "cuda/sm90/variant.hpp"
 
 namespace gemm8::impl::sm90 {
-
-// What a row of the table fixes. A cluster splits K or multicasts, never both.
-struct Variant {
-  Config config;
-  int split;      // CTAs that share a tile's K
-  int multicast;  // 2 if two tiles of tokens share their weight: each CTA loads half of it for both
-};
-
-struct Schedule {
-  gpu::TileShape tile;  // it may fill wgmma's shape only in part: the rest of the result is garbage, and is dropped
-  int clusters;
-  int pair = 1;     // 2 if independent CTAs start as clusters of two, so that their tile is in one half of L2
-  int band;         // of the tile order
-  bool reads_once;  // a weight tile's readers all run together, so L2 should keep the activation and the results
-  int stages;
-  // Before the previous kernel has ended, so many stages of the weight are loaded, and so many more fetched into L2.
-  int early;
-  int prefetch;
-  int pace;  // at least so many nanoseconds apart
-  int lead;  // the next kernel may start when this many stages are left to load
-
-  constexpr int cluster() const { return tile.multicast * tile.split; }
-};
 
 // A tile has as many tokens as the kernel takes, unless `most_tokens` is given.
 Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Hardware& hardware, int most_tokens = 0);
@@ -45,7 +21,7 @@ inline int pair_if(bool helps, const Schedule& schedule, const Hardware& card) {
 void fit_stages(Schedule& schedule, const Config& config, int64_t wanted, int budget);
 
 inline int64_t units_of(const Schedule& schedule, const GemmProblem& gemm) {
-  return ceil_div(gemm.m(), schedule.tile.cluster_tokens()) * ceil_div(gemm.out.cols, schedule.tile.channels);
+  return ceil_div(gemm.m(), schedule.tile.cluster_tokens()) * ceil_div(tiled_channels(gemm), schedule.tile.channels);
 }
 
 gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule, const GemmProblem& gemm);
@@ -53,57 +29,6 @@ gpu::DenseScheduler scheduler_for(const Config& config, const Schedule& schedule
 // TMA clips a store at the matrix's edge only to 16 bytes.
 inline bool suits_tma(const Matrix& out) {
   return bytes_of(out.type) == 2 && out.has_aligned_rows() && out.cols % 8 == 0;
-}
-
-// Where TMA cannot store the results, two store warps copy them. That takes as long as a dozen stages, so with a short
-// K each consumer warp copies so many of its 16 rows itself.
-GEMM8_HOST_DEVICE int rows_copied_by_consumers(int64_t k_blocks) { return k_blocks < 12 ? 8 : 0; }
-
-inline constexpr int kSubtileBytes = 16 * 128;  // a warp's 16 rows of results, 128 bytes of each
-
-// Of each warp tile that a CTA of a split owns.
-GEMM8_HOST_DEVICE int received_parts(int split) { return split > 2 ? split : split - 1; }
-
-// Byte offsets into a CTA's shared memory, which holds: the barriers and the epilogue's terms; any raw lines; the
-// stages, each a weight tile and then an activation tile; space for results, or a split's parts; and each stage's CTA
-// scales.
-struct Layout {
-  int stage_bytes;
-  int activation;  // within a stage
-  int parts;
-  int results;
-  int results_per_warp;  // where each warp stages its own
-  int stage_scales;
-  int total;
-};
-
-constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
-  Layout layout{};
-  layout.activation = (config.persistent() ? config.channels() : schedule.tile.channels) * kBlockK;
-  layout.stage_bytes =
-      layout.activation + (config.swapped() ? round_up(schedule.tile.tokens, 8) : config.tokens()) * kBlockK;
-  const int stages_end = config.stages_offset() + schedule.stages * layout.stage_bytes;
-
-  // Small parts have space of their own, so that they are sent without waiting for their owner's mainloop to end.
-  const int split = schedule.tile.split;
-  const int part_bytes =
-      config.grouped() ? 0
-                       : ceil_div(config.consumer_warps(), split) * received_parts(split) * config.warp_tile_bytes();
-  const bool apart = !config.has_one_tile(split) || (config.swapped() && !config.grouped() && part_bytes <= 8192);
-  layout.parts = apart ? stages_end : config.stages_offset();
-  layout.results = layout.parts + part_bytes;
-  int result_bytes = config.grouped() ? 4 * config.tokens() * config.sums_pitch() : 0;
-  if (!config.swapped()) {
-    layout.results_per_warp = config.holds_results() ? 2 * kSubtileBytes : round_up(32 * config.width, 1024);
-    result_bytes = (config.gated() ? 0 : config.shares_staging() ? 4 : 8) * layout.results_per_warp;
-  }
-  layout.stage_scales = std::max(stages_end, layout.results + result_bytes);
-
-  // wgmma reads its whole shape, however little of it was loaded.
-  const int read_bytes = std::max(config.channels() * kBlockK, layout.activation + config.tokens() * kBlockK);
-  layout.total = std::max(layout.stage_scales + schedule.stages * config.stage_scale_bytes(),
-                          stages_end - layout.stage_bytes + read_bytes);
-  return layout;
 }
 
 }  // namespace gemm8::impl::sm90

@@ -112,7 +112,7 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     counts[0][threadIdx.x] = counts[1][threadIdx.x] = 0;
     __syncthreads();
     wait_for_earlier_kernels();
-    let_next_kernel_start();
+    if (threadIdx.x == kThreads - 1) let_next_kernel_read();
     const auto count = [&](int slot, int expert) {
       if (in_window(expert)) atomicAdd(&counts[slot < first_slot ? 0 : 1][expert - first], 1);
     };

@@ -6,12 +6,13 @@
 //   combine         out[token] = the sum over its slots of weight x results[row_of_slot[slot]]
 //
 // The order of one expert's rows varies from call to call, so no GEMM's bits may depend on a row's place.
-// Each of the first three lets the next kernel start only after its own wait for earlier kernels. So before their
+// Each of the first three calls let_next_kernel_read after its own wait for earlier kernels. So before their
 // waits, the first GEMM may read the ids, and the second and `combine` what `dispatch` wrote.
 #pragma once
 
 #include "core/experts.hpp"
 #include "core/kernel.hpp"
+#include "cuda/device/hidden.hpp"
 #include "cuda/device/tile_scheduler.hpp"
 
 namespace gemm8::impl::gpu {
@@ -19,9 +20,9 @@ namespace gemm8::impl::gpu {
 struct ExpertBuffers {
   Matrix codes;  // [tokens, hidden], with aligned rows: x itself, if that is such a matrix of codes
   Scales code_scales;
-  Matrix hidden;         // [rows, inner] codes, whose pitch is a multiple of 128
-  Scales hidden_scales;  // by group
-  Matrix results;        // [rows, hidden] bfloat16, with aligned rows
+  Matrix hidden;        // [rows, inner] codes, whose pitch is a multiple of 128
+  HiddenOutput output;  // with the hidden values' scales, which are by group
+  Matrix results;       // [rows, hidden] bfloat16, with aligned rows
   int* token_of_row;
   int* row_of_slot;  // or -1, where the stacks do not hold the slot's expert
   BandTable table;
@@ -31,9 +32,34 @@ struct ExpertBuffers {
 // Both GEMMs take tiles of `cluster_tokens` rows. For a query, `workspace` is null.
 ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace = nullptr);
 
-// The two GEMMs, without offsets: the table stands for those. The first one's `out` is `hidden`.
-GroupedGemm first_gemm(const ExpertLayer& layer, const ExpertBuffers& buffers);
-GroupedGemm second_gemm(const ExpertLayer& layer, const ExpertBuffers& buffers);
+// The sequence above, around a family's two GEMMs.
+class SortedExperts : public ExpertKernel {
+ public:
+  SortedExperts(std::string name, int cluster_tokens) : KernelFor(std::move(name)), cluster_tokens_(cluster_tokens) {}
+
+  const char* declines(const ExpertLayer& layer, const Hardware& hardware) const final;
+  double estimate(const ExpertLayer& layer, const Hardware& hardware) const final;
+  size_t workspace_bytes(const ExpertLayer& layer, const Hardware& hardware) const final;
+  void launch(const ExpertLayer& layer, const Context& context) const final;
+
+ protected:
+  // They have no offsets: the table stands for those. The first one's `out` is `hidden`.
+  struct Gemms {
+    Gemms(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace = nullptr);
+
+    const ExpertLayer& layer;
+    ExpertBuffers buffers;
+    GroupedGemm first;
+    GroupedGemm second;
+  };
+
+  virtual const char* declines_gemms(const Gemms& gemms, const Hardware& hardware) const = 0;
+  virtual double estimate_gemms(const Gemms& gemms, const Hardware& hardware) const = 0;
+  virtual void launch_gemms(const Gemms& gemms, const Context& context) const = 0;
+
+ private:
+  int cluster_tokens_;
+};
 
 void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);
 void combine(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);

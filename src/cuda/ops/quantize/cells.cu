@@ -30,9 +30,9 @@ struct Cells {
 };
 
 // A thread takes one fragment. The bound on blocks leaves registers enough to have x and `up` under way together.
-template <Type kType, bool kSiluMul, bool kDense = true>
-__global__ void __launch_bounds__(kCellThreads, kSiluMul ? 9 : 0) cells_kernel(const __grid_constant__ Cells cells) {
-  let_next_kernel_start();
+template <Type kType, bool kGates, bool kDense = true>
+__global__ void __launch_bounds__(kCellThreads, kGates ? 9 : 0) cells_kernel(const __grid_constant__ Cells cells) {
+  let_gemm_start();
   const Quantization& problem = cells.problem;
   const bool by_tensor = cells.maxima.count > 0;
   // A second pass starts where the first one ended, with what is still in the cache.
@@ -42,10 +42,10 @@ __global__ void __launch_bounds__(kCellThreads, kSiluMul ? 9 : 0) cells_kernel(c
 
   Fragment<kType, kDense> fragment;
   fragment.load(problem.x, spot);
-  if constexpr (kSiluMul) {
+  if constexpr (kGates) {
     Fragment<kType> up;
     up.load(problem.up, spot);
-    fragment.silu_mul(up);
+    fragment.produce(SigmoidUnit(problem.activation), up);
   }
   const float scale = by_tensor ? tensor_scale(problem, cells.maxima) : fragment.cell_scale(problem, spot);
   fragment.encode(Quotient(scale), problem.codes, spot);
@@ -61,7 +61,7 @@ template <Type kType>
 __global__ void __launch_bounds__(kBlockThreads) blocks_kernel(const __grid_constant__ Blocks blocks) {
   constexpr int kRowsAtOnce = kBlockThreads / kGroupLanes;
   constexpr int kFragments = kScaleBlock / kRowsAtOnce;
-  let_next_kernel_start();
+  let_gemm_start();
   const Quantization& problem = blocks.problem;
   const Place place = blocks.blocks_per_row.split(blockIdx.x);
   const auto spot = [&](int fragment) {
@@ -93,7 +93,7 @@ struct Search {
 template <Type kType>
 __global__ void __launch_bounds__(kMaximaThreads) maxima_kernel(const __grid_constant__ Search search) {
   constexpr int64_t kAtOnce = kMaximaThreads * kMaximaFragments;
-  let_next_kernel_start();
+  let_gemm_start();
   wait_for_earlier_kernels();
   const int64_t count = search.x.rows * search.fragments_per_row.value();
   uint32_t largest = 0;
@@ -116,7 +116,7 @@ void quantize_cells(const Quantization& problem, const Maxima& maxima, const Con
   const Cells cells{fragments_per_row(problem.x), maxima, problem};
   const auto kernel = with_float_type(problem.x.type, [&](auto type) {
     if (!is_dense(problem)) return cells_kernel<type(), false, false>;
-    return problem.prologue == Prologue::kSiluMul ? cells_kernel<type(), true> : cells_kernel<type(), false>;
+    return problem.prologue == Prologue::kGate ? cells_kernel<type(), true> : cells_kernel<type(), false>;
   });
   const dim3 blocks(ceil_div(problem.x.rows * cells.fragments_per_row.value(), kCellThreads));
   launch(kernel, {.blocks = blocks, .threads = kCellThreads, .among_gemms = is_small(problem.x)}, context, cells);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/device/convert.cuh"
+#include "cuda/device/dependency.cuh"
 #include "cuda/ops/quantize/quotient.hpp"
 #include "cuda/ops/quantize/steps.cuh"
 
@@ -17,17 +18,6 @@ struct Spot {
   int col;
   int end;
 };
-
-// It errs by far less than a rounding to 16 bits does.
-__device__ __forceinline__ float quick_silu(float x) {
-  constexpr float kLog2E = 1.44269504F;
-  float part = -kLog2E * x;
-  asm("ex2.approx.ftz.f32 %0, %0;\n"
-      "add.f32 %0, %0, 1.0;\n"
-      "rcp.approx.ftz.f32 %0, %0;"
-      : "+f"(part));
-  return x * part;
-}
 
 // Of each half of a pair. Only `larger` keeps a NaN.
 __device__ __forceinline__ float2 smaller(float2 x, float2 y) { return {fminf(x.x, y.x), fminf(x.y, y.y)}; }
@@ -71,6 +61,12 @@ class Fragment {
     return static_cast<char*>(matrix.data) + (spot.row * matrix.row_stride + spot.col) * bytes_of(kType);
   }
 
+  // Takes the misses in the caches and the page tables while there is nothing else to do.
+  static __device__ __forceinline__ void prefetch(const Matrix& matrix, const Spot& spot) {
+    const int col = spot.col / kScaleBlock * kScaleBlock + spot.col % kScaleBlock / kWidth * kFragmentLength;
+    if (col < spot.end) prefetch_to_l2(address(matrix, {spot.row, col, spot.end}));
+  }
+
   __device__ __forceinline__ void load(const Matrix& matrix, const Spot& spot) {
     const auto* vectors = reinterpret_cast<const Vector*>(address(matrix, spot));
 #pragma unroll
@@ -109,12 +105,13 @@ class Fragment {
     range.add(larger(ends, float2{ends.y, ends.x}).x);
   }
 
-  __device__ __forceinline__ float sum_of_squares() const {
+  __device__ __forceinline__ float dot(const Fragment& other) const {
     float2 sums{};
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float2 values = widen(get(i));
-      sums = {fmaf(values.x, values.x, sums.x), fmaf(values.y, values.y, sums.y)};
+      const float2 others = widen(other.get(i));
+      sums = {fmaf(values.x, others.x, sums.x), fmaf(values.y, others.y, sums.y)};
     }
     return sums.x + sums.y;
   }
@@ -134,8 +131,15 @@ class Fragment {
     }
   }
 
-  __device__ __forceinline__ void silu_mul(const Fragment& up) {
-    produce([](float x) { return kType == Type::kFloat32 ? silu(x) : quick_silu(x); }, up);
+  // The last steps of a norm, given the row's inverse RMS.
+  __device__ __forceinline__ void normalize(float factor, const Fragment& weights, float offset) {
+    if (offset == 0) return produce([=](float h) { return h * factor; }, weights);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 values = widen(get(i));
+      const float2 weight = widen(weights.get(i));
+      set(i, narrow<kType>(values.x * factor * (offset + weight.x), values.y * factor * (offset + weight.y)));
+    }
   }
 
   // Calls store(i, codes) for each vector.

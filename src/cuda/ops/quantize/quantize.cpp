@@ -38,11 +38,11 @@ bool is_dense(const Quantization& problem) {
     return matrix.type == Type::kAbsent || matrix.has_aligned_rows();
   };
   const Matrix& x = problem.x;
-  const Vector& weight = problem.norm_weight;
+  const Vector& weight = problem.norm.weight;
   const int width = 16 / bytes_of(x.type);
   return x.rows > 0 && x.cols > 0 && x.cols % width == 0 && x.has_aligned_rows() &&
          problem.codes.has_aligned_rows(width) && absent_or_aligned(problem.up) &&
-         absent_or_aligned(problem.residual) &&
+         absent_or_aligned(problem.norm.residual) && absent_or_aligned(problem.norm.sum) &&
          (weight.type == Type::kAbsent || (weight.stride == 1 && is_aligned(weight.data, 16)));
 }
 

@@ -32,10 +32,10 @@ struct Rows {
 
 // Left to choose, the compiler saves registers by loading `up` only after it has used x.
 template <Type kType, Prologue kPrologue, bool kDense = true, bool kZeroPoints = false>
-__global__ void __launch_bounds__(kMostThreads, kPrologue == Prologue::kSiluMul ? 1 : 0)
+__global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1 : 0)
     rows_kernel(const __grid_constant__ Rows rows) {
   constexpr int kFragments = fragments_per_thread(kType, kPrologue, kDense);
-  let_next_kernel_start();
+  let_gemm_start();
   const Quantization& problem = rows.problem;
   const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
   const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
@@ -49,11 +49,15 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue == Prologue::kSiluMul 
     }
   };
 
-  if (rows.small) {  // takes the misses in the caches and the page tables while there is nothing else to do
+  const Norm& norm = problem.norm;
+  if (rows.small) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const int col = spot(i).col / kScaleBlock * kScaleBlock + member % kGroupLanes * kFragmentLength;
-      if (col < first.end) prefetch_to_l2(Fragment<kType, kDense>::address(problem.x, {row, col, first.end}));
+      const auto prefetch = [&](const Matrix& matrix) { Fragment<kType, kDense>::prefetch(matrix, spot(i)); };
+      prefetch(problem.x);
+      // Asked for after the wait, these would queue behind the next GEMM's early loads.
+      if (kPrologue == Prologue::kRmsNorm) prefetch(Matrix{norm.weight.data});
+      if (kPrologue == Prologue::kRmsNorm && norm.adds()) prefetch(norm.residual);
     }
     if (member == 0 && first.end > 0) {
       prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
@@ -69,27 +73,32 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue == Prologue::kSiluMul 
   const float limit = problem.amax_limit_pointer != nullptr ? *problem.amax_limit_pointer : problem.amax_limit;
 
   if constexpr (kPrologue != Prologue::kNone) {
-    Fragment<kType, kDense> others[kFragments];
-    const auto load_others = [&](const Matrix& matrix) {
+    Fragment<kType, kDense> factors[kFragments];
+    const auto load = [&](auto& to, const Matrix& matrix) {
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) others[i].load(matrix, spot(i));
+      for (int i = 0; i < kFragments; ++i) to[i].load(matrix, spot(i));
     };
-    if constexpr (kPrologue == Prologue::kSiluMul) {
-      load_others(problem.up);
-      for_each_fragment([&](int i) { fragments[i].silu_mul(others[i]); });
+    if constexpr (kPrologue == Prologue::kGate) {
+      load(factors, problem.up);
+      for_each_fragment([&](int i) { fragments[i].produce(SigmoidUnit(problem.activation), factors[i]); });
     } else {
-      if (problem.residual.type != Type::kAbsent) {
-        load_others(problem.residual);
+      Fragment<kType, kDense> residuals[kFragments];
+      if (norm.adds()) load(residuals, norm.residual);
+      load(factors, Matrix{norm.weight.data});
+      if (norm.adds()) {
         for_each_fragment([&](int i) {
-          fragments[i].add(others[i]);
-          fragments[i].store(problem.residual, spot(i));
+          fragments[i].add(residuals[i]);
+          fragments[i].store(norm.sum, spot(i));
         });
       }
-      load_others(Matrix{problem.norm_weight.data});
-      float sum = 0;
-      for_each_fragment([&](int i) { sum += fragments[i].sum_of_squares(); });
-      const float factor = inverse_rms(problem, team_sum(sum, rows.team));
-      for_each_fragment([&](int i) { fragments[i].produce([=](float h) { return h * factor; }, others[i]); });
+      float squares[kFragments]{};
+      for_each_fragment([&](int i) { squares[i] = fragments[i].dot(fragments[i]); });
+      __shared__ float scratch[kFragments * kMostThreads / 32];
+      const float factor = inverse_rms(problem, row_sum(squares, member, rows.team, scratch, [] { __syncthreads(); }));
+      for_each_fragment([&](int i) {
+        fragments[i].normalize(factor, factors[i], norm.offset);
+        if (problem.normalized.type != Type::kAbsent) fragments[i].store(problem.normalized, spot(i));
+      });
 
       if (!problem.dynamic || problem.scales.block_scaled()) {
         for_each_fragment([&](int i) {
@@ -135,9 +144,9 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   const bool dense = is_dense(problem);
   const int fragments = static_cast<int>(round_up(x.cols, kScaleBlock) / kFragmentLength);
   int team = ceil_div(fragments, fragments_per_thread(x.type, problem.prologue, dense));
-  // A norm's sum follows its team, which therefore must not depend on the number of rows.
+
   const bool norm = problem.prologue == Prologue::kRmsNorm;
-  if (is_small(x) && !norm) team = std::max(team, std::min(fragments, kUsualThreads));
+  if (is_small(x)) team = std::max(team, std::min(fragments, kUsualThreads));
   team = team > 32 ? round_up(team, 32) : std::max<int>(kGroupLanes, std::bit_ceil<unsigned>(team));
   const int teams = team > 32 ? 1 : kUsualThreads / team;
   const int64_t blocks = ceil_div(x.rows, teams);
@@ -150,7 +159,7 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   const auto kernel = with_float_type(x.type, [&](auto type) {
     if (problem.has_zero_points()) return rows_kernel<type(), Prologue::kNone, true, true>;
     if (norm) return rows_kernel<type(), Prologue::kRmsNorm>;
-    if (problem.prologue == Prologue::kSiluMul) return rows_kernel<type(), Prologue::kSiluMul>;
+    if (problem.prologue == Prologue::kGate) return rows_kernel<type(), Prologue::kGate>;
     return dense ? rows_kernel<type(), Prologue::kNone> : rows_kernel<type(), Prologue::kNone, false>;
   });
   const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);

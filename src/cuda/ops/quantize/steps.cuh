@@ -44,6 +44,25 @@ __device__ __forceinline__ float team_sum(float value, int team) {
   return team > 32 ? lanes_sum(across_warps(value), 32) : value;
 }
 
+// Adds up a number for each of a row's fragments, in a binary tree over the fragments' places. Its bits therefore do
+// not depend on the team. Member m has the fragments m and m + team. A team of several warps needs a float of `scratch`
+// for each of its warps' fragments, and meets once.
+template <int kHeld, class Meet>
+__device__ __forceinline__ float row_sum(float (&parts)[kHeld], int member, int team, float* scratch,
+                                         const Meet& meet) {
+  static_assert(kHeld <= 2);
+#pragma unroll
+  for (float& part : parts) part = lanes_sum(part, team);
+  if (team <= 32) return kHeld == 1 ? parts[0] : parts[0] + parts[kHeld - 1];
+  const int lane = member % 32;
+  const int count = kHeld * team / 32;
+#pragma unroll
+  for (int i = 0; i < kHeld && lane == 0; ++i) scratch[(i * team + member) / 32] = parts[i];
+  meet();
+  const float sum = lanes_sum(lane < count ? scratch[lane] : 0, 32);
+  return count > 32 ? sum + lanes_sum(lane + 32 < count ? scratch[lane + 32] : 0, 32) : sum;
+}
+
 __device__ __forceinline__ ValueRange team_range(ValueRange part, int team) {
   const uint2 keys{lanes_max(part.high_key, team), lanes_max(part.low_key, team)};
   if (team <= 32) return {keys.x, keys.y};
@@ -73,10 +92,8 @@ __device__ __forceinline__ float tensor_scale(const Quantization& problem, const
   return scale;
 }
 
-__device__ __forceinline__ float silu(float x) { return x / (1 + expf(-x)); }
-
 __device__ __forceinline__ float inverse_rms(const Quantization& problem, float sum_of_squares) {
-  return 1 / sqrtf(sum_of_squares / static_cast<float>(problem.x.cols) + problem.epsilon);
+  return 1 / sqrtf(sum_of_squares / static_cast<float>(problem.x.cols) + problem.norm.epsilon);
 }
 
 }  // namespace gemm8::impl::gpu

@@ -75,31 +75,33 @@ class Cell {
   float values_[kPerLane];
 };
 
-// Writes the residual, and gives the factor that normalizes the row.
+// Writes the sum, and gives the factor that normalizes the row.
 __device__ __forceinline__ float prepare_norm(const Quantization& problem, int64_t row) {
   float sum = 0;
   for (int64_t group = threadIdx.x / 32; group * kScaleBlock < problem.x.cols; group += blockDim.x / 32) {
     Cell cell(problem.x, row, group);
-    if (problem.residual.type != Type::kAbsent) {
-      cell.update(problem.x.type, Cell(problem.residual, row, group), [](float x, float y) { return x + y; });
-      cell.store(problem.residual, [](float h) { return h; });
+    if (problem.norm.adds()) {
+      cell.update(problem.x.type, Cell(problem.norm.residual, row, group), [](float x, float y) { return x + y; });
+      cell.store(problem.norm.sum, [](float h) { return h; });
     }
     sum += cell.sum_of_squares();
   }
   return inverse_rms(problem, team_sum(sum, blockDim.x));
 }
 
-// A thread reads back only the part of the residual that it wrote itself.
+// A thread reads back only the part of the sum that it wrote itself.
 __device__ __forceinline__ Cell produce(const Quantization& problem, int64_t row, int64_t group, float norm_factor) {
   const Type type = problem.x.type;
-  Cell cell(problem.residual.type != Type::kAbsent ? problem.residual : problem.x, row, group);
+  Cell cell(problem.norm.adds() ? problem.norm.sum : problem.x, row, group);
   if (problem.prologue == Prologue::kRmsNorm) {
-    const Matrix weight{problem.norm_weight.data, type, 1, problem.x.cols, 0, problem.norm_weight.stride};
-    cell.update(type, Cell(weight, row, group),
-                [&](float h, float factor) { return Cell::rounded(h * norm_factor, type) * factor; });
-  } else if (problem.prologue == Prologue::kSiluMul) {
+    const Matrix weight{problem.norm.weight.data, type, 1, problem.x.cols, 0, problem.norm.weight.stride};
+    cell.update(type, Cell(weight, row, group), [&, offset = problem.norm.offset](float h, float factor) {
+      return offset == 0 ? Cell::rounded(h * norm_factor, type) * factor : h * norm_factor * (offset + factor);
+    });
+    if (problem.normalized.type != Type::kAbsent) cell.store(problem.normalized, [](float value) { return value; });
+  } else if (problem.prologue == Prologue::kGate) {
     cell.update(type, Cell(problem.up, row, group),
-                [&](float x, float up) { return Cell::rounded(silu(x), type) * up; });
+                [&](float x, float up) { return Cell::rounded(SigmoidUnit(problem.activation)(x), type) * up; });
   }
   return cell;
 }
@@ -128,7 +130,7 @@ struct Strided {
 
 // A block takes a row. If no step needs the whole of it, the blocks along y share it.
 __global__ void __launch_bounds__(kMostThreads) strided_kernel(const __grid_constant__ Strided strided) {
-  let_next_kernel_start();
+  let_gemm_start();
   wait_for_earlier_kernels();
   const Quantization& problem = strided.problem;
   const auto finds = [&](Granularity wanted) { return problem.dynamic && problem.scales.granularity == wanted; };
@@ -161,7 +163,7 @@ __global__ void __launch_bounds__(kMostThreads) strided_kernel(const __grid_cons
 }
 
 __global__ void __launch_bounds__(kMostThreads) block_scales_kernel(const __grid_constant__ Quantization problem) {
-  let_next_kernel_start();
+  let_gemm_start();
   wait_for_earlier_kernels();
   const int64_t across = ceil_div(problem.x.cols, kScaleBlock);
   const int64_t top = blockIdx.x / across * kScaleBlock;
@@ -183,7 +185,7 @@ struct Search {
 
 __global__ void __launch_bounds__(kMostThreads) strided_maxima_kernel(const __grid_constant__ Search search) {
   constexpr int kWarps = kMostThreads / 32;
-  let_next_kernel_start();
+  let_gemm_start();
   wait_for_earlier_kernels();
   uint32_t largest = 0;
   for (int64_t index = blockIdx.x * kWarps + threadIdx.x / 32; index < search.cells; index += gridDim.x * kWarps) {

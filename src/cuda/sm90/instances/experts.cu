@@ -1,22 +1,14 @@
 // The first GEMMs of expert layers with many tokens. The block-scaled mainloop serves every kind of scale.
-#include "cuda/sm90/grouped.hpp"
-#include "cuda/sm90/kernel/epilogue_gated.cuh"
+#include "cuda/sm90/instances/add.cuh"
 
 namespace gemm8::impl::sm90 {
-namespace {
 
-template <Type kFormat, Accumulation... kAccumulations>
-void add(std::vector<Instance>& list) {
-  (list.push_back({kCooperative<kFormat, kAccumulations, 2 * kScaleBlock, Form::kGated>,
-                   reinterpret_cast<const void*>(gated_cooperative<kFormat, kAccumulations>)}),
-   ...);
-}
-
-}  // namespace
-
-void add_gated(std::vector<Instance>& list) {
-  add<Type::kFp8, Accumulation::kBlockScaled, Accumulation::kDirect>(list);
-  add<Type::kInt8, Accumulation::kBlockScaled, Accumulation::kDirect>(list);
+void add_experts(Instances& list) {
+  constexpr Policies kPolicies{Scheduler::kGrouped, ActivationLoader::kGather, WeightLoader::kTma, Epilogue::kActivate};
+  Add<Type::kFp8, Accumulation::kBlockScaled, kPolicies>{list}.cooperative<256>();
+  Add<Type::kFp8, Accumulation::kDirect, kPolicies>{list}.cooperative<256>();
+  Add<Type::kInt8, Accumulation::kBlockScaled, kPolicies>{list}.cooperative<256>();
+  Add<Type::kInt8, Accumulation::kDirect, kPolicies>{list}.cooperative<256>();
 }
 
 }  // namespace gemm8::impl::sm90

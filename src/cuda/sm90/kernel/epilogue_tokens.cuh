@@ -1,17 +1,10 @@
-// The swap-AB kernel for groups of few tokens, where streaming the weights is all the time. Its CTAs are persistent,
-// and take at most half of a multiprocessor: an expert layer's second GEMM fills its pipeline beside the first.
-// With few tiles, a cluster splits the K of each.
-//
-//   warps 0-7   consumers: multiply 128 channels by the tile's tokens. If gated, the gate's and then the up's.
-//   warp 8      loads the weight
-//   warp 9      gathers the tokens
-//
-// The sums go through shared memory, as [token][channel]. A warp then takes a token, and a lane four of its channels.
+// The epilogue of swap-AB for grouped GEMMs, and for hidden codes. The sums go through shared memory, as
+// [token][channel]. A warp then takes a token, and a lane a quad of each 128 channels. Under split-K the cluster's CTAs
+// share out the tokens, and read each other's sums.
 #pragma once
 
 #include "cuda/device/hidden.cuh"
 #include "cuda/sm90/kernel/epilogue_terms.cuh"
-#include "cuda/sm90/kernel/load_gather.cuh"
 #include "cuda/sm90/kernel/mainloop.cuh"
 
 namespace gemm8::impl::sm90 {
@@ -31,89 +24,136 @@ __device__ __forceinline__ uint4 load_from_cluster(uint32_t address) {
 }
 
 template <Config kConfig>
-__device__ __forceinline__ void lay_out_sums(const Totals<kConfig>& totals, Total<kConfig>* sums, int warp) {
-  constexpr int kPitch = kConfig.sums_pitch();
-  auto* mine = sums + 2 * (lane() % 4) * kPitch + 16 * warp + lane() / 4;
-#pragma unroll
-  for (int i = 0; i < kConfig.width / 2; ++i) mine[(i / 4 * 8 + i % 2) * kPitch + i / 2 % 2 * 8] = totals[i];
-}
-
-template <Config kConfig>
 class TokenEpilogue {
  public:
   static constexpr int kPasses = kConfig.passes();
 
   __device__ __forceinline__ explicit TokenEpilogue(const Cta<kConfig>& cta) : cta_(cta), p_(cta.p) {}
 
+  // Before the mainloop. A thread's terms are those of the channel and the token of its own number.
+  __device__ __forceinline__ void request(const WorkTile& tile) {
+    const GemmProblem& gemm = p_.gemm;
+    const GroupStrides offsets = cta_.offsets(tile);
+    const auto own = static_cast<int>(threadIdx.x);
+    if constexpr (kConfig.activates()) {
+      if (own == 0 && p_.hidden.static_scale != nullptr) gpu::prefetch_to_l2(p_.hidden.static_scale);
+    }
+    if (!has_terms()) return;
+    const int64_t row = cta_.weight_row(tile, own);
+    if (gemm.bias.data != nullptr) {
+      bias_ = gpu::load_float_bits(gemm.bias.data, gemm.bias.type, offsets.bias + row * gemm.bias.stride);
+    }
+    if (kConfig.block_scaled()) return;
+    channel_scale_ = (&gemm.scale_w.at(row))[offsets.scale_w];
+    if (!kConfig.quantizes()) token_scale_ = (&gemm.scale_a.at(cta_.activation_row(tile, own)))[offsets.scale_a];
+  }
+
   __device__ __forceinline__ void store(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile) const {
-    const int split = p_.schedule.tile.split;
-    cta_.sync_consumers();  // they have read the last tile's sums, or under a split the pipeline's stages
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass)
-      lay_out_sums<kConfig>(totals[pass], sums() + pass * kScaleBlock, cta_.warp);
-    if (split > 1) {
-      release_shared_to_cluster();
-      cluster_arrive();
-      cluster_wait();
+    if constexpr (kConfig.activates()) {
+      const gpu::HiddenWriter<kConfig.format> writer(p_.hidden, p_.gemm.out, tile.channel);
+      for_each_token(totals, tile, [&](auto& results, int token) {
+        writer.write(results, tile.token + token, token_step(), tile.token + tile.tokens);
+      });
     } else {
-      cta_.sync_consumers();
+      for_each_token(totals, tile, [&](auto& results, int token) { write(results[0][0], tile, token); });
     }
-#pragma unroll 1
-    for (int token = cta_.rank.split + split * cta_.warp; token < tile.tokens; token += 8 * split) {
-      float results[kPasses][4];
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) work_out(results[pass], tile, token, pass * kScaleBlock + 4 * lane());
-      if constexpr (kConfig.gated()) {
-        const int64_t row = tile.token + token;
-        const float scale = gpu::write_hidden<kConfig.format>(results, gpu::Gate(p_.activation_function), p_.gemm.out,
-                                                              row, tile.channel + 4 * lane());
-        if (lane() == 0) p_.out_scales.at(row, tile.channel / kScaleBlock) = scale;
-      } else {
-        write(results[0], tile, token);
-      }
-    }
-    cta_.meet_if_split();
   }
 
  private:
   using Sum = Total<kConfig>;
+  static constexpr int kChannels = kPasses * kConfig.channels();
+  static constexpr int kTogether = kConfig.grouped() ? 1 : kConfig.width / 16;  // tokens, whose latencies overlap
 
   __device__ __forceinline__ Sum* sums() const { return reinterpret_cast<Sum*>(cta_.memory() + p_.layout.results); }
+  __device__ __forceinline__ int split() const { return p_.schedule.tile.split; }
+  __device__ __forceinline__ int first_token() const { return cta_.rank.split + split() * cta_.warp; }
+  __device__ __forceinline__ int token_step() const { return 8 * split(); }
 
-  // The parts of a split are added in the order of K, wherever the token lies in its tile.
-  __device__ __forceinline__ void work_out(float (&results)[4], const WorkTile& tile, int token, int index) const {
-    const uint32_t address = shared_address(sums() + token * kConfig.sums_pitch() + index);
-    Sum totals[4]{};
-    const auto add = [&](uint4 bits) {
-      const auto part = bit_cast<std::array<Sum, 4>>(bits);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) totals[i] += part[i];
-    };
-    if (p_.schedule.tile.split == 1) {
-      add(load_shared(address));
-    } else {
-#pragma unroll 2
-      for (int rank = 0; rank < p_.schedule.tile.split; ++rank) add(load_from_cluster(in_cta(address, rank)));
-    }
+  __device__ __forceinline__ int index_of(int quad) const {
+    if constexpr (kConfig.activates()) return gpu::HiddenWriter<kConfig.format>::index_of(p_.hidden, quad);
+    return 4 * lane();
+  }
 
-    const GemmProblem& gemm = p_.gemm;
-    const GroupStrides offsets = cta_.offsets(tile);
-    TokenTerms of_token;
-    ChannelTerms of_channels[4];
-    if (kConfig.direct()) of_token.scale = (&gemm.scale_a.at(tile.token + token))[offsets.scale_a];
-    if (kConfig.direct() || gemm.bias.data != nullptr) {
+  __device__ __forceinline__ bool has_terms() const { return !kConfig.block_scaled() || p_.gemm.bias.data != nullptr; }
+
+  // The channels' scales and their bias follow the tokens, as two more rows. A token's scale ends its own row.
+  __device__ __forceinline__ uint32_t place(int row, int index) const {
+    return shared_address(sums() + row * kConfig.sums_pitch() + index);
+  }
+
+  __device__ __forceinline__ void sort(const Totals<kConfig> (&totals)[kPasses]) const {
+    constexpr int kPitch = kConfig.sums_pitch();
+    cta_.sync_consumers();  // they have read the last tile's sums, or with one tile the pipeline's stages
+    Sum* mine = sums() + 2 * (lane() % 4) * kPitch + 16 * cta_.warp + lane() / 4;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int64_t row = cta_.weight_row(tile, index + i);
-        const Vector& bias = gemm.bias;
-        if (kConfig.direct()) of_channels[i].scale = (&gemm.scale_w.at(row))[offsets.scale_w];
-        if (bias.data == nullptr) continue;
-        of_channels[i].bias = gpu::from_float_bits(
-            gpu::load_float_bits(bias.data, bias.type, offsets.bias + row * bias.stride), bias.type);
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+      for (int i = 0; i < kConfig.width / 2; ++i) {
+        mine[(i / 4 * 8 + i % 2) * kPitch + pass * kScaleBlock + i / 2 % 2 * 8] = totals[pass][i];
       }
     }
+    const auto own = static_cast<int>(threadIdx.x);
+    if (has_terms() && own < kChannels) {
+      store_shared(place(kConfig.tokens(), own), channel_scale_);
+      store_shared(place(kConfig.tokens() + 1, own), gpu::from_float_bits(bias_, p_.gemm.bias.type));
+    }
+    if (!kConfig.block_scaled() && own < kConfig.tokens()) {
+      store_shared(place(own, kChannels), kConfig.quantizes() ? cta_.header().token_scales[own] : token_scale_);
+    }
+    cta_.sync_consumers();
+    if (split() == 1) return;
+    release_shared_to_cluster();
+    cluster_arrive();
+    cluster_wait();
+  }
+
+  template <class Write>
+  __device__ __forceinline__ void for_each_token(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile,
+                                                 const Write& write) const {
+    sort(totals);
+#pragma unroll 1
+    for (int token = first_token(); token < tile.tokens; token += kTogether * token_step()) {
+      Sum whole[kTogether * kPasses][4]{};
+      add_parts(whole, token, tile.tokens - 1);
+      float results[kTogether][kPasses][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) results[i] = epilogue(totals[i], of_token, of_channels[i]);
+      for (int quad = 0; quad < kPasses; ++quad) {
+        using Four = std::array<float, 4>;
+        const Four scales = kConfig.block_scaled()
+                                ? Four{1, 1, 1, 1}
+                                : bit_cast<Four>(load_shared(place(kConfig.tokens(), index_of(quad))));
+        const Four bias =
+            has_terms() ? bit_cast<Four>(load_shared(place(kConfig.tokens() + 1, index_of(quad)))) : Four{};
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const int row = min(token + i * token_step(), tile.tokens - 1);
+          const TokenTerms of_token{kConfig.block_scaled() ? 1 : load_float(place(row, kChannels))};
+#pragma unroll
+          for (int j = 0; j < 4; ++j)
+            results[i][quad][j] = epilogue(whole[i * kPasses + quad][j], of_token, {scales[j], bias[j]});
+        }
+      }
+      write(results, token);
+    }
+    cta_.meet_if_split();
+  }
+
+  // The parts of a split are added in the order of K, wherever the token lies in its tile.
+  __device__ __forceinline__ void add_parts(Sum (&whole)[kTogether * kPasses][4], int first, int last) const {
+    const auto add = [&](const auto& load) {
+#pragma unroll
+      for (int i = 0; i < kTogether * kPasses; ++i) {
+        const int token = min(first + i / kPasses * token_step(), last);
+        const auto part = bit_cast<std::array<Sum, 4>>(load(place(token, index_of(i % kPasses))));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) whole[i][j] += part[j];
+      }
+    };
+    if (split() == 1) return add([](uint32_t address) { return load_shared(address); });
+#pragma unroll kTogether> 1 ? 1 : 2
+    for (int rank = 0; rank < split(); ++rank) {
+      add([&](uint32_t address) { return load_from_cluster(in_cta(address, rank)); });
+    }
   }
 
   __device__ __forceinline__ void write(const float (&results)[4], const WorkTile& tile, int token) const {
@@ -132,55 +172,10 @@ class TokenEpilogue {
   }
 
   const Cta<kConfig>& cta_;
-  const GroupedParameters& p_;
+  const Parameters<kConfig>& p_;
+  float token_scale_ = 1;
+  float channel_scale_ = 1;
+  uint32_t bias_ = 0;  // as stored
 };
-
-// The ids can be read a microsecond or two before the table. Meanwhile each consumer warp keeps memory busy with the
-// first two stages of some tile that the first slots will need.
-template <Config kConfig>
-__device__ __forceinline__ void prefetch_by_ids(const Cta<kConfig>& cta) {
-  const GroupedParameters& p = cta.p;
-  const unsigned index = cta.warp * gridDim.x + blockIdx.x;
-  if (2 * index >= p.early_boxes) return;
-  const unsigned split = p.schedule.tile.split;
-  const unsigned rows = ceil_div(static_cast<unsigned>(p.gemm.n()), kScaleBlock);
-  const unsigned per_token = p.routing.slots();
-  const unsigned slots = per_token * static_cast<unsigned>(p.gemm.m());
-  const unsigned slot = index / split / rows % slots;
-  const int k_block = p.scheduler.k_blocks[index % split].first + 2 * (index / split / rows / slots);
-  const int expert = p.routing.expert_of(slot / per_token, slot % per_token);
-  if (expert < 0 || !elect_one()) return;
-  for (int step = 0; step < 2; ++step) {
-    prefetch_box<3>(p.weight, {(k_block + step) * kBlockK, static_cast<int>(index / split % rows) * kScaleBlock,
-                               p.strides.w != 0 ? expert : 0});
-  }
-}
-
-template <Config kConfig>
-__device__ __forceinline__ void run_grouped_swap_ab(const GroupedParameters& p) {
-  const Cta<kConfig> cta{p};
-  cta.start();
-  if (cta.warp >= kConfig.consumer_warps()) {
-    cta.warp == kConfig.consumer_warps() ? produce_weight(cta) : GatherLoader<kConfig>(cta, 0).run();
-    return cta.attend_split();
-  }
-  if (kConfig.gated()) prefetch_by_ids(cta);
-  TileIterator<kConfig> tiles(cta);
-  Consumer<kConfig> consumer(cta);
-  gpu::wait_for_earlier_kernels();
-  if (tiles.none()) return cta.attend_split();
-  do {
-    const WorkTile tile = tiles.current();
-    Totals<kConfig> totals[kConfig.passes()]{};
-#pragma unroll
-    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
-    TokenEpilogue<kConfig>(cta).store(totals, tile);
-  } while (tiles.advance());
-}
-
-template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
-__global__ void __maxnreg__(kWidth <= 16 ? 64 : 96) grouped_swap_ab(const __grid_constant__ GroupedParameters p) {
-  run_grouped_swap_ab<Config{Family::kSwapAB, kFormat, kAccumulation, 2, kWidth, kForm}>(p);
-}
 
 }  // namespace gemm8::impl::sm90

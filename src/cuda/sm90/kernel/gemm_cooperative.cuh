@@ -1,15 +1,17 @@
 // The cooperative kernel, for many tokens. A persistent CTA fills a multiprocessor, and its two consumer warpgroups
 // share each tile. The producers run ahead into the next.
 //
-//   warps 0-7     consumers: each multiplies and stages 16 tokens
-//   warps 8, 9    producers: the weight, and the activation
-//   warp 10       loads the epilogue's terms
-//   warp 11       stores the tile before. Warp 10 helps where TMA cannot do it.
+//   warps 0-7     consumers: each multiplies 16 tokens, and runs their epilogue
+//   warp 8        loads the weight
+//   warp 9        loads the activation; with warp 10, if it is gathered
+//   the next      loads the epilogue's terms
+//   warp 11       stores the tile before, where it is spare. Warp 10 helps where TMA cannot do it.
 //   8 more        load the weight instead, if its rows are unaligned
 #pragma once
 
+#include "cuda/sm90/kernel/epilogue_gated.cuh"
 #include "cuda/sm90/kernel/epilogue_tma.cuh"
-#include "cuda/sm90/kernel/load_unaligned.cuh"
+#include "cuda/sm90/kernel/producers.cuh"
 #include "cuda/sm90/kernel/split_k.cuh"
 
 namespace gemm8::impl::sm90 {
@@ -50,7 +52,20 @@ __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
   epilogue.finish();
 }
 
-// Warps 10 and 11, as `index` 0 and 1.
+template <Config kConfig>
+requires(kConfig.activates()) __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
+  gpu::wait_for_earlier_kernels();
+  GatedEpilogue<kConfig> epilogue(cta);
+  TileIterator<kConfig> tiles(cta);
+  Consumer<kConfig> consumer(cta);
+  for (bool more = !tiles.none(); more; more = tiles.advance()) {
+    Totals<kConfig> totals;
+    consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current()) : epilogue.skip();
+  }
+  consumer.finish();
+}
+
+// The epilogue's warps.
 template <Config kConfig>
 __device__ __forceinline__ void assist_epilogue(const Cta<kConfig>& cta, int index) {
   WarpTileStore<kConfig> stores(cta);
@@ -78,39 +93,29 @@ __device__ __forceinline__ void assist_epilogue(const Cta<kConfig>& cta, int ind
 // to more hang.
 template <Config kConfig, class Consume>
 __device__ __forceinline__ void run_persistent(const Cta<kConfig>& cta, const Consume& consume) {
-  constexpr int kProducerRegisters = kConfig.grouped() && kConfig.block_scaled() ? 56 : 40;
+  constexpr bool kHasWriters = kConfig.weight_needs().more_warps > 0;
+  constexpr int kProducerRegisters = kConfig.gathers() ? 72 : kConfig.grouped() && kConfig.block_scaled() ? 56 : 40;
   cta.start();
   const int producer = cta.warp - kConfig.consumer_warps();
-  if (kConfig.realigns() && producer >= kConfig.producer_warps()) {
+  if (kHasWriters && producer >= kConfig.producer_warps()) {
     release_registers<64>();
-    produce_unaligned_weight(cta);
+    if constexpr (kHasWriters) write_weight(cta);
     cta.attend_split();
   } else if (producer >= 0) {
     release_registers<kProducerRegisters>();
-    if (producer == 0) {
-      if (!kConfig.realigns() || kConfig.block_scaled()) produce_weight(cta);
-    } else if (producer == 1) {
-      produce_activation(cta);
-    } else if (producer == 2 || cta.delegates_stores()) {
-      assist_epilogue(cta, producer - 2);
-    }
+    produce(cta);
     cta.attend_split();
   } else {
-    claim_registers<kConfig.realigns() ? 152 : kConfig.leaves_room() ? 168 : (504 - kProducerRegisters) / 2>();
+    claim_registers<kHasWriters ? 152 : kConfig.leaves_room() ? 168 : (504 - kProducerRegisters) / 2>();
     consume();
   }
 }
 
-// For the launch bounds only: a warpgroup that is never launched makes the compiler leave its registers free.
-constexpr int threads_with_room(const Config& config) { return config.threads() + (config.leaves_room() ? 128 : 0); }
-
-template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm>
-inline constexpr Config kCooperative{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm};
-
-template <Type kFormat, Accumulation kAccumulation, int kWidth, Form kForm, bool kZeroPoints = false>
-__global__ void __launch_bounds__(threads_with_room(kCooperative<kFormat, kAccumulation, kWidth, kForm>), 1)
-    gemm_cooperative(const __grid_constant__ ParametersOf<kForm> p) {
-  const Cta<Config{Family::kCooperative, kFormat, kAccumulation, 2, kWidth, kForm, kZeroPoints}> cta{p};
+// In the launch bounds, a warpgroup that is never launched makes the compiler leave its registers free.
+template <class C>
+__global__ void __launch_bounds__(C::kConfig.threads() + (C::kConfig.leaves_room() ? 128 : 0), 1)
+    gemm_cooperative(const __grid_constant__ typename C::Parameters p) {
+  const Cta<C::kConfig> cta{p};
   run_persistent(cta, [&] { consume_cooperatively(cta); });
 }
 

@@ -48,9 +48,9 @@ __device__ __forceinline__ void consume_in_turn(const Cta<kConfig>& cta) {
   } while (tiles.advance());
 }
 
-template <Type kFormat, int kWidth, Form kForm, bool kZeroPoints = false>
-__global__ void __launch_bounds__(384, 1) gemm_pingpong(const __grid_constant__ ParametersOf<kForm> p) {
-  const Cta<Config{Family::kPingpong, kFormat, Accumulation::kDirect, 2, kWidth, kForm, kZeroPoints}> cta{p};
+template <class C>
+__global__ void __launch_bounds__(384, 1) gemm_pingpong(const __grid_constant__ typename C::Parameters p) {
+  const Cta<C::kConfig> cta{p};
   run_persistent(cta, [&] { consume_in_turn(cta); });
 }
 

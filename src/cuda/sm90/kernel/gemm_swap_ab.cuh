@@ -1,13 +1,16 @@
-// The swap-AB kernel, for few tokens, where streaming the weight is all the time. A CTA has one tile and at most half
-// of a multiprocessor, so the next launch fits beside it and keeps memory busy while this one ends.
+// The swap-AB kernel, for few tokens, where streaming the weight is all the time. A CTA takes at most half of a
+// multiprocessor, so the next launch fits beside it and keeps memory busy while this one ends. It has one tile, unless
+// the GEMM is grouped.
 //
 //   4 or 8 warps   consumers: multiply 64 or 128 channels by all tokens, and run the epilogue
-//   2 warps        producers: the weight, and the activation
+//   1 warp         loads the weight
+//   1 warp         loads the activation; or 8 quantize it
 //   4 or 8 more    load the weight instead, if its rows are unaligned
 #pragma once
 
 #include "cuda/sm90/kernel/epilogue_swap_ab.cuh"
-#include "cuda/sm90/kernel/load_unaligned.cuh"
+#include "cuda/sm90/kernel/epilogue_tokens.cuh"
+#include "cuda/sm90/kernel/producers.cuh"
 #include "cuda/sm90/kernel/split_k.cuh"
 
 namespace gemm8::impl::sm90 {
@@ -16,15 +19,6 @@ namespace gemm8::impl::sm90 {
 template <Config kConfig>
 __device__ __forceinline__ bool meets_early(const Cta<kConfig>& cta) {
   return SwapEpilogue<kConfig>::kEarly && cta.p.layout.parts != kConfig.stages_offset();
-}
-
-// A producer must not arrive long before the consumers do: that hangs under compute-sanitizer.
-template <Config kConfig, class Produce>
-__device__ __forceinline__ void produce_swapped(const Cta<kConfig>& cta, const Produce& produce) {
-  if (meets_early(cta)) cta.join_split();
-  produce();
-  if (!meets_early(cta)) cta.join_split();
-  cta.leave_split();
 }
 
 template <Config kConfig>
@@ -51,35 +45,47 @@ __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
 }
 
 template <Config kConfig>
-__device__ __forceinline__ void run_swap_ab(const DenseParameters& p) {
-  const Cta<kConfig> cta{p};
-  cta.start();
-  const int producer = cta.warp - kConfig.consumer_warps();
-  if (producer >= 0) {
-    return produce_swapped(cta, [&] {
-      if (kConfig.realigns() && producer >= kConfig.producer_warps()) {
-        produce_unaligned_weight(cta);
-      } else if (producer == 1) {
-        produce_activation(cta);
-      } else if (!kConfig.realigns() || kConfig.block_scaled()) {
-        produce_weight(cta);
-      }
-    });
-  }
-  consume_swapped(cta);
+requires(kConfig.sorts_sums()) __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
+  if constexpr (kConfig.gathers() && kConfig.activates()) prefetch_by_ids(cta);
+  TileIterator<kConfig> tiles(cta);
+  Consumer<kConfig> consumer(cta);
+
+  gpu::wait_for_earlier_kernels();
+  if (tiles.none()) return cta.attend_split();
+  do {
+    const WorkTile tile = tiles.current();
+    TokenEpilogue<kConfig> epilogue(cta);
+    epilogue.request(tile);
+    Totals<kConfig> totals[kConfig.passes()]{};
+#pragma unroll
+    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
+    epilogue.store(totals, tile);
+  } while (tiles.advance());
 }
 
-// Two CTAs fit a multiprocessor. If their sums allow, so does a quantizer's between them, with 8K registers.
-template <int kWarpgroups, int kWidth, Form kForm>
-inline constexpr int kMostRegisters =
-    (kWidth <= 64 && kForm == Form::kDense ? 57344 : 65536) /
-    16 / Config{Family::kSwapAB, Type::kFp8, Accumulation::kDirect, kWarpgroups, kWidth, kForm}.threads() * 8;
+// Two CTAs fit a multiprocessor. If their sums allow, so does a quantizer's between them, with 8K registers. The widest
+// activated tile has so many sums that only a CTA of 64 channels fits beside it.
+constexpr int most_registers(const Config& config) {
+  if (config.grouped()) return config.width <= 16 ? 64 : 96;
+  if (config.activates() && config.width > 32) return 128;
+  return (config.width <= 64 && !config.quantizes() && !config.realigns() ? 57344 : 65536) / 16 / config.threads() * 8;
+}
 
-// nvcc cannot launch a kernel whose template argument is a struct, so the configuration is spelled out.
-template <Type kFormat, Accumulation kAccumulation, int kWarpgroups, int kWidth, Form kForm>
-__global__ void __maxnreg__((kMostRegisters<kWarpgroups, kWidth, kForm>))
-    gemm_swap_ab(const __grid_constant__ DenseParameters p) {
-  run_swap_ab<Config{Family::kSwapAB, kFormat, kAccumulation, kWarpgroups, kWidth, kForm}>(p);
+template <class C>
+__global__ void __maxnreg__(most_registers(C::kConfig)) gemm_swap_ab(const __grid_constant__ typename C::Parameters p) {
+  constexpr Config kConfig = C::kConfig;
+  const Cta<kConfig> cta{p};
+  cta.start();
+  if (cta.warp < kConfig.consumer_warps()) return consume_swapped(cta);
+  if constexpr (kConfig.sorts_sums()) {
+    produce(cta);
+    cta.attend_split();
+  } else {  // a producer must not arrive long before the consumers do: that hangs under compute-sanitizer
+    if (meets_early(cta)) cta.join_split();
+    produce(cta);
+    if (!meets_early(cta)) cta.join_split();
+    cta.leave_split();
+  }
 }
 
 }  // namespace gemm8::impl::sm90

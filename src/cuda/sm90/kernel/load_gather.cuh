@@ -19,7 +19,7 @@ class GatherLoader {
     if (tiles.none()) return;
     do {
       const WorkTile tile = tiles.current();
-      if (!kConfig.gated()) gpu::wait_for_earlier_kernels();  // a gated GEMM's table has been waited for
+      if (!kConfig.activates()) gpu::wait_for_earlier_kernels();  // a first GEMM's table has been waited for
       int left = kConfig.passes() * tile.k_blocks.count;
       const int lead = min(p_.schedule.lead, left - 1);
 #pragma unroll 1
@@ -28,7 +28,7 @@ class GatherLoader {
 #pragma unroll 1
         for (int step = 0; step < tile.k_blocks.count; ++step) {
           load();
-          if (--left == lead && tiles.is_last()) gpu::let_next_kernel_start();
+          if (--left == lead && tiles.is_last()) gpu::let_next_kernel_read();
         }
       }
     } while (tiles.advance());
@@ -36,7 +36,7 @@ class GatherLoader {
   }
 
  private:
-  static constexpr int kRows = kConfig.tokens() / kConfig.gathering_warps();  // of a warp
+  static constexpr int kRows = kConfig.tokens() / kConfig.activation_needs().warps;  // of a warp
   static constexpr int kRuns = ceil_div(kRows, 32);
 
   __device__ __forceinline__ void aim_at(const WorkTile& tile) {
@@ -95,7 +95,7 @@ class GatherLoader {
   }
 
   const Cta<kConfig>& cta_;
-  const GroupedParameters& p_;
+  const Parameters<kConfig>& p_;
   int first_row_;
   PipelineState state_;
   int cols_left_;
@@ -103,5 +103,31 @@ class GatherLoader {
   const uint8_t* from_[kRows / 4];
   const float* scales_[kRuns];
 };
+
+// The ids can be read a microsecond or two before the table. Meanwhile each consumer warp keeps memory busy with the
+// first two stages of some tile that the first slots will need.
+template <Config kConfig>
+__device__ __forceinline__ void prefetch_by_ids(const Cta<kConfig>& cta) {
+  const ExpertParameters& p = cta.p;
+  const unsigned index = cta.warp * gridDim.x + blockIdx.x;
+  if (2 * index >= p.early_boxes) return;
+  const unsigned split = p.schedule.tile.split;
+  const unsigned rows = ceil_div(static_cast<unsigned>(p.gemm.n()), kScaleBlock);
+  const unsigned per_token = p.routing.slots();
+  const unsigned slots = per_token * static_cast<unsigned>(p.gemm.m());
+  const unsigned slot = index / split / rows % slots;
+  const int k_block = p.scheduler.k_blocks[index % split].first + 2 * (index / split / rows / slots);
+  const int expert = p.routing.expert_of(slot / per_token, slot % per_token);
+  if (expert < 0 || !elect_one()) return;
+  for (int step = 0; step < 2; ++step) {
+    prefetch_box<3>(p.weight, {(k_block + step) * kBlockK, static_cast<int>(index / split % rows) * kScaleBlock,
+                               p.strides.w != 0 ? expert : 0});
+  }
+}
+
+template <Config kConfig>
+requires(kConfig.gathers()) __device__ __forceinline__ void load_activation(const Cta<kConfig>& cta, int index) {
+  GatherLoader<kConfig>(cta, index).run();
+}
 
 }  // namespace gemm8::impl::sm90

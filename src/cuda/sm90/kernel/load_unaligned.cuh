@@ -49,9 +49,9 @@ class UnalignedLoader {
 
  private:
   static constexpr int kLine = 128;
-  static constexpr int kAhead = kConfig.raw_lines() - 1;
-  static constexpr int kRawBytes = kConfig.raw_lines() * kLine;
-  static constexpr int kRowsApart = 4 * kConfig.writing_warps();
+  static constexpr int kAhead = raw_lines(kConfig) - 1;
+  static constexpr int kRawBytes = raw_lines(kConfig) * kLine;
+  static constexpr int kRowsApart = 4 * kConfig.weight_needs().more_warps;
   static constexpr int kRows = ceil_div(kConfig.channels(), kRowsApart);  // of a thread
   static_assert(kRowsApart % 16 == 0, "so that a thread's rows are misaligned alike, and swizzled alike");
 
@@ -151,8 +151,8 @@ class UnalignedLoader {
 };
 
 template <Config kConfig>
-__device__ __forceinline__ void produce_unaligned_weight(const Cta<kConfig>& cta) {
-  if constexpr (kConfig.realigns()) UnalignedLoader<kConfig>(cta).run();
+requires(kConfig.realigns()) __device__ __forceinline__ void write_weight(const Cta<kConfig>& cta) {
+  UnalignedLoader<kConfig>(cta).run();
 }
 
 }  // namespace gemm8::impl::sm90

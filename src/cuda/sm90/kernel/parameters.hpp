@@ -1,13 +1,11 @@
-// What the host hands to a Hopper kernel.
+// What the host hands to a Hopper kernel: the scheduler's parameters, and then those of the other policies.
 #pragma once
 
 #include <cuda.h>
 
-#include <vector>
-
 #include "core/experts.hpp"
-#include "cuda/host/launch.hpp"
-#include "cuda/sm90/schedule.hpp"
+#include "cuda/device/hidden.hpp"
+#include "cuda/sm90/kernel/layout.hpp"
 
 namespace gemm8::impl::sm90 {
 
@@ -16,7 +14,7 @@ inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
 inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
 
 // Each line of these is a miss in the constant cache, so all that the first load needs lies together.
-template <class Scheduler>
+template <class TileScheduler>
 struct CommonParameters {
   CUtensorMap activation;
   CUtensorMap weight;
@@ -29,59 +27,59 @@ struct CommonParameters {
   bool table_is_ready;     // a grouped GEMM may read it before the wait for earlier kernels, and its weights too
   int scale_mask;          // rows of the weight that differ only in these bits share a staged scale
   uint64_t weight_policy;  // for L2's evictions
-  Scheduler scheduler;
+  TileScheduler scheduler;
   Divisor split_divisor{1};
   GemmProblem gemm;
 };
 
 using DenseParameters = CommonParameters<gpu::DenseScheduler>;
 
-struct GatedParameters;  // these two add to them
-struct GroupedParameters;
-
-template <Form kForm>
-using ParametersOf =
-    std::conditional_t<kForm >= Form::kGrouped, GroupedParameters,
-                       std::conditional_t<kForm == Form::kGatedDense, GatedParameters, DenseParameters>>;
-
-template <Config kConfig>
-using Parameters = ParametersOf<kConfig.form>;
-
-struct Instance {
-  Config config;
-  const void* kernel;
-  const void* twin = nullptr;  // for zero points, unless `kernel` takes them
+// `gemm` is that of group 0. The tensor maps have a third side, for the groups.
+struct GroupedParameters : CommonParameters<gpu::GroupedScheduler> {
+  GroupStrides strides;
 };
 
-// Each of these is compiled in a file of its own.
-void add_fp8(std::vector<Instance>& list);
-void add_fp8_fast(std::vector<Instance>& list);
-void add_int8(std::vector<Instance>& list);
-void add_block_scaled(std::vector<Instance>& list);
-void add_unaligned(std::vector<Instance>& list);
+struct QuantizeParameters {
+  Quantization quantization;
+  int team_shift;  // a token has 2 to this power threads
+};
 
-// Each lane's copy of a scale takes time, so where eight rows share one, the first row's copy serves them all.
-inline int scale_mask_for(const Scales& scales, int64_t tile_granule) {
-  return (scales.row_stride == 0 || scales.granularity == Granularity::kBlock) && tile_granule % 8 == 0 ? 7 : 0;
-}
+// Of 16 values, in each of the quantizing threads. More consumers leave them fewer registers, and so does a norm.
+inline constexpr int kQuantizingThreads = 256;
+constexpr int held_fragments(const Mainloop& loop, bool norm) { return norm ? 2 : 4 / loop.warpgroups; }
 
-// Fills in the tensor maps, the layout and the GEMM. A dense GEMM is one group.
-// L2 fetches the weight 128 or 256 bytes at a time.
-template <class Scheduler>
-void describe(CommonParameters<Scheduler>& p, const Config& config, const Schedule& schedule, const GroupedGemm& gemm,
-              int fetch_bytes);
+struct GatherParameters {
+  const int* token_of_row;  // of an expert layer's first GEMM
+  Routing routing;
+  int early_boxes;  // of the weights, which are prefetched by the ids while the table is being written
+};
 
-DenseParameters dense_parameters(const Config& config, const Schedule& schedule, const GemmProblem& gemm);
+struct ActivateParameters {
+  gpu::HiddenOutput hidden;
+};
 
-template <class Scheduler>
-void launch(const Instance& instance, const CommonParameters<Scheduler>& p, const Context& context) {
-  const dim3 cluster(p.schedule.cluster(), p.schedule.pair);
-  const gpu::TileShape& tile = p.schedule.tile;
-  const dim3 ctas = instance.config.persistent()
-                        ? dim3(p.schedule.clusters / cluster.y * cluster.x, cluster.y)
-                        : dim3(cluster.x, ceil_div(p.gemm.m(), tile.tokens), ceil_div(p.gemm.n(), tile.channels));
-  gpu::launch_untyped(p.gemm.has_zero_points() && instance.twin != nullptr ? instance.twin : instance.kernel,
-                      {ctas, instance.config.threads(), p.layout.total, cluster}, context, &p);
-}
+// A launch copies only as much of these as its kernel takes.
+struct FusedParameters : DenseParameters, ActivateParameters, QuantizeParameters {};
+struct ExpertParameters : GroupedParameters, ActivateParameters, GatherParameters {};
+
+template <Scheduler kScheduler, ActivationLoader kActivation, Epilogue kEpilogue>
+using ParametersFor = std::conditional_t<
+    kScheduler == Scheduler::kGrouped,
+    std::conditional_t<kEpilogue == Epilogue::kActivate, ExpertParameters, GroupedParameters>,
+    std::conditional_t<kEpilogue == Epilogue::kActivate || kActivation == ActivationLoader::kQuantize, FusedParameters,
+                       DenseParameters>>;
+
+template <Config kConfig>
+using Parameters = ParametersFor<kConfig.scheduler, kConfig.activation, kConfig.epilogue>;
+
+// nvcc cannot launch a kernel whose template argument is a struct, so a type carries the configuration.
+template <Family kFamily, Type kFormat, Accumulation kAccumulation, int kWarpgroups, int kWidth, Scheduler kScheduler,
+          ActivationLoader kActivation, WeightLoader kWeight, Epilogue kEpilogue, bool kZeroPoints>
+struct Configured {
+  static constexpr Config kConfig{{kFamily, kFormat, kAccumulation, kWarpgroups, kWidth},
+                                  {kScheduler, kActivation, kWeight, kEpilogue},
+                                  kZeroPoints};
+  using Parameters = ParametersFor<kScheduler, kActivation, kEpilogue>;
+};
 
 }  // namespace gemm8::impl::sm90

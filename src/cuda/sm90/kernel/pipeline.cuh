@@ -67,7 +67,7 @@ struct Cta {
   Share k_blocks = p.scheduler.k_blocks[rank.split];  // of each of its tiles
 
   __device__ __forceinline__ bool multicasts() const {
-    return !kConfig.swapped() && kConfig.form != Form::kGated && p.schedule.tile.multicast > 1;
+    return !kConfig.swapped() && !kConfig.gathers() && p.schedule.tile.multicast > 1;
   }
   __device__ __forceinline__ int scale_mask() const { return kConfig.swapped() ? p.scale_mask : 0; }
   __device__ __forceinline__ bool delegates_stores() const { return kConfig.delegates_stores(p.gemm.out.type); }
@@ -111,12 +111,15 @@ struct Cta {
 
   // The operands' rows for a tile's channel or token `index`. Past an edge they repeat the last.
   __device__ __forceinline__ int weight_row(const WorkTile& tile, int index) const {
-    const auto n = static_cast<int>(p.gemm.n());
-    return min(tile.channel + (kConfig.gated() ? index % kScaleBlock + index / kScaleBlock * (n / 2) : index), n - 1);
+    return min(unclamped_weight_row(tile, index), static_cast<int>(p.gemm.n()) - 1);
+  }
+  __device__ __forceinline__ int unclamped_weight_row(const WorkTile& tile, int index) const {
+    if constexpr (kConfig.activates()) return p.hidden.weight_row(tile.channel, index);
+    return tile.channel + index;
   }
   __device__ __forceinline__ int activation_row(const WorkTile& tile, int index) const {
     const int row = tile.token + min(index, tile.tokens - 1);
-    if constexpr (kConfig.form == Form::kGated) return p.token_of_row[row];
+    if constexpr (kConfig.gathers() && kConfig.activates()) return p.token_of_row[row];
     return row;
   }
 
@@ -127,21 +130,19 @@ struct Cta {
   }
 
   __device__ __forceinline__ void start() const {
-    constexpr int kScaling = kConfig.block_scaled() ? 32 : 0;
-    constexpr int kCopyingLanes = (kConfig.swapped() ? kScaling : kConfig.staged_scales(Operand::kWeight)) +
-                                  std::max(32 * kConfig.gathering_warps(), kConfig.quantizes() ? 0 : kScaling);
+    constexpr int kArrivals = kConfig.weight_needs().arrivals + kConfig.activation_needs().arrivals;
     // Barriers are set up one by one whatever the lanes do, so several warps share the work.
     if (warp < 4 && elect_one()) {
 #pragma unroll 1
       for (int stage = warp; stage < p.schedule.stages; stage += 4) {
-        init_barrier(full(stage), 1 + kConfig.writing_warps() + kCopyingLanes);
+        init_barrier(full(stage), kArrivals);
         init_barrier(empty(stage), kConfig.warps_on_a_tile() * (multicasts() ? 2 : 1));
       }
       publish_barriers();
     }
     if (warp == kConfig.consumer_warps() && elect_one()) {
       if (!kConfig.realigns()) prefetch_map(p.weight);
-      if (kConfig.gathering_warps() == 0 && !kConfig.quantizes()) prefetch_map(p.activation);
+      if (kConfig.activation == ActivationLoader::kTma) prefetch_map(p.activation);
       if constexpr (!kConfig.swapped()) {
         init_barrier(terms_full(), 32);
         init_barrier(terms_empty(), 32 * kConfig.warps_on_a_tile());
@@ -178,7 +179,7 @@ struct Cta {
   }
   __device__ __forceinline__ void attend_split() const {
     meet_if_split();
-    if (kConfig.grouped()) meet_if_split();  // their sums are read from afar, so no CTA may end before that
+    if (kConfig.sorts_sums()) meet_if_split();  // their sums are read from afar, so no CTA may end before that
   }
 };
 

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/device/dynamic_scheduler.cuh"
-#include "cuda/sm90/grouped.hpp"
-#include "cuda/sm90/kernel/mainloop.cuh"
+
+#include "cuda/sm90/kernel/load_tma.cuh"
 
 namespace gemm8::impl::sm90 {
 
@@ -47,13 +47,13 @@ class TileIterator<kConfig, true> {
 // But the tiles of an expert layer's first GEMM are long, and unequal. Claimed so soon, neighbours would start far
 // apart, and each would read their common operands from memory. So there a tile is claimed just before it is needed.
 template <Config kConfig>
-requires(kConfig.grouped()) __device__ __forceinline__ void produce_weight(const Cta<kConfig>& cta) {
+requires(kConfig.grouped()) __device__ __forceinline__ void load_weight(const Cta<kConfig>& cta) {
   constexpr bool kLate = kConfig.claims_late();
   constexpr int kLatency = 2;                       // of L2, in stages
   constexpr unsigned kFewestWaves = kLate ? 5 : 8;  // with fewer, one tile more on some CTA costs too much
   const Schedule& schedule = cta.p.schedule;
   TileIterator<kConfig> tiles(cta);
-  TmaLoader<kConfig, Operand::kWeight> producer(cta);
+  TmaLoader<kConfig, Operand::kWeight> loader(cta);
   gpu::DynamicScheduler scheduler(cta.p.scheduler, cluster_index(), schedule.clusters, kFewestWaves);
   unsigned dealt = 0;
   const auto deal = [&] {
@@ -67,17 +67,17 @@ requires(kConfig.grouped()) __device__ __forceinline__ void produce_weight(const
   };
   deal();
   for (bool more = !tiles.none(); more; more = tiles.advance()) {
-    WorkTile tile = tiles.current();
+    const WorkTile tile = tiles.current();
 #pragma unroll 1
-    for (int pass = 0; pass < kConfig.passes(); ++pass, tile.channel += static_cast<int>(cta.p.gemm.out.cols)) {
+    for (int pass = 0; pass < kConfig.passes(); ++pass) {
       const int first_lap = dealt == 1 ? min(schedule.stages, cta.k_blocks.count) : 0;
       int left = cta.k_blocks.count - first_lap;
       const auto load_all_but = [&](int stages) {
-        producer.load(left - stages);
+        loader.load(left - stages);
         left = min(left, stages);
       };
-      producer.aim_at(tile);
-      producer.template load<true>(first_lap);
+      loader.aim_at(tile, pass);
+      loader.template load<true>(first_lap);
       if constexpr (kLate) {
         load_all_but(2 * kLatency + 1);
         scheduler.claim();
@@ -86,10 +86,10 @@ requires(kConfig.grouped()) __device__ __forceinline__ void produce_weight(const
         load_all_but(1);
       }
       if (pass == 0) deal();
-      producer.load(left);
+      loader.load(left);
     }
   }
-  producer.finish();
+  loader.finish();
 }
 
 }  // namespace gemm8::impl::sm90

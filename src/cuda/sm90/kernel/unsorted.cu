@@ -12,6 +12,7 @@
 //   warps 0-7   consumers: bring the row into shared memory, and multiply 16 channels each
 //   warp 8      loads the weight, and runs the epilogue
 #include "cuda/device/hidden.cuh"
+#include "cuda/device/top_k.cuh"
 #include "cuda/ops/quantize/fragment.cuh"
 #include "cuda/sm90/kernel/pipeline.cuh"
 #include "cuda/sm90/kernel/unsorted.hpp"
@@ -43,7 +44,7 @@ class UnsortedCta {
       gpu::wait_for_earlier_kernels();
       if (warp_ < kConsumers / 32) stage_token();
     }
-    expert_ = p_.routing.expert_of(token_, slot_);
+    route();
     if constexpr (kGated) {
       if (uniform(expert_) < 0) return;
     } else {
@@ -105,6 +106,17 @@ class UnsortedCta {
       cluster_arrive();
       cluster_wait();
     }
+  }
+
+  // With a router, every warp finds the token's top-k for itself.
+  __device__ __forceinline__ void route() {
+    if (!p_.router.is_present()) {
+      expert_ = p_.routing.expert_of(token_, slot_);
+      return;
+    }
+    const gpu::Slot chosen = gpu::top_k_of<kMostUnsortedExperts>(p_.router, token_);
+    expert_ = p_.routing.expert_for(__shfl_sync(~0U, chosen.id, slot_));
+    routed_weight_ = __shfl_sync(~0U, chosen.weight, slot_);
   }
 
   // ---- The row ----
@@ -175,10 +187,12 @@ class UnsortedCta {
     PipelineState state;
     auto [pass, k_block] = p_.k_blocks.split(steps_.first);
     int left = steps_.count;
-    if (left <= kLead) gpu::let_next_kernel_start();
+    // The second GEMM reads the routing before its wait.
+    const auto let_next_start = [] { kGated ? gpu::let_next_kernel_read() : gpu::let_next_kernel_start(); };
+    if (left <= kLead) let_next_start();
     for (; left > 0; ++pass, k_block = 0) {
       const int expert = __shfl_sync(~0U, expert_, kGated ? 0 : slot_of(pass));
-      const int row = channel_ + (kGated ? pass * static_cast<int>(p_.out.cols) : 0);
+      const int row = p_.hidden.weight_row(channel_, kGated ? pass * kScaleBlock : 0);
       const float* scales[kScaleBlock / 32];
 #pragma unroll
       for (int i = 0; i < kScaleBlock / 32; ++i) {
@@ -202,7 +216,7 @@ class UnsortedCta {
           scales[i] += stack.scales.group_stride;
         }
         arrive_when_copied(full(state.stage));
-        if (--left == kLead) gpu::let_next_kernel_start();
+        if (--left == kLead) let_next_start();
       }
     }
     if (rank_ != 0) wait_for_copies();
@@ -278,7 +292,7 @@ class UnsortedCta {
     const WeightStack& stack = p_.stack;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int64_t row = min(first_row + 4 * lane() + i, static_cast<int>(stack.w.rows) - 1);
+      const int64_t row = min(first_row + i, static_cast<int>(stack.w.rows) - 1);
       const int64_t index = expert * stack.bias_stride + row * stack.bias.stride;
       const float bias =
           gpu::from_float_bits(gpu::load_float_bits(stack.bias.data, stack.bias.type, index), stack.bias.type);
@@ -289,15 +303,21 @@ class UnsortedCta {
   __device__ __forceinline__ void finish() const {
     constexpr int kPasses = kGated ? 2 : 1;
     const bool biased = p_.stack.bias.data != nullptr;
-    const float weight = kGated || biased ? p_.routing.weight_of(token_, slot_) : 0;
-    float results[kPasses][4]{};
+    const float weight = p_.router.is_present() ? routed_weight_
+                         : kGated || biased     ? p_.routing.weight_of(token_, slot_)
+                                                : 0;
+    using Writer = gpu::HiddenWriter<kFormat>;
+    const Writer writer(p_.hidden, p_.out, channel_);
+    float quads[1][kPasses][4]{};
+    auto& results = quads[0];
 #pragma unroll 1
     for (int slot = 0; biased && slot < (kGated ? 1 : p_.slots.value()); ++slot) {
       const int expert = __shfl_sync(~0U, expert_, slot);
       const float factor = kGated ? 1 : __shfl_sync(~0U, weight, slot);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (expert >= 0) add_bias(results[pass], expert, channel_ + pass * static_cast<int>(p_.out.cols), factor);
+        if (expert >= 0)
+          add_bias(results[pass], expert, p_.hidden.weight_row(channel_, Writer::index_of(p_.hidden, pass)), factor);
       }
     }
 
@@ -310,18 +330,18 @@ class UnsortedCta {
     wait_for_phase(summed(), 0);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
+      const int index = Writer::index_of(p_.hidden, pass);
 #pragma unroll
       for (int i = 0; i < kMaxCluster / kPasses; ++i) {
         const auto sums = bit_cast<std::array<float, 4>>(
-            load_shared(shared_address(&header().sums[pass * first_up + i][4 * lane()])));
+            load_shared(shared_address(&header().sums[index / kScaleBlock * first_up + i][index % kScaleBlock])));
 #pragma unroll
         for (int j = 0; j < 4; ++j) results[pass][j] += i < gates ? sums[j] : 0;
       }
     }
     const int channel = channel_ + 4 * lane();
     if constexpr (kGated) {
-      const float scale = gpu::write_hidden<kFormat>(results, gpu::Gate(p_.activation), p_.out, row_, channel);
-      if (lane() == 0) p_.out_scales.at(row_, channel_ / kScaleBlock) = scale * weight;
+      writer.write(quads, row_, 0, p_.out.rows, weight);
     } else if (channel < p_.out.cols) {
       store_quad(advanced(p_.out.data, p_.out.type, token_ * p_.out.row_stride + channel), p_.out.type,
                  {results[0][0], results[0][1], results[0][2], results[0][3]});
@@ -334,8 +354,9 @@ class UnsortedCta {
   int channel_;
   int row_;
   int token_;
-  int slot_;       // in the second GEMM, each lane has its own
-  int expert_;     // of that slot
+  int slot_;    // in the second GEMM, each lane has its own
+  int expert_;  // of that slot
+  float routed_weight_ = 0;
   unsigned held_;  // a bit for each pass
   Share steps_;
 };

@@ -7,6 +7,8 @@ namespace gemm8::impl::sm90 {
 
 inline constexpr int kMostUnsortedSlots = 32;     // of a token: a lane takes each
 inline constexpr int kLongestUnsortedRow = 8192;  // of x: the consumers hold it in their registers
+
+inline constexpr int kMostUnsortedExperts = 384;  // of a router: a warp holds their keys in its registers
 inline constexpr int kUnsortedThreads = 288;
 inline constexpr int kUnsortedStageBytes = kScaleBlock * kBlockK;
 inline constexpr int kUnsortedStages = 6;  // at most
@@ -34,14 +36,13 @@ struct UnsortedParameters {
   Matrix a;  // x, or the hidden codes of each slot
   Scales scale_a;
   bool dynamic;
-  Activation activation;
+
   WeightStack stack;
   Matrix out;  // the hidden codes, or the layer's result
-  Scales out_scales;
+  gpu::HiddenOutput hidden;
+  Router router;  // with logits, in place of the routing's ids and weights
 };
 
 const void* unsorted_kernel(Type format, bool gated);
-
-void add_unsorted_rows(ExpertKernelTable& table);
 
 }  // namespace gemm8::impl::sm90
