@@ -74,7 +74,7 @@ build-all: build
 costs: build-all
 	scripts/install-packages xz-utils
 	set -o pipefail; xzcat bench/calibrate/samples/*.xz | build/bench/gemm8_fit fit > build/fitted.hpp
-	mv build/fitted.hpp src/cuda/cost/fitted.hpp
+	mv build/fitted.hpp src/cuda/sm90/cost_fitted.hpp
 
 wheel: $(VENV)/.wheel
 	scripts/build-wheel $(CMAKE_FLAGS)

@@ -1,68 +1,70 @@
-// Fits the constants of src/cuda/cost/model.cpp to samples, and reports what its choices lose.
-#include <algorithm>
+// Fits the constants of src/cuda/sm90/cost.hpp to samples, and reports what their choices lose.
 #include <cmath>
 #include <iomanip>
+#include <list>
 #include <map>
 #include <numeric>
 #include <random>
-#include <sstream>
 
-#include "cuda/sm90/kernels.hpp"
-#include "samples.hpp"
+#include "problems.hpp"
 #include "terms.hpp"
 
+namespace calibrate {
 namespace {
 
-using namespace gemm8::impl;  // NOLINT(google-build-using-namespace)
-using calibrate::kTerms;
-using Model = std::array<sm90::Costs, sm90::kFamilies>;
-using ByTerm = std::array<std::array<double, kTerms.size()>, sm90::kFamilies>;
-
 struct Timing {
-  sm90::Config config;
-  sm90::Schedule schedule;
+  std::function<double()> estimate;  // by the model as it stands
   double log_time;
-  double loss = 0;  // the logarithm of its time over the fastest row's
-
-  size_t family() const { return static_cast<size_t>(config.family); }
+  double loss = 0;            // the logarithm of its time over the fastest kernel's
+  std::vector<size_t> terms;  // that are being fitted, and that its estimate depends on
 };
 
 struct Case {
-  GemmProblem gemm;
-  Hardware card;
+  Subject subject;
+  std::string group;  // in a report
   std::vector<Timing> timings;
 
-  double estimate(const Timing& timing, const sm90::Costs& costs) const {
-    return microseconds(timing.config, timing.schedule, gemm, card, costs);
-  }
-
-  std::vector<double> log_estimates(const Model& model) const {
+  std::vector<double> log_estimates() const {
     std::vector<double> values;
     values.reserve(timings.size());
-    for (const Timing& timing : timings) values.push_back(std::log(estimate(timing, model[timing.family()])));
+    for (const Timing& timing : timings) values.push_back(std::log(timing.estimate()));
     return values;
   }
 };
 
-// Kernels that no longer exist are passed over.
-std::vector<Case> read_cases(std::istream& in) {
-  const auto variants = sm90::variants();
+// It is empty for a kernel that no longer exists. A gate_up's name also has the GEMM after it, behind a plus sign.
+std::function<double()> estimate_of(const std::string& name, const std::vector<Way>& ways, const Problem& problem,
+                                    const Tables& tables, const Hardware& card) {
+  const size_t plus = name.find('+');
+  const auto way = std::ranges::find(ways, name.substr(0, plus), &Way::name);
+  if (way == ways.end()) return {};
+  if (plus == std::string::npos) return way->estimate;
+  const std::vector<Way> downs = ways_of(down_after(problem, way->activates()), tables, card);
+  const auto down = std::ranges::find(downs, name.substr(plus + 1), &Way::name);
+  if (down == downs.end()) return {};
+  return [first = way->estimate, second = down->estimate] { return first() + second(); };
+}
+
+std::vector<Case> read_cases(std::istream& in, const Tables& tables, std::list<Hardware>& cards) {
   std::vector<Case> cases;
-  Hardware card;
   for (std::string text; std::getline(in, text);) {
     std::istringstream line(text);
     if (text.starts_with("card ")) {
-      card = calibrate::read_card(line);
+      cards.push_back(read_card(line));
       continue;
     }
-    calibrate::Problem problem;
-    if (!(line >> problem) || card.name.empty()) throw std::runtime_error("this is not a sample: " + text);
-    Case entry{problem.gemm(), card, {}};
+    Problem problem;
+    if (!(line >> problem) || cards.empty()) throw std::runtime_error("this is not a sample: " + text);
+    const char* size = problem.m <= 64 ? ", decode" : problem.m < 1024 ? ", batch" : ", prefill";
+    Case entry{problem.subject(),
+               cards.back().name + ", " + std::string(kRoles.at(static_cast<size_t>(problem.role))) + size,
+               {}};
+    const std::vector<Way> ways = ways_of(problem, tables, cards.back());
     std::string kernel;
     for (double time = 0; line >> kernel >> time;) {
-      const auto row = variants.find(kernel);
-      if (row == variants.end()) continue;
-      entry.timings.push_back({row->second.config, schedule_for(row->second, entry.gemm, card), std::log(time)});
+      if (auto estimate = estimate_of(kernel, ways, problem, tables, cards.back())) {
+        entry.timings.push_back({std::move(estimate), std::log(time), 0, {}});
+      }
     }
     if (entry.timings.empty()) continue;
     const double best = std::ranges::min(entry.timings, {}, &Timing::log_time).log_time;
@@ -75,16 +77,16 @@ std::vector<Case> read_cases(std::istream& in) {
 
 struct Objective {
   double value = 0;
-  std::vector<double> slopes;  // by each row's log estimate
+  std::vector<double> slopes;  // by each kernel's log estimate
 };
 
 // What a choice by these estimates loses, smoothed so that it has a slope, plus the estimates' own errors, which keep
-// the model honest on rows and shapes that were not timed.
+// the model honest on kernels and shapes that were not timed.
 Objective objective(const Case& entry, const std::vector<double>& estimates, double choice_weight = 1) {
   constexpr double kBlur = 0.015;  // estimates whose logarithms differ by this much are chosen at odds of e to 1
   constexpr double kErrorWeight = 0.2;
-  constexpr double kOffsetWeight = 0.03;  // an error that all rows share misleads no choice
-  constexpr double kNear = 0.15;          // the loss at which a row's error counts half
+  constexpr double kOffsetWeight = 0.03;  // an error that all kernels share misleads no choice
+  constexpr double kNear = 0.15;          // the loss at which a kernel's error counts half
   constexpr double kOutlier = 0.03;       // the error from which it counts linearly
   constexpr double kSquare = 5;           // one large loss is worse than many small ones
   const std::vector<Timing>& rows = entry.timings;
@@ -118,90 +120,94 @@ Objective objective(const Case& entry, const std::vector<double>& estimates, dou
   return result;
 }
 
-// By the logarithm of each constant, from finite differences.
-void add_gradient(ByTerm& gradient, const Case& entry, const Model& model, double choice_weight) {
+// By the term's logarithm, from a finite difference.
+double log_slope(const Timing& timing, double estimate, const Term& term) {
   constexpr double kNudge = 1e-5;
-  const std::vector<double> slopes = objective(entry, entry.log_estimates(model), choice_weight).slopes;
-  for (size_t row = 0; row < slopes.size(); ++row) {
-    const Timing& timing = entry.timings[row];
-    const double estimate = entry.estimate(timing, model[timing.family()]);
-    for (size_t term = 0; term < kTerms.size(); ++term) {
-      sm90::Costs nudged = model[timing.family()];
-      nudged.*kTerms[term].member *= 1 + kNudge;
-      gradient[timing.family()][term] += slopes[row] * (entry.estimate(timing, nudged) / estimate - 1) / kNudge;
-    }
-  }
+  const double value = std::exchange(*term.value, *term.value * (1 + kNudge));
+  const double nudged = timing.estimate();
+  *term.value = value;
+  return (nudged / estimate - 1) / kNudge;
 }
 
 // Stochastic gradient descent with Adam's steps, which shrink to nothing. The errors alone guide the first ones.
-Model descend(const std::vector<Case>& cases) {
-  constexpr int kSteps = 3000;
+void descend(const std::vector<Case>& cases, const std::vector<Term>& terms) {
   constexpr int kBatch = 64;
   constexpr double kRate = 0.05;
-  Model model;
-  for (sm90::Costs& costs : model) {
-    for (const calibrate::Term& term : kTerms) costs.*term.member = term.start();
-  }
-  ByTerm mean{};
-  ByTerm square{};
+  constexpr int kSteps = 3000;
+  std::vector<double> mean(terms.size());
+  std::vector<double> square(terms.size());
   std::mt19937 random(1);
   for (int step = 1; step <= kSteps; ++step) {
     const double progress = 1.0 * step / kSteps;
-    ByTerm gradient{};
+    std::vector<double> gradient(terms.size());
     for (int i = 0; i < kBatch; ++i) {
-      add_gradient(gradient, cases[random() % cases.size()], model, std::clamp(3 * progress - 1, 0.0, 1.0));
-    }
-    for (size_t family = 0; family < sm90::kFamilies; ++family) {
-      for (size_t term = 0; term < kTerms.size(); ++term) {
-        const double slope = gradient[family][term];
-        mean[family][term] = std::lerp(mean[family][term], slope, std::max(0.1, 1.0 / step));
-        square[family][term] = std::lerp(square[family][term], slope * slope, std::max(0.01, 1.0 / step));
-        const double move = mean[family][term] / (std::sqrt(square[family][term]) + 1e-6);
-        model[family].*kTerms[term].member *= std::exp(-kRate * std::pow(1 - progress, 2) * move);
+      const Case& entry = cases[random() % cases.size()];
+      const std::vector<double> estimates = entry.log_estimates();
+      const std::vector<double> slopes = objective(entry, estimates, std::clamp(3 * progress - 1, 0.0, 1.0)).slopes;
+      for (size_t kernel = 0; kernel < slopes.size(); ++kernel) {
+        const Timing& timing = entry.timings[kernel];
+        const double estimate = timing.estimate();
+        for (const size_t term : timing.terms)
+          gradient[term] += slopes[kernel] * log_slope(timing, estimate, terms[term]);
       }
     }
+    for (size_t term = 0; term < terms.size(); ++term) {
+      mean[term] = std::lerp(mean[term], gradient[term], std::max(0.1, 1.0 / step));
+      square[term] = std::lerp(square[term], gradient[term] * gradient[term], std::max(0.01, 1.0 / step));
+      *terms[term].value *=
+          std::exp(-kRate * std::pow(1 - progress, 2) * mean[term] / (std::sqrt(square[term]) + 1e-6));
+    }
   }
-  return model;
 }
 
 // Leaves out the terms that a family lacks, or that make no difference.
-Model pruned(const std::vector<Case>& cases, Model model) {
+void prune(const std::vector<Case>& cases, const std::vector<Term>& terms) {
   constexpr double kNegligible = 2e-5;
-  const auto value_of = [&](const Model& trial) {
+  const auto mean_objective = [&] {
     double total = 0;
-    for (const Case& entry : cases) total += objective(entry, entry.log_estimates(trial)).value;
+    for (const Case& entry : cases) total += objective(entry, entry.log_estimates()).value;
     return total / static_cast<double>(cases.size());
   };
-  double value = value_of(model);
-  for (size_t family = 0; family < sm90::kFamilies; ++family) {
-    for (const calibrate::Term& term : kTerms) {
-      Model trial = model;
-      trial[family].*term.member = sm90::Costs{}.*term.member;
-      if (const double without = value_of(trial); without < value + kNegligible) model = trial, value = without;
+  double value = mean_objective();
+  for (const Term& term : terms) {
+    const double fitted = std::exchange(*term.value, term.neutral);
+    const double without = mean_objective();
+    without < value + kNegligible ? value = without : * term.value = fitted;
+  }
+}
+
+// A subject without samples keeps its constants.
+void fit(const std::vector<Case>& all, const std::vector<Part>& parts) {
+  for (const Subject subject : {Subject::kGemm, Subject::kLayer, Subject::kExperts}) {
+    std::vector<Case> cases;
+    std::ranges::copy_if(all, std::back_inserter(cases), [&](const Case& entry) { return entry.subject == subject; });
+    if (cases.empty()) continue;
+    std::vector<Term> terms;
+    for (const Part& part : parts) {
+      if (part.subject == subject) terms.insert(terms.end(), part.terms.begin(), part.terms.end());
     }
+    for (const Term& term : terms) *term.value = term.start();
+    for (Case& entry : cases) {
+      for (Timing& timing : entry.timings) {
+        const double estimate = timing.estimate();
+        for (size_t term = 0; term < terms.size(); ++term) {
+          if (log_slope(timing, estimate, terms[term]) != 0) timing.terms.push_back(term);
+        }
+      }
+    }
+    descend(cases, terms);
+    prune(cases, terms);
   }
-  return model;
 }
 
-Model fit(const std::vector<Case>& cases) { return pruned(cases, descend(cases)); }
+using Losses = std::map<std::string, std::vector<double>>;
 
-Model present_model() {
-  Model model;
-  for (size_t family = 0; family < sm90::kFamilies; ++family) {
-    model[family] = fitted_costs(static_cast<sm90::Family>(family));
-  }
-  return model;
-}
-
-using Losses = std::map<std::string, std::vector<double>>;  // by card and number of tokens
-
-void add_losses(Losses& losses, const std::vector<Case>& cases, const Model& model) {
+void add_losses(Losses& losses, const std::vector<Case>& cases) {
   for (const Case& entry : cases) {
-    const std::vector<double> estimates = entry.log_estimates(model);
+    const std::vector<double> estimates = entry.log_estimates();
     const double loss = entry.timings[std::ranges::min_element(estimates) - estimates.begin()].loss;
-    const int64_t m = entry.gemm.m();
-    losses[entry.card.name + (m <= 64 ? ", decode" : m < 1024 ? ", batch" : ", prefill")].push_back(loss);
-    losses["all"].push_back(loss);
+    losses[entry.group].push_back(loss);
+    losses["all of " + std::string(kSubjects.at(static_cast<size_t>(entry.subject)))].push_back(loss);
   }
 }
 
@@ -214,54 +220,61 @@ void report(const Losses& losses) {
   }
 }
 
-void write_header(const Model& model) {
-  constexpr std::array<const char*, sm90::kFamilies> kNames{"SwapAB", "Cooperative", "Pingpong"};
-  std::cout << "// The constants of model.cpp. `make costs` replaces this file.\n#pragma once\n\n"
-            << "#include \"cuda/cost/model.hpp\"\n\nnamespace gemm8::impl::sm90 {\n"
-            << std::setprecision(3);
-  for (size_t family = 0; family < sm90::kFamilies; ++family) {
-    std::cout << "\ninline constexpr Costs k" << kNames[family] << "Costs{\n";
-    for (const auto& [name, member] : kTerms) {
-      if (model[family].*member == sm90::Costs{}.*member) continue;
-      std::cout << "    ." << name << " = " << model[family].*member << ",\n";
+void write_header(const std::vector<Part>& parts) {
+  std::cout << "// The constants of cost.hpp. `make costs` replaces this file.\n#pragma once\n\n"
+            << "#include \"cuda/sm90/cost.hpp\"\n\nnamespace gemm8::impl::sm90 {\n\n// clang-format off\n"
+            << "inline constexpr CostModel kFittedCosts{\n";
+  for (const Part& part : parts) {
+    std::cout << "    " << part.type << "{  // " << part.name;
+    for (size_t column = 120; const Term& term : part.terms) {
+      if (*term.value == term.neutral) continue;
+      std::ostringstream text;
+      text << std::setprecision(3) << " ." << term.name << " = " << *term.value << ',';
+      if ((column += text.str().size()) > 116) std::cout << "\n       ", column = 7 + text.str().size();
+      std::cout << text.str();
     }
-    std::cout << "};\n";
+    std::cout << "\n    },\n";
   }
-  std::cout << "\n}  // namespace gemm8::impl::sm90\n";
+  std::cout << "};\n// clang-format on\n\n}  // namespace gemm8::impl::sm90\n";
 }
 
 // Judges each quarter of the problems by a fit to the other three.
-void cross_validate(Losses& losses, const std::vector<Case>& cases) {
+void cross_validate(Losses& losses, const std::vector<Case>& cases, const std::vector<Part>& parts) {
   constexpr size_t kFolds = 4;
   for (size_t fold = 0; fold < kFolds; ++fold) {
     std::vector<Case> seen;
     std::vector<Case> unseen;
     for (size_t i = 0; i < cases.size(); ++i) (i % kFolds == fold ? unseen : seen).push_back(cases[i]);
-    add_losses(losses, unseen, fit(seen));
+    fit(seen, parts);
+    add_losses(losses, unseen);
   }
 }
 
+void run(const std::string& mode) {
+  sm90::CostModel model = sm90::fitted_costs();
+  const Tables tables(model);
+  const std::vector<Part> parts = parts_of(model);
+  std::list<Hardware> cards;
+  const std::vector<Case> cases = read_cases(std::cin, tables, cards);
+  Losses losses;
+  if (mode == "fit") fit(cases, parts), write_header(parts);
+  mode == "cross-validate" ? cross_validate(losses, cases, parts) : add_losses(losses, cases);
+  report(losses);
+}
+
 }  // namespace
+}  // namespace calibrate
 
 int main(int argc, char** argv) try {
   const std::string mode = argc == 2 ? argv[1] : "";
   if (mode != "fit" && mode != "judge" && mode != "cross-validate") {
     std::cerr << "usage: " << argv[0] << " fit|judge|cross-validate < samples\n"
-              << "  fit             prints src/cuda/cost/fitted.hpp\n"
+              << "  fit             prints src/cuda/sm90/cost_fitted.hpp\n"
               << "  judge           says what the present constants' choices lose\n"
               << "  cross-validate  says what fits lose on problems that they have not seen\n";
     return 2;
   }
-  const std::vector<Case> cases = read_cases(std::cin);
-  Losses losses;
-  if (mode == "cross-validate") {
-    cross_validate(losses, cases);
-  } else {
-    const Model model = mode == "fit" ? fit(cases) : present_model();
-    if (mode == "fit") write_header(model);
-    add_losses(losses, cases, model);
-  }
-  report(losses);
+  calibrate::run(mode);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

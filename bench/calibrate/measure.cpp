@@ -1,14 +1,16 @@
-// Times Hopper's dense kernels on drawn problems, and prints the samples that fit.cpp reads.
+// Times Hopper's kernels on drawn problems, and prints the samples that fit.cpp reads.
 #include <chrono>
 #include <iomanip>
+#include <numeric>
 
-#include "core/backend.hpp"
 #include "draw.hpp"
-#include "runtime/selection.hpp"
+#include "problems.hpp"
+
+namespace calibrate {
+
+void attend(void* cache, int64_t bytes, void* stream);
 
 namespace {
-
-using namespace gemm8::impl;  // NOLINT(google-build-using-namespace)
 
 constexpr int64_t kColdBytes = 200 << 20;
 constexpr int64_t kPoolBytes = int64_t{4} << 30;
@@ -29,26 +31,6 @@ Buffer random_values(Type type, int64_t bytes, float mean, float deviation) {
   return buffer;
 }
 
-// The rows with the lowest estimates, and a few of the next ones in case the estimates are far off. Their order is
-// random.
-std::vector<Candidate> rows_to_time(const GemmProblem& gemm, const Hardware& hardware) {
-  constexpr std::ptrdiff_t kOutsiders = 4;
-  std::vector<Candidate> rows = rank(gemm, cuda_backend().kernels(), hardware);
-  std::erase_if(rows, [](const Candidate& row) {
-    return row.declined != nullptr || row.workspace_bytes > 0 || !row.kernel->name().starts_with("sm90.");
-  });
-  const auto within = [&](double ratio) {
-    return std::ranges::count_if(rows, [&](const Candidate& row) { return row.estimate <= ratio * rows[0].estimate; });
-  };
-  const auto favourites = std::min<std::ptrdiff_t>(within(gemm.m() <= 512 ? 1.35 : 1.15), 16);
-  std::mt19937 random(gemm.m() * gemm.n() + gemm.k());
-  rows.resize(within(2));
-  std::shuffle(rows.begin() + favourites, rows.end(), random);
-  rows.resize(std::min(std::ssize(rows), favourites + kOutsiders));
-  std::ranges::shuffle(rows, random);
-  return rows;
-}
-
 // Those near the fastest are timed three times: forward, backward and forward, so that a drifting clock favours none.
 std::vector<double> race(const std::vector<std::function<double()>>& watches) {
   std::vector<double> first(watches.size());
@@ -65,72 +47,187 @@ std::vector<double> race(const std::vector<std::function<double()>>& watches) {
 
 class Bench {
  public:
-  const Hardware& hardware = cuda_backend().hardware(0);
+  const Hardware& card = cuda_backend().hardware(0);
 
-  void measure(const calibrate::Problem& problem) const {
-    GemmProblem gemm = problem.gemm();
-    std::byte* codes = gemm.w.type == Type::kFp8 ? fp8_.get() : int8_.get();
-    const int64_t weight_bytes = round_up(problem.n * gemm.w.row_stride, 512);
-    const int64_t room = (kPoolBytes - problem.m * gemm.a.row_stride) / weight_bytes;
-    const int64_t fewest = problem.m <= 512 ? 12 : 2;  // launches overlap only within a graph
-    const int64_t calls = std::min({std::max(fewest, ceil_div(kColdBytes, weight_bytes)), int64_t{48}, room});
-    gemm.a.data = codes + calls * weight_bytes;
-    gemm.out.data = out_.get();
-    gemm.scale_w.data = reinterpret_cast<float*>(scales_.get());
-    gemm.scale_a.data = gemm.scale_w.data + (4 << 20);
-    if (gemm.bias.type != Type::kAbsent) gemm.bias.data = scales_.get();
-    if (gemm.has_zero_points()) gemm.zero_points.data = gemm.weight_sums.data = int8_.get();
-
-    const Quantization quantization{.x = {floats_.get(), Type::kBFloat16, problem.m, problem.k, gemm.a.row_stride, 1},
-                                    .codes = gemm.a,
-                                    .scales = gemm.scale_a};
-
-    const std::vector<Candidate> rows = rows_to_time(gemm, hardware);
+  // Back to back, on enough weights that none stays in L2.
+  void measure(const Problem& problem) {
+    const bool stacked = problem.subject() == Subject::kExperts;
+    const int64_t matrix = round_up(problem.n * problem.k * (problem.role == Role::kMoe ? 3 : 1), 512);
+    const int64_t bytes = stacked ? matrix * problem.experts : matrix;
+    const int64_t touched = stacked ? std::min(bytes, matrix * problem.m * problem.slots) : bytes;
+    const int64_t room = (kPoolBytes - problem.m * round_up(problem.k, 16)) / bytes;
+    const int64_t fewest = problem.m > 512 ? 2 : stacked ? 8 : 12;  // launches overlap only within a graph
+    const int64_t calls = std::min({std::max(fewest, ceil_div(kColdBytes, touched)), int64_t{48}, stacked ? 16 : room});
+    const int64_t ids = stacked ? route(problem, calls) : 0;
+    const std::vector<Way> ways = plausible(problem);
     std::vector<std::function<double()>> watches;
-    watches.reserve(rows.size());
-    for (const Candidate& row : rows) {
+    watches.reserve(ways.size());
+    for (const Way& way : ways) {
       watches.push_back(cuda_backend().stopwatch(nullptr, [&](void* stream) {
         for (int64_t call = 0; call < calls; ++call) {
-          // One choice serves `linear` and `scaled_mm`, so that they give the same bits. It is timed for both.
-          gemm.follows_quantizer = problem.m <= 128 && 2 * call >= calls;
-          if (gemm.follows_quantizer) cuda_backend().quantize(quantization, {hardware, stream, nullptr});
-          gemm.w.data = codes + call * weight_bytes;
-          row.kernel->launch(gemm, {hardware, stream, nullptr});
+          Memory memory = memory_of(problem, call % room * bytes, 0);
+          memory.codes = pool_of(problem) + std::min(calls, room) * bytes;
+          memory.ids = ids_.get() + call * ids;
+          // A GEMM's costs serve `scaled_mm` and a `linear` with no norm, so it is timed for both.
+          if (problem.role == Role::kGemm && problem.m <= 128 && 2 * call >= calls) {
+            const GemmProblem gemm = gemm_of(problem, memory);
+            Quantization input;
+            input.x = {memory.floats, Type::kBFloat16, problem.m, problem.k, gemm.a.row_stride, 1};
+            input.codes = gemm.a;
+            input.scales = gemm.scale_a;
+            cuda_backend().quantize(input, context_of(stream));
+          }
+          way.launch(memory, context_of(stream));
         }
       }));
     }
-    const std::vector<double> times = race(watches);
-    std::cout << problem << std::setprecision(4);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      std::cout << ' ' << rows[i].kernel->name() << ' ' << times[i] / static_cast<double>(calls);
+    std::vector<double> times = race(watches);
+    for (double& time : times) time /= static_cast<double>(calls);
+    print(problem, ways, times);
+  }
+
+  // Each step's ways in turn, between the other steps' best so far. A way's time is what it adds to the layer's, over
+  // the best way's estimate.
+  void measure(std::array<Problem, 4> steps) {
+    std::array<Way, 4> chain;
+    const auto take = [&](size_t step, const Way& way) {
+      chain.at(step) = way;
+      if (step != 2) return;
+      steps[3] = down_after(steps[2], way.activates());
+      chain[3] = sorted(steps[3]).front();
+    };
+    for (size_t step = 0; step < 3; ++step) take(step, sorted(steps.at(step)).front());
+    for (const size_t step : {2, 0, 1, 3}) {
+      std::vector<Way> ways = plausible(steps.at(step));
+      std::vector<double> estimates;
+      std::vector<std::function<double()>> watches;
+      for (Way& way : ways) {
+        take(step, way);
+        watches.push_back(cuda_backend().stopwatch(nullptr, [&](void* stream) { run(steps, chain, stream); }));
+        estimates.push_back(way.estimate() + (step == 2 ? chain[3].estimate() : 0));
+      }
+      std::vector<double> times = race(watches);
+      const auto best = static_cast<size_t>(std::ranges::min_element(times) - times.begin());
+      const double least = times[best];
+      std::vector<Way> named = ways;
+      for (size_t i = 0; i < ways.size(); ++i) {
+        times[i] = (times[i] - least) / kLayers + std::ranges::min(estimates);
+        if (step == 2) named[i].name += "+" + sorted(down_after(steps[2], ways[i].activates())).front().name;
+      }
+      take(step, ways[best]);
+      print(steps.at(step), named, times);
     }
-    std::cout << '\n' << std::flush;
   }
 
  private:
+  static constexpr int kLayers = 6;
+
+  std::byte* pool_of(const Problem& problem) const { return (problem.kind.starts_with("int8") ? int8_ : fp8_).get(); }
+  Context context_of(void* stream) const { return {card, stream, results_.get() + kPoolBytes / 4}; }
+
+  Memory memory_of(const Problem& problem, int64_t weight, int64_t turn) const {
+    return {pool_of(problem) + weight,
+            pool_of(problem) + kPoolBytes / 8 * 7,
+            scales_.get() + turn * (1 << 20),
+            floats_.get(),
+            nullptr,
+            results_.get(),
+            results_.get() + kPoolBytes / 8};
+  }
+
+  void run(const std::array<Problem, 4>& steps, const std::array<Way, 4>& chain, void* stream) const {
+    int64_t weight = 0;
+    for (int turn = 0; turn < 4 * kLayers; ++turn) {
+      const Problem& problem = steps.at(turn % 4);
+      const int64_t cache = std::min<int64_t>(4 * problem.m, 48) << 20;
+      if (problem.role == Role::kOutput) attend(floats_.get() + turn / 4 * cache, cache, stream);
+      chain.at(turn % 4).launch(memory_of(problem, weight, turn), context_of(stream));
+      weight = (weight + problem.n * problem.k * (problem.role == Role::kGateUp ? 2 : 1)) % (kPoolBytes / 2);
+    }
+  }
+
+  // Gives each call uniform ids or offsets of its own, and says how many bytes apart they are.
+  int64_t route(const Problem& problem, int64_t calls) {
+    std::vector<int32_t> experts(problem.experts);
+    std::iota(experts.begin(), experts.end(), 0);
+    std::vector<int32_t> all;
+    for (int64_t call = 0; call < calls; ++call) {
+      std::vector<int32_t> counts(problem.experts);
+      for (int64_t slot = 0; slot < problem.m * problem.slots; ++slot) {
+        const int64_t place = slot % problem.slots;
+        std::swap(experts[place], experts[place + random_() % (problem.experts - place)]);
+        ++counts[experts[place]];
+        if (problem.role == Role::kMoe) all.push_back(experts[place]);
+      }
+      if (problem.role == Role::kGrouped) std::partial_sum(counts.begin(), counts.end(), std::back_inserter(all));
+    }
+    cuda_backend().copy(ids_.get(), all.data(), all.size() * sizeof(int32_t), nullptr);
+    return std::ssize(all) / calls * int64_t{sizeof(int32_t)};
+  }
+
+  std::vector<Way> sorted(const Problem& problem) const {
+    std::vector<Way> ways = ways_of(problem, tables_, card);
+    std::vector<std::pair<double, size_t>> order;
+    order.reserve(ways.size());
+    for (size_t i = 0; i < ways.size(); ++i) order.emplace_back(ways[i].estimate(), i);
+    std::ranges::sort(order);
+    std::vector<Way> result;
+    result.reserve(ways.size());
+    for (const auto& [estimate, i] : order) result.push_back(std::move(ways[i]));
+    return result;
+  }
+
+  // The ways with the lowest estimates, and a few of the next ones in case the estimates are far off. Their order is
+  // random.
+  std::vector<Way> plausible(const Problem& problem) {
+    constexpr std::ptrdiff_t kOutsiders = 4;
+    std::vector<Way> ways = sorted(problem);
+    const auto within = [&, least = ways.at(0).estimate()](double ratio) {
+      return std::ranges::count_if(ways, [&](const Way& way) { return way.estimate() <= ratio * least; });
+    };
+    const auto favourites =
+        std::min<std::ptrdiff_t>(within(problem.m <= 512 ? 1.35 : 1.15), problem.role == Role::kGemm ? 16 : 11);
+    ways.resize(within(problem.subject() == Subject::kLayer ? 1.6 : 2));
+    std::shuffle(ways.begin() + favourites, ways.end(), random_);
+    ways.resize(std::min(std::ssize(ways), favourites + kOutsiders));
+    std::ranges::shuffle(ways, random_);
+    return ways;
+  }
+
+  static void print(const Problem& problem, const std::vector<Way>& ways, const std::vector<double>& times) {
+    std::cout << problem << std::setprecision(4);
+    for (size_t i = 0; i < ways.size(); ++i) std::cout << ' ' << ways[i].name << ' ' << times[i];
+    std::cout << '\n' << std::flush;
+  }
+
+  Tables tables_{sm90::fitted_costs()};
+  std::mt19937 random_{1};
   Buffer fp8_ = random_values(Type::kFp8, kPoolBytes, 0, 115);
   Buffer int8_ = random_values(Type::kInt8, kPoolBytes, 0, 33);
-  Buffer scales_ = random_values(Type::kFloat32, 32 << 20, 1e-3F, 1e-4F);
-  Buffer floats_ = random_values(Type::kBFloat16, 32 << 20, 0, 1);
-  Buffer out_ = cuda_backend().allocate(int64_t{1} << 30);
+  Buffer scales_ = random_values(Type::kFloat32, 64 << 20, 1e-3F, 1e-4F);
+  Buffer floats_ = random_values(Type::kBFloat16, 512 << 20, 0, 1);
+  Buffer results_ = random_values(Type::kBFloat16, kPoolBytes, 0, 1);  // and the workspace
+  Buffer ids_ = cuda_backend().allocate(16 << 20);
 };
 
 }  // namespace
+}  // namespace calibrate
 
 int main(int argc, char** argv) try {
-  if (argc != 2 && argc != 3) {
-    std::cerr << "usage: " << argv[0] << " SECONDS [SEED] > samples\n"
-              << "Without a seed nothing is drawn: standard input gives lines of KIND M N K, such as fp8 16 512 512.\n";
+  using calibrate::kSubjects;
+  const std::string_view subject = argc == 4 ? argv[1] : "";
+  if (std::ranges::count(kSubjects, subject) == 0) {
+    std::cerr << "usage: " << argv[0] << " gemm|layer|experts SECONDS SEED > samples\n";
     return 2;
   }
-  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(std::stod(argv[1]));
-  const bool drawn = argc == 3;
-  calibrate::Draw draw(drawn ? std::stoul(argv[2]) : 0);
-  const Bench bench;
-  if (bench.hardware.capability != 90) throw std::runtime_error(bench.hardware.name + " is not a Hopper card");
-  calibrate::write_card(std::cout, bench.hardware);
-  for (calibrate::Problem problem; std::chrono::steady_clock::now() < end && (drawn || std::cin >> problem);) {
-    bench.measure(drawn ? draw() : problem);
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(std::stod(argv[2]));
+  calibrate::Draw draw(std::stoul(argv[3]));
+  calibrate::Bench bench;
+  if (bench.card.capability != 90) throw std::runtime_error(bench.card.name + " is not a Hopper card");
+  calibrate::write_card(std::cout, bench.card);
+  while (std::chrono::steady_clock::now() < end) {
+    if (subject == "layer") bench.measure(draw.layer());
+    bench.measure(subject == "gemm" ? draw.gemm() : subject == "layer" ? draw.linear() : draw.experts());
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

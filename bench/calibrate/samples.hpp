@@ -2,61 +2,67 @@
 //
 //   card 132 232448 ... NVIDIA H100 80GB HBM3
 //   fp8 16 2304 5120 sm90.swap_ab.fp8.64x16.split3 6.21 sm90.swap_ab.fp8.64x16.split2 6.84 ...
+//   moe fp8-block 16 768 2048 64 8 sm90.swap_ab.fp8-block.128x16 99.1 ...
 #pragma once
 
+#include <algorithm>
 #include <iostream>
 
 #include "core/kernel.hpp"
-#include "numeric/integer.hpp"
+#include "cuda/sm90/kernels.hpp"
 
 namespace calibrate {
 
-inline constexpr std::array kKinds{"fp8", "fp8-fast", "fp8-block", "int8"};
+using namespace gemm8::impl;  // NOLINT(google-build-using-namespace)
 
+// Each subject is fitted by itself, in this order.
+enum class Subject { kGemm, kLayer, kExperts };
+inline constexpr std::array<std::string_view, 3> kSubjects{"gemm", "layer", "experts"};
+
+// The four after the first are a decoder layer's steps. A plain GEMM's line does not name its role.
+enum class Role { kGemm, kQkv, kOutput, kGateUp, kDown, kLinear, kGrouped, kMoe };
+inline constexpr std::array<std::string_view, 8> kRoles{"gemm", "qkv",    "output",  "gate_up",
+                                                        "down", "linear", "grouped", "moe"};
+
+// For a gate_up and a moe, n counts hidden values.
 struct Problem {
-  std::string kind;
+  Role role = Role::kGemm;
+  std::string kind;  // fp8, fp8-fast, fp8-static, fp8-block, int8 or int8-asymmetric; "+group" for such activations
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
+  int64_t experts = 0;
+  int64_t slots = 0;
 
-  // As a served model would pose it, but for the pointers. An odd K leaves only the weight's rows unaligned.
-  gemm8::impl::GemmProblem gemm() const {
-    using gemm8::impl::Granularity;
-    using gemm8::impl::Type;
-    const Type type = kind.starts_with("int8") ? Type::kInt8 : Type::kFp8;
-    const bool blocks = kind == "fp8-block";
-    const gemm8::impl::Vector sums{nullptr, kind == "int8-asymmetric" ? Type::kInt32 : Type::kAbsent, 1};
-    return {.a = {nullptr, type, m, k, gemm8::impl::round_up(k, 16), 1},
-            .w = {nullptr, type, n, k, k, 1},
-            .out = {nullptr, Type::kBFloat16, m, n, n, 1},
-            .scale_a = {nullptr, blocks ? Granularity::kGroup : Granularity::kRow, 1, blocks ? m : 0},
-            .scale_w = {nullptr, blocks ? Granularity::kBlock : Granularity::kRow, blocks ? (k + 127) / 128 : 1,
-                        blocks ? 1 : 0},
-            .bias = {nullptr, blocks ? Type::kAbsent : Type::kBFloat16, 1},
-            .zero_points = sums,
-            .weight_sums = sums,
-            .fast_accum = kind == "fp8-fast",
-            .constant_weight = true};
+  Subject subject() const {
+    return role == Role::kGemm ? Subject::kGemm : role < Role::kGrouped ? Subject::kLayer : Subject::kExperts;
   }
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Problem& problem) {
-  return out << problem.kind << ' ' << problem.m << ' ' << problem.n << ' ' << problem.k;
+  if (problem.role != Role::kGemm) out << kRoles.at(static_cast<size_t>(problem.role)) << ' ';
+  out << problem.kind << ' ' << problem.m << ' ' << problem.n << ' ' << problem.k;
+  return problem.subject() == Subject::kExperts ? out << ' ' << problem.experts << ' ' << problem.slots : out;
 }
 
 inline std::istream& operator>>(std::istream& in, Problem& problem) {
-  return in >> problem.kind >> problem.m >> problem.n >> problem.k;
+  in >> problem.kind;
+  const auto* role = std::ranges::find(kRoles, problem.kind);
+  problem.role = role != kRoles.end() ? static_cast<Role>(role - kRoles.begin()) : Role::kGemm;
+  if (role != kRoles.end()) in >> problem.kind;
+  in >> problem.m >> problem.n >> problem.k;
+  return problem.subject() == Subject::kExperts ? in >> problem.experts >> problem.slots : in;
 }
 
-inline void write_card(std::ostream& out, const gemm8::impl::Hardware& card) {
+inline void write_card(std::ostream& out, const Hardware& card) {
   out << "card " << card.multiprocessors << ' ' << card.shared_bytes_per_block << ' '
       << card.shared_bytes_per_multiprocessor << ' ' << card.cache_bytes << ' ' << card.memory_bytes_per_us;
   for (const int clusters : card.clusters) out << ' ' << clusters;
   out << ' ' << card.name << '\n';
 }
 
-inline gemm8::impl::Hardware read_card(std::istream& in) {
-  gemm8::impl::Hardware card{.capability = 90};
+inline Hardware read_card(std::istream& in) {
+  Hardware card{.capability = 90};
   std::string word;
   in >> word >> card.multiprocessors >> card.shared_bytes_per_block >> card.shared_bytes_per_multiprocessor >>
       card.cache_bytes >> card.memory_bytes_per_us;

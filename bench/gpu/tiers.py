@@ -28,11 +28,13 @@ def compare(suite: str, group: str, shape: Shape) -> Row:
     if suite != "fp8-tensor":
         rival = next(name for name in names if name.startswith("sm80."))
         other = partial(layer.run, kernel=rival)
-    right = layer.is_right(layer.run(0))
-    us = race({"tier": layer.run, "other": other}, layer.calls, TURN_MS)
+    library = next(name for name in names if name.startswith("cublaslt"))
+    tier = partial(layer.run, kernel=library)
+    right = layer.is_right(tier(0))
+    us = race({"tier": tier, "other": other}, layer.calls, TURN_MS)
     ratio = us["other"] / us["tier"]
     print(
-        f"{suite:11} {shape!s:21} {names[0]:18} {us['tier']:8.1f} us {ratio:5.2f}x {rival} {'' if right else 'WRONG'}"
+        f"{suite:11} {shape!s:21} {library:18} {us['tier']:8.1f} us {ratio:5.2f}x {rival} {'' if right else 'WRONG'}"
     )
     return {"case": f"{suite} {group}", "shape": shape, "us": us, "ratio": ratio, "right": right}
 

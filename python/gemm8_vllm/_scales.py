@@ -49,7 +49,8 @@ def coarsen_(layer: Any, *weights: tuple[Tensor, Tensor]) -> list[Tensor]:
 
 
 def _by_row(codes: Tensor, scale: Tensor, rows: int) -> Tensor:
-    return scale.repeat_interleave(rows, -2)[..., : codes.shape[-2], :].contiguous()
+    """The rows' scales for one group of K lie together, which is how the kernels load them."""
+    return scale.repeat_interleave(rows, -2)[..., : codes.shape[-2], :].mT.contiguous().mT
 
 
 def join_halves_(w13: Tensor, w2: Tensor, scale13: Tensor, scale2: Tensor, first_channel: int) -> list[Tensor]:

@@ -12,6 +12,10 @@ class RoutedExperts final : public Around<ExpertLayer> {
     return inner_.declines(steps_of(layer).experts, hardware);
   }
 
+  bool is_fallback(const ExpertLayer& layer, const Hardware& hardware) const override {
+    return layer.is_mlp() || inner_.is_fallback(layer, hardware);
+  }
+
   double estimate(const ExpertLayer& layer, const Hardware& hardware) const override {
     constexpr double kTopKUs = 1.5;
     const Steps steps = steps_of(layer);

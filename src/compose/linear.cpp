@@ -13,6 +13,10 @@ class QuantizerAndGemm final : public Around<LinearProblem, GemmProblem> {
     return inner_.declines(problem.gemm, hardware);
   }
 
+  bool is_fallback(const LinearProblem& problem, const Hardware& hardware) const override {
+    return inner_.is_fallback(problem.gemm, hardware);
+  }
+
   double estimate(const LinearProblem& problem, const Hardware& hardware) const override {
     return quantizer_us(problem.input, hardware) + inner_.estimate(problem.gemm, hardware);
   }
@@ -30,7 +34,8 @@ class QuantizerAndGemm final : public Around<LinearProblem, GemmProblem> {
     GemmProblem gemm = problem.gemm;
     Parts parts(context.workspace);
     place_codes(input, gemm, parts);
-    if (input.dynamic || input.x.cols > 0) backend_.quantize(input, context.after(parts.bytes()));
+    const bool has_results = input.x.cols > 0 || (input.dynamic && !input.scales.block_scaled());
+    if (has_results) backend_.quantize(input, context.after(parts.bytes()));
     parts.take<std::byte>(static_cast<int64_t>(backend_.workspace_bytes(input, context.hardware)));
     inner_.launch(gemm, context.after(parts.bytes()));
   }
@@ -73,7 +78,7 @@ void place_codes(Quantization& input, GemmProblem& gemm, Parts& parts) {
   gemm.a = input.codes;
   gemm.scale_a = input.scales;
   gemm.zero_points = input.zero_points;
-  gemm.follows_quantizer = true;
+  gemm.follows = input.norm.is_present() ? Follows::kNorm : Follows::kQuantizer;
 }
 
 LinearProblem linear_of(const GemmProblem& gemm, const Quantization& input) {

@@ -92,7 +92,7 @@ class Mlp : public ExpertKernel {
                 parts.bytes()};
     if (is_float(layer.x.type)) steps.first = linear_of(steps.first.gemm, input_of(layer));
     steps.first.hidden = hidden;
-    steps.second.follows_quantizer = !is_one_gemm();
+    steps.second.follows = Follows::kActivation;
     return steps;
   }
 };

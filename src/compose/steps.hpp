@@ -6,7 +6,7 @@
 
 namespace gemm8::impl {
 
-// A kernel of the back end's, with other launches before it. It keeps the kernel's name and standing.
+// A kernel of the back end's, with other launches before it. It keeps the kernel's name.
 template <class Problem, class Inner = Problem>
 class Around : public KernelFor<Problem> {
  public:
@@ -14,7 +14,6 @@ class Around : public KernelFor<Problem> {
       : KernelFor<Problem>(inner.name()), inner_(inner), backend_(backend) {}
 
   bool is_external() const final { return inner_.is_external(); }
-  bool is_fallback(const Hardware& hardware) const final { return inner_.is_fallback(hardware); }
 
  protected:
   const KernelFor<Inner>& inner_;

@@ -70,8 +70,9 @@ class KernelFor {
   // wherever it accepts on a device of Tier::kLibrary, and nowhere else.
   virtual bool is_external() const { return false; }
 
-  // Whether it is for other cards than this one. It is then the default only where no kernel of the card's own accepts.
-  virtual bool is_fallback(const Hardware& /*hardware*/) const { return false; }
+  // Whether it was written for other cards or other problems. It is then the default only where no other kernel
+  // accepts.
+  virtual bool is_fallback(const Problem& /*problem*/, const Hardware& /*hardware*/) const { return false; }
 
   virtual size_t workspace_bytes(const Problem& /*problem*/, const Hardware& /*hardware*/) const { return 0; }
 

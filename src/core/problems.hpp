@@ -61,6 +61,10 @@ struct Scales {
   }
 };
 
+// The launch before a GEMM, where the call knows it. The GEMM is then taken to be part of a decoder layer's chain of
+// launches. Only its speed may depend on this.
+enum class Follows : int32_t { kAnything, kQuantizer, kNorm, kActivation };
+
 // K may be zero.
 struct GemmProblem {
   Matrix a;
@@ -75,8 +79,8 @@ struct GemmProblem {
   Vector weight_sums;       // each channel's sum of codes
   bool fast_accum = false;  // set only for FP8 with tensor or row scales, and never beside batch_invariant
   bool constant_weight = false;
-  bool batch_invariant = false;    // set only where sums are inexact: FP8, or group or block scales
-  bool follows_quantizer = false;  // a hint for timing the launch, on which no kernel's answers may depend
+  bool batch_invariant = false;  // set only where sums are inexact: FP8, or group or block scales
+  Follows follows = Follows::kAnything;
 
   GEMM8_HOST_DEVICE int64_t m() const { return a.rows; }
   GEMM8_HOST_DEVICE int64_t n() const { return w.rows; }

@@ -35,36 +35,68 @@ struct Activation {
   }
 };
 
+// 1 / (1 + 2^x). A GPU's approximate instructions err by about 2^-22.
+GEMM8_HOST_DEVICE float falling_sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;\n"
+      "add.f32 %0, %0, 1.0;\n"
+      "rcp.approx.ftz.f32 %0, %0;"
+      : "+f"(x));
+  return x;
+#else
+  return 1 / (1 + exp2f(x));
+#endif
+}
+
 // SiLU and GELU's tanh form are both x / (1 + 2^(x (linear + cubic x^2))).
 class SigmoidUnit {
  public:
   GEMM8_HOST_DEVICE explicit SigmoidUnit(const Activation& activation) {
     constexpr float kLog2E = 1.44269504F;
     constexpr float kTanhFactor = 1.59576912F;  // 2 sqrt(2 / pi)
-    const bool gelu = activation.function == Function::kGeluTanh;
-    linear_ = -kLog2E * (gelu ? kTanhFactor : activation.alpha);
-    cubic_ = gelu ? 0.044715F * linear_ : 0;
+    const bool is_gelu = activation.function == Function::kGeluTanh;
+    linear_ = -kLog2E * (is_gelu ? kTanhFactor : activation.alpha);
+    cubic_ = is_gelu ? 0.044715F * linear_ : -0x1p-126F;  // zero would turn an infinite x into NaN
   }
 
-  // A GPU's approximate instructions err by about 2^-22.
-  GEMM8_HOST_DEVICE float sigmoid(float x) const {
-    float value = x * fmaf(cubic_ * x, x, linear_);
-#ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %0;\n"
-        "add.f32 %0, %0, 1.0;\n"
-        "rcp.approx.ftz.f32 %0, %0;"
-        : "+f"(value));
-    return value;
-#else
-    return 1 / (1 + exp2f(value));
-#endif
-  }
-
+  GEMM8_HOST_DEVICE float sigmoid(float x) const { return falling_sigmoid(x * fmaf(cubic_ * x, x, linear_)); }
   GEMM8_HOST_DEVICE float operator()(float x) const { return x * sigmoid(x); }
 
  private:
   float linear_;
   float cubic_;
+};
+
+// The polynomial is a minimax fit to the normal distribution's logit. The result is within 4e-6 of x (1 + erf(x / sqrt
+// 2)) / 2.
+GEMM8_HOST_DEVICE float gelu(float x) {
+  const float square = x * x;
+  float sum = -3.22902307e-6F;
+  sum = fmaf(sum, square, 8.82387155e-5F);
+  sum = fmaf(sum, square, 3.60271671e-4F);
+  sum = fmaf(sum, square, -0.105226684F);
+  return x * falling_sigmoid(x * fmaf(sum, square, -2.30204539F));
+}
+
+// c tanh(x / c). A GPU's instruction errs by 2^-11 of its result, a quarter of a rounding to bf16.
+class Softcap {
+ public:
+  // No cap is one so high that it changes nothing.
+  GEMM8_HOST_DEVICE explicit Softcap(float cap) : cap_(cap > 0 ? cap : 0x1p40F), inverse_(1 / cap_) {}
+
+  GEMM8_HOST_DEVICE float operator()(float x) const {
+    x *= inverse_;
+#ifdef __CUDA_ARCH__
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return cap_ * x;
+#else
+    return cap_ * tanhf(x);
+#endif
+  }
+
+ private:
+  float cap_;
+  float inverse_;
 };
 
 // Unlike fminf and fmaxf, these two keep a NaN.
@@ -84,10 +116,9 @@ GEMM8_HOST_DEVICE void with_formula(const Activation& activation, const Work& wo
   const SigmoidUnit unit(activation);
   if (activation.is_plain()) return work([&](float gate, float up) { return unit(gate) * up; });
   if (activation.function == Function::kSitu) {
-    const auto cap = [](float x, float softcap) { return softcap > 0 ? softcap * tanhf(x * (1 / softcap)) : x; };
-    return work([&](float gate, float up) {
-      return cap(gate, activation.softcap) * unit.sigmoid(gate) * cap(up, activation.up_softcap);
-    });
+    const Softcap cap(activation.softcap);
+    const Softcap up_cap(activation.up_softcap);
+    return work([&](float gate, float up) { return cap(gate) * unit.sigmoid(gate) * up_cap(up); });
   }
   const float before = activation.clamps_after ? INFINITY : activation.limit;
   const float after = activation.clamps_after ? activation.limit : INFINITY;
@@ -98,8 +129,7 @@ GEMM8_HOST_DEVICE void with_formula(const Activation& activation, const Work& wo
     });
   };
   if (activation.is_sigmoid()) return clamped(unit);
-  if (activation.function == Function::kGelu)
-    return clamped([](float x) { return x * (0.5F + 0.5F * erff(x * 0.70710678F)); });
+  if (activation.function == Function::kGelu) return clamped([](float x) { return gelu(x); });
   clamped([squared = activation.function == Function::kRelu2](float x) { return at_least(x, 0) * (squared ? x : 1); });
 }
 

@@ -42,9 +42,9 @@ constexpr void for_each_field_of(Visit& visit, Members&... members) {
 template <class Visit, MaybeConst<GemmProblem> T>
 constexpr void for_each_field(Visit& visit, T& gemm) {
   auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight, batch_invariant,
-         follows_quantizer] = gemm;
+         follows] = gemm;
   for_each_field_of(visit, a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum, constant_weight,
-                    batch_invariant, follows_quantizer);
+                    batch_invariant, follows);
 }
 
 template <class Visit>

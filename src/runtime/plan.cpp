@@ -17,7 +17,7 @@ PlanKey key_of(const GemmProblem& gemm, const Hardware& hardware) {
   // Every member is named, so that a new one stops the build until it is in the key, or here among those that all
   // calls share an entry across: the epilogue's vectors, and the hint.
   [[maybe_unused]] const auto& [a, w, out, scale_a, scale_w, bias, zero_points, weight_sums, fast_accum,
-                                constant_weight, batch_invariant, follows_quantizer] = gemm;
+                                constant_weight, batch_invariant, follows] = gemm;
   std::set<std::string> options;
   if (fast_accum) options.emplace("fast_accum");
   if (constant_weight) options.emplace("constant_weight");

@@ -19,23 +19,33 @@ const KernelFor<Problem>* find(const TableFor<Problem>& table, std::string_view 
   return row != table.end() ? row->get() : nullptr;
 }
 
-// Such rows come before every estimate, in the table's order.
+// The library's INT8 sums pass through memory on their way to our epilogue. Ours is faster where the mma.sync kernels
+// are native, and elsewhere for few tokens.
+bool suits_library(const GemmProblem& gemm, const Hardware& hardware) {
+  return gemm.w.type != Type::kInt8 || (hardware.capability >= 90 && gemm.m() > 64);
+}
+bool suits_library(const LinearProblem& problem, const Hardware& hardware) {
+  return suits_library(problem.gemm, hardware);
+}
+bool suits_library(const auto& /*stack*/, const Hardware& /*hardware*/) { return true; }
+
+// Such kernels come before every estimate, in the table's order.
 template <class Problem>
-bool is_preferred(const KernelFor<Problem>& kernel, const Hardware& hardware) {
-  return hardware.tier == Tier::kLibrary && kernel.is_external();
+bool is_preferred(const KernelFor<Problem>& kernel, const Problem& problem, const Hardware& hardware) {
+  return hardware.tier == Tier::kLibrary && kernel.is_external() && suits_library(problem, hardware);
 }
 
 template <class Problem>
 const KernelFor<Problem>& default_for(const Problem& problem, const TableFor<Problem>& table,
                                       const Hardware& hardware) {
   for (const auto& kernel : table) {
-    if (is_preferred(*kernel, hardware) && kernel->declines(problem, hardware) == nullptr) return *kernel;
+    if (is_preferred(*kernel, problem, hardware) && kernel->declines(problem, hardware) == nullptr) return *kernel;
   }
   const KernelFor<Problem>* best = nullptr;
   std::pair<bool, double> lowest{true, INFINITY};
   for (const auto& kernel : table) {
     if (kernel->is_external() || kernel->declines(problem, hardware) != nullptr) continue;
-    const std::pair standing{kernel->is_fallback(hardware), kernel->estimate(problem, hardware)};
+    const std::pair standing{kernel->is_fallback(problem, hardware), kernel->estimate(problem, hardware)};
     if (standing.second < INFINITY && standing < lowest) {
       best = kernel.get();
       lowest = standing;
@@ -209,7 +219,7 @@ size_t workspace_bound(const Problem& problem, const TableFor<Problem>& table, c
   const Problem plain = reduced(problem);
   size_t bytes = 0;
   for (const auto& kernel : table) {
-    if (kernel->is_external() && !steered && !is_preferred(*kernel, hardware)) continue;
+    if (kernel->is_external() && !steered && hardware.tier != Tier::kLibrary) continue;
     bytes = std::max(bytes, kernel->workspace_bound(plain, hardware));
   }
   return bytes;
@@ -228,12 +238,12 @@ std::vector<CandidateFor<Problem>> rank(const Problem& problem, const TableFor<P
     row.workspace_bytes = kernel->workspace_bytes(plain, hardware);
   }
   std::ranges::stable_sort(rows, {}, [&](const CandidateFor<Problem>& row) {
-    return std::tuple(row.declined != nullptr, !is_preferred(*row.kernel, hardware), row.kernel->is_fallback(hardware),
-                      row.estimate);
+    return std::tuple(row.declined != nullptr, !is_preferred(*row.kernel, plain, hardware),
+                      row.kernel->is_fallback(plain, hardware), row.estimate);
   });
   // The default may be a fallback, where the card's own kernels have no estimate.
   const auto usual = std::ranges::find_if(rows, [&](const CandidateFor<Problem>& row) {
-    return row.declined == nullptr && (is_preferred(*row.kernel, hardware) || row.estimate < INFINITY);
+    return row.declined == nullptr && (is_preferred(*row.kernel, plain, hardware) || row.estimate < INFINITY);
   });
   if (usual != rows.end()) std::rotate(rows.begin(), usual, usual + 1);
   return rows;

@@ -4,7 +4,7 @@
 #include <list>
 #include <set>
 
-#include "compose/mlp.hpp"
+#include "compose/tables.hpp"
 #include "core/backend.hpp"
 #include "core/error.hpp"
 #include "cuda/cublaslt/kernels.hpp"
@@ -126,14 +126,14 @@ TEST_P(CudaSelection, WithoutTheLibraryTheDefaultIsOnTheCardsOwnTensorCores) {
 
 TEST_P(CudaSelection, TheLibraryIsTheDefaultWhereNoKernelIsTunedAndItTakesTheProduct) {
   if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
-  const bool takes_int8 = !is_hopper();
-  const bool takes_fp8 = takes_int8 && GetParam().capability >= 89;
+  const bool takes_fp8 = !is_hopper() && GetParam().capability >= 89;
   const auto expect = [](const GemmProblem& product, bool takes, const char* name) {
     const std::string chosen = default_on(GetParam(), product, true);
     EXPECT_EQ(chosen, takes ? name : own_default(product)) << describe(product);
     EXPECT_EQ(chosen, accepting(product, true).at(0)->name()) << describe(product);
   };
   for (const int64_t m : {1, 300, 20000}) {
+    const bool takes_int8 = GetParam().capability > 90 && m > 64;
     const GemmProblem fp8 = product_of(m, 6144, 4096, Type::kFp8, false);
     GemmProblem int8 = product_of(m, 6144, 4096, Type::kInt8, false);
     expect(by_tensor(fp8), takes_fp8, "cublaslt");
@@ -161,22 +161,60 @@ TEST_P(CudaSelection, ATierCanBeForced) {
   hardware.tier = impl::gpu::tier_of(hardware.capability, "portable");
   EXPECT_EQ(default_on(hardware, int8, true), own_default(int8));
   hardware.tier = impl::gpu::tier_of(hardware.capability, "library");
-  EXPECT_EQ(default_on(hardware, int8, true), "cublaslt.epilogue");
+  EXPECT_EQ(default_on(hardware, int8, true), hardware.capability >= 90 ? "cublaslt.epilogue" : own_default(int8));
   EXPECT_NE(default_on(hardware, product_of(300, 6144, 4096, Type::kFp8, false), true), "cublaslt");
   EXPECT_THROW(impl::gpu::tier_of(hardware.capability, "tuned"), impl::Error);
 }
 
-TEST_P(CudaSelection, AGatedMlpRunsOnTheDefaultDenseKernels) {
-  if (!table_with(true).back()->is_external()) GTEST_SKIP() << "built without cuBLASLt's header";
-  impl::ExpertKernelTable table;
-  impl::sm80::add_kernels(table);
-  impl::gpu::add_unfused_mlp(table, table_with(true));
-  for (const int64_t m : {1, 64, 4096}) {
-    const GemmProblem up = product_of(m, 22016, 4096, Type::kInt8, false);
-    const GemmProblem down = product_of(m, 4096, 11008, Type::kInt8, false);
-    const impl::ExpertLayer layer{
-        .x = up.a, .scale_x = up.scale_a, .w13 = {up.w, up.scale_w}, .w2 = {down.w, down.scale_w}, .out = down.out};
-    EXPECT_EQ(impl::rank(layer, table, GetParam()).at(0).kernel->name(), "cuda.mlp.unfused") << m << " tokens";
+// An MLP if there are no experts. It starts from the residual stream.
+impl::ExpertLayer layer_of(int64_t m, int64_t experts, int64_t inner, Type type, bool block_scaled) {
+  const GemmProblem up = product_of(m, 2 * inner, 3072, type, block_scaled);
+  const GemmProblem down = product_of(m, 3072, inner, type, block_scaled);
+  impl::ExpertLayer layer{.x = down.out, .scale_x = up.scale_a, .dynamic = true};
+  layer.norm = {{nullptr, Type::kBFloat16, 1}, down.out, down.out};
+  layer.w13 = {up.w, up.scale_w, {}, up.n() * up.k()};
+  layer.w2 = {down.w, down.scale_w, {}, down.n() * down.k()};
+  layer.out = down.out;
+  if (experts > 0)
+    layer.routing = {{nullptr, Type::kInt32, m, 4, 4, 1}, {nullptr, Type::kFloat32, m, 4, 4, 1}, experts};
+  return layer;
+}
+
+// With the library's own tables. Without a GPU, cuBLASLt declines.
+template <class Problem>
+std::string first_of(const impl::TableFor<Problem>& table, const Problem& problem, const Hardware& hardware) {
+  static std::list<Hardware> kept;
+  return impl::select(problem, table, kept.emplace_back(hardware), nullptr, nullptr).kernel->name();
+}
+
+TEST_P(CudaSelection, AnMlpRunsOnTheDenseKernels) {
+  const auto& table = impl::composed_tables(impl::cuda_backend()).experts;
+  for (const int64_t m : {1, 64, 8192}) {
+    for (const Type type : {Type::kFp8, Type::kInt8}) {
+      const std::string name = first_of(table, layer_of(m, 0, 11008, type, type == Type::kFp8), GetParam());
+      EXPECT_TRUE(name == "cuda.mlp.unfused" || (is_hopper() && name.ends_with(".mlp"))) << name << " for " << m;
+      // With many tokens, FP8's hidden values never exist in 16 bits.
+      if (is_hopper() && m == 8192 && type == Type::kFp8) {
+        EXPECT_TRUE(name.starts_with("sm90.cooperative.")) << name;
+      }
+    }
+  }
+}
+
+TEST_P(CudaSelection, ExpertsAndGroupsTakeTheFamilyForTheirSize) {
+  const auto expect = [](const std::string& name, const char* on_hopper) {
+    EXPECT_TRUE(name.starts_with(is_hopper() ? on_hopper : "sm80.")) << name;
+  };
+  for (const auto& [m, family] :
+       {std::pair{1, "sm90.unsorted."}, {128, "sm90.swap_ab."}, {8192, "sm90.cooperative."}}) {
+    const impl::ExpertLayer layer = layer_of(m, 64, 1024, Type::kFp8, true);
+    expect(first_of(impl::composed_tables(impl::cuda_backend()).experts, layer, GetParam()), family);
+    if (m == 1) continue;
+    const impl::GroupedGemm grouped{product_of(4 * int64_t{m}, 2048, 3072, Type::kFp8, true),
+                                    64,
+                                    {.w = int64_t{2048} * 3072},
+                                    {nullptr, Type::kInt32, 1}};
+    expect(first_of(impl::cuda_backend().grouped_kernels(), grouped, GetParam()), family);
   }
 }
 

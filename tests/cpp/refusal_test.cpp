@@ -63,7 +63,7 @@ TEST_P(Refusal, ScaledMm) {
 
 TEST_P(Refusal, Linear) {
   SmallProduct product(device(), 8, 16, 32);
-  Tensor x = filled(GEMM8_BFLOAT16, 8, 32, 1);
+  Tensor x = filled(GEMM8_FLOAT32, 8, 32, 1);  // which no GEMM quantizes by itself, so that the call needs a workspace
   product.args.a = x.input_on(device());
   const gemm8_scales static_scales = std::exchange(product.args.scale_a, {});
   expect_refusals<gemm8_product_args>(

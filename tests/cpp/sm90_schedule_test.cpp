@@ -1,4 +1,4 @@
-// The Hopper kernels' tiles, splits and shared memory, for every row of the table, with no GPU.
+// The Hopper kernels' tiles, splits and shared memory, for every entry of the table, with no GPU.
 #include <gtest/gtest.h>
 
 #include "core/error.hpp"
@@ -12,8 +12,8 @@ namespace {
 const Hardware kCard{"H100", 90, 132, 232448, 233472, 50 << 20, 3352e3, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
 const Hardware kSlice{"H100 1g", 90, 16, 232448, 233472, 6 << 20, 419e3, {0, 16, 8, 5, 4, 3, 2, 2, 2}};
 
-Product product_of(int64_t m, int64_t n, int64_t k, bool constant_weight = true) {
-  Product product;
+GemmProblem product_of(int64_t m, int64_t n, int64_t k, bool constant_weight = true) {
+  GemmProblem product;
   product.a = {nullptr, Type::kFp8, m, k, round_up(k, 16), 1};
   product.w = {nullptr, Type::kFp8, n, k, round_up(k, 16), 1};
   product.out = {nullptr, Type::kBFloat16, m, n, n, 1};
@@ -21,12 +21,17 @@ Product product_of(int64_t m, int64_t n, int64_t k, bool constant_weight = true)
   return product;
 }
 
+std::vector<Variant> plain_variants() {
+  return variants([](const Config& c) { return !c.grouped() && !c.quantizes() && !c.activates(); });
+}
+
 template <class Check>
-void for_each_schedule(const Product& product, Check check) {
+void for_each_schedule(const GemmProblem& product, Check check) {
   for (const Hardware& hardware : {kCard, kSlice}) {
-    for (const auto& [name, variant] : variants()) {
+    for (const Variant& variant : plain_variants()) {
       if (variant.split > ceil_div(product.k(), kBlockK)) continue;
-      SCOPED_TRACE(concat(name, " on ", hardware.name, " for ", product.m(), "x", product.n(), "x", product.k()));
+      SCOPED_TRACE(
+          concat(variant.name(), " on ", hardware.name, " for ", product.m(), "x", product.n(), "x", product.k()));
       check(variant.config, schedule_for(variant, product, hardware), hardware);
     }
   }
@@ -64,7 +69,7 @@ TEST(Shares, AreEvenAndLeaveNoGap) {
 
 TEST(HopperSchedule, TilesCoverTheResult) {
   for (const auto& [m, n] : {std::pair{1, 1}, {17, 7168}, {129, 250}, {160, 2112}, {700, 333}}) {
-    const Product product = product_of(m, n, 1024);
+    const GemmProblem product = product_of(m, n, 1024);
     for_each_schedule(product, [&](const Config& config, const Schedule& schedule, const Hardware&) {
       const gpu::DenseScheduler scheduler = scheduler_for(config, schedule, product);
       const gpu::TileShape shape = schedule.tile;
@@ -92,7 +97,7 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
                                 {8192, 8192, 128},
                                 {kMaxSide, 16, 256},
                                 {1, kMaxSide, 1024}}) {
-    const Product product = product_of(m, n, k);
+    const GemmProblem product = product_of(m, n, k);
     const int64_t depth = ceil_div(k, kBlockK);
     for_each_schedule(product, [&](const Config& config, const Schedule& schedule, const Hardware& hardware) {
       ASSERT_TRUE(schedule.tile.tokens >= 1 && schedule.tile.tokens <= config.tokens());
@@ -115,12 +120,12 @@ TEST(HopperSchedule, FitsItsKernelAndItsCard) {
 
       const Layout layout = layout_of(config, schedule);
       ASSERT_TRUE(layout.stage_bytes % 1024 == 0 && layout.activation % 1024 == 0 && layout.results % 1024 == 0);
-      // Each strip that a block of a split owns has a barrier of its own.
+      // Each warp tile that a CTA of a split owns has a barrier of its own.
       ASSERT_TRUE(schedule.tile.split == 1 ||
                   ceil_div(config.consumer_warps(), schedule.tile.split) <= config.queued_tiles());
       ASSERT_LE(layout.total, hardware.shared_bytes_per_block / (config.swapped() ? 2 : 1));
 
-      const double estimate = microseconds(config, schedule, product, hardware, fitted_costs(config.family));
+      const double estimate = microseconds(config, schedule, product, hardware, fitted_costs());
       ASSERT_TRUE(std::isfinite(estimate) && estimate > 0);
     });
   }
@@ -135,11 +140,25 @@ TEST(HopperSchedule, PairsDivideTheGridAndLeaveNoMultiprocessorEmpty) {
       ASSERT_EQ((config.swapped() ? ceil_div(m, schedule.tile.tokens) : schedule.clusters) % schedule.pair, 0);
     });
   }
-  const Variant plain = variants().at("sm90.cooperative.fp8.128x64");
+  const std::vector<Variant> all = plain_variants();
+  const Variant plain = *std::ranges::find(all, "sm90.cooperative.fp8.128x64", &Variant::name);
   EXPECT_EQ(schedule_for(plain, product_of(256, 2688, 2048), kCard).pair, 2);
   Hardware uneven = kCard;
   --uneven.clusters[2];
   EXPECT_EQ(schedule_for(plain, product_of(256, 2688, 2048), uneven).pair, 1);
+}
+
+TEST(HopperSchedule, AfterANormNoTwoCtasShareAMultiprocessorButTheNextGemmFits) {
+  const std::vector<Variant> all = plain_variants();
+  const Variant variant = *std::ranges::find(all, "sm90.swap_ab.fp8.64x16", &Variant::name);
+  const auto bytes = [&](int64_t n, Follows follows) {
+    GemmProblem gemm = product_of(1, n, 4096);
+    gemm.follows = follows;
+    return layout_of(variant.config, schedule_for(variant, gemm, kCard)).total + 1024;  // which the system takes
+  };
+  EXPECT_GT(2 * bytes(5120, Follows::kNorm), kCard.shared_bytes_per_multiprocessor);
+  EXPECT_LE(bytes(5120, Follows::kNorm) + bytes(5120, Follows::kActivation), kCard.shared_bytes_per_multiprocessor);
+  EXPECT_LE(2 * bytes(16384, Follows::kNorm), kCard.shared_bytes_per_multiprocessor);
 }
 
 TEST(HopperSchedule, LoadsNoWeightEarlyWithoutThePromise) {
@@ -149,7 +168,7 @@ TEST(HopperSchedule, LoadsNoWeightEarlyWithoutThePromise) {
 
 TEST(HopperSchedule, PacesOnlyOneWaveAndAtAboutMemorysRate) {
   for (const int64_t n : {64, 4096, 128256}) {
-    const Product product = product_of(16, n, 4096);
+    const GemmProblem product = product_of(16, n, 4096);
     for_each_schedule(product, [&](const Config&, const Schedule& schedule, const Hardware& hardware) {
       ASSERT_TRUE(schedule.pace == 0 || schedule.clusters * schedule.tile.split <= hardware.multiprocessors);
       const double stage_us = static_cast<double>(n * schedule.tile.split * kBlockK) / hardware.memory_bytes_per_us;

@@ -81,7 +81,7 @@ class Row {
     } else {
       spans_.load(problem_.up, row_, col, count, factors.data());
       const SigmoidUnit unit(problem_.activation);
-      for (int64_t i = 0; i < count; ++i) values[i] = values[i] < INFINITY ? unit(values[i]) : values[i];
+      for (int64_t i = 0; i < count; ++i) values[i] = unit(values[i]);
     }
     if (const float offset = problem_.norm.offset; offset != 0) {
       for (int64_t i = 0; i < count; ++i) factors[i] += offset;

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int32_t kScaleByRow = 3;  // CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F, which the header of 12.8 lacks
 constexpr size_t kScaleByRowVersion = 120900;
+constexpr size_t kSharesTensorMemoryVersion = 130300;  // that of CUDA 13.2
 
 // The entry points, from the copy that a framework has loaded if there is one.
 struct Library {
@@ -166,6 +167,8 @@ class Matmul {
     }
     const cublasStatus_t status = library().MatmulAlgoGetHeuristic(
         handle_, operation_.get(), w_.get(), a_.get(), out_.get(), out_.get(), wishes.get(), 1, &best_, &found_);
+    // Any other failure may pass, as one under graph capture does, so it must not be remembered.
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status);
     if (status != CUBLAS_STATUS_SUCCESS || best_.state != CUBLAS_STATUS_SUCCESS) found_ = 0;
   }
 
@@ -207,6 +210,11 @@ Verdict ask(const GemmProblem& gemm, Form form) {
   if (!library().complete) return {"libcublasLt.so, of this build's major CUDA version, is not on the library path"};
   if (gemm.scale_w.granularity == Granularity::kRow && library().GetVersion() < kScaleByRowVersion) {
     return {"cuBLASLt takes row scales from version 12.9 on"};
+  }
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  if (major == 10 && library().GetVersion() < kSharesTensorMemoryVersion) {
+    return {"before CUDA 13.2, cuBLASLt can give wrong results here beside another kernel that uses Tensor Memory"};
   }
   try {
     const Matmul& matmul = matmul_for(gemm, form);

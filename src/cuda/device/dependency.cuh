@@ -14,6 +14,20 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 #endif
 }
 
+// Calls work(true) after the wait. In a model, a short kernel's instructions have left the caches since its last
+// launch, and fetching them can take longer than running them. So if it `rehearses`, it first calls work(false), which
+// must take the same path, but touch no global memory.
+template <class Work>
+__device__ __forceinline__ void wait_and_run(bool rehearses, const Work& work) {
+#pragma unroll 1
+  for (int real = rehearses ? 0 : 1;; real = 1) {
+    asm volatile("" : "+r"(real));  // so that there is only one copy of the work
+    if (real != 0) wait_for_earlier_kernels();
+    work(real != 0);
+    if (real != 0) return;
+  }
+}
+
 // The next kernel may start once one thread of every block has called this, or the block has ended.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
@@ -21,11 +35,17 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-// The same, after this thread's wait. The next kernel may then read what this one waited for, before its own wait.
-__device__ __forceinline__ void let_next_kernel_read() {
+// Between a thread's wait and its let_next_kernel_start. The next kernel may then read what this one waited for, and
+// what the thread has written, before its own wait. It also waits for the warp's loads, so it is cheapest in an idle
+// warp.
+__device__ __forceinline__ void release_to_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.release.gpu;" ::: "memory");
 #endif
+}
+
+__device__ __forceinline__ void let_next_kernel_read() {
+  release_to_next_kernel();
   let_next_kernel_start();
 }
 

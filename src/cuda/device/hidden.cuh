@@ -36,9 +36,10 @@ __device__ __forceinline__ float static_scale_of(const HiddenOutput& output) {
 template <Type kFormat>
 class HiddenWriter {
  public:
-  // The rows of `codes` are padded to whole groups. It reads global memory.
-  __device__ __forceinline__ HiddenWriter(const HiddenOutput& output, const Matrix& codes, int channel)
-      : output_(output), codes_(codes), channel_(channel), static_scale_(static_scale_of(output)) {}
+  // The rows of `codes` are padded to whole groups. If it is `real`, it reads global memory.
+  __device__ __forceinline__ HiddenWriter(const HiddenOutput& output, const Matrix& codes, int channel,
+                                          bool real = true)
+      : output_(output), codes_(codes), channel_(channel), static_scale_(real ? static_scale_of(output) : 1) {}
 
   // Where this lane's quad lies among the tile's 256.
   __device__ __forceinline__ static int index_of(const HiddenOutput& output, int quad) {

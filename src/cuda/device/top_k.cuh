@@ -3,6 +3,7 @@
 
 #include "core/experts.hpp"
 #include "cuda/device/convert.cuh"
+#include "cuda/device/dependency.cuh"
 
 namespace gemm8::impl::gpu {
 
@@ -11,31 +12,34 @@ struct Slot {
   float weight;
 };
 
-// Lane l holds the keys of the experts l, l + 32 and so on: kHeld of them.
+// Lane l holds the keys of the experts l, l + 32 and so on: kHeld of them. Lane s gets the token's slot s. Unless it is
+// `real`, it reads nothing.
 template <int kHeld>
 class TopKSearch {
  public:
-  __device__ __forceinline__ TopKSearch(const Router& router, int64_t token) : router_(router), token_(token) {}
+  __device__ __forceinline__ TopKSearch(const Router& router, int64_t token, bool real)
+      : router_(router), token_(token), real_(real) {}
 
   __device__ __forceinline__ Slot run() {
-    const bool padding = router_.padding.type != Type::kAbsent &&
-                         static_cast<const uint8_t*>(router_.padding.data)[token_ * router_.padding.stride] != 0;
+    const Vector& mask = router_.padding;
+    const uint8_t padding =
+        real_ && mask.type != Type::kAbsent ? static_cast<const uint8_t*>(mask.data)[token_ * mask.stride] : 0;
     read_keys();
     if (router_.top_groups < router_.groups) keep_top_groups();
     const auto top_k = static_cast<int>(router_.top_k);
     int id = 0;
     uint32_t key = 0;
 #pragma unroll 1
-    for (int slot = 0; slot < top_k; ++slot) {
+    for (int slot = 0; slot < (real_ ? top_k : 1); ++slot) {
       const Best best = best_in(0, 32 * kHeld, -1);
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) keys_[i] = expert(i) == best.id ? kTaken : keys_[i];
       if (lane_ == slot) id = best.id, key = best.key;
     }
-    const float logit = corrects() ? router_.logits.at(token_, id) : value_of(key);
+    const float logit = corrects() && real_ ? router_.logits.at(token_, id) : value_of(key);
     float weight = lane_ < top_k ? score(logit) : 0;
     if (router_.renormalize) weight /= sum(weight) + 1e-20F;
-    if (padding) return {-1, 0};
+    if (padding != 0) return {-1, 0};
     return lane_ < top_k ? Slot{id, weight * router_.scaling_factor} : Slot{experts_ + lane_ - top_k, 1};
   }
 
@@ -74,7 +78,7 @@ class TopKSearch {
     uint32_t bits[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      bits[i] = load_float_bits(data, type, first + min(expert(i), experts_ - 1) * stride);
+      bits[i] = real_ ? load_float_bits(data, type, first + min(expert(i), experts_ - 1) * stride) : 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) values[i] = from_float_bits(bits[i], type);
   }
@@ -146,6 +150,7 @@ class TopKSearch {
 
   const Router& router_;
   int64_t token_;
+  bool real_;
   int lane_ = static_cast<int>(threadIdx.x % 32);
   int experts_ = static_cast<int>(router_.logits.cols);
   float highest_ = 0;  // of the logits, under softmax
@@ -153,12 +158,13 @@ class TopKSearch {
   uint32_t keys_[kHeld];
 };
 
-// Lane s gets the token's slot s. The router has at most kMostExperts.
-template <int kMostExperts>
-__device__ __forceinline__ Slot top_k_of(const Router& router, int64_t token) {
-  if (router.logits.cols <= 128) return TopKSearch<4>(router, token).run();
-  if (kMostExperts <= 384 || router.logits.cols <= 384) return TopKSearch<12>(router, token).run();
-  return TopKSearch<kMostExperts / 32>(router, token).run();
+// A warp calls it before the wait.
+__device__ __forceinline__ void prefetch_for_top_k(const Router& router, int64_t token) {
+  const auto prefetch = [](const Vector& vector, int64_t index) {
+    if (vector.type != Type::kAbsent) prefetch_to_l2(advanced(vector.data, vector.type, index * vector.stride));
+  };
+  prefetch(router.padding, token);
+  prefetch(router.correction_bias, threadIdx.x % 32 * router.logits.cols / 32);
 }
 
 }  // namespace gemm8::impl::gpu

@@ -1,6 +1,5 @@
 // What a device is.
 #include "cuda/host/driver.hpp"
-#include "cuda/ops/operators.hpp"
 
 namespace gemm8::impl::gpu {
 namespace {

@@ -27,6 +27,9 @@ struct Grid {
   bool among_gemms = false;
 };
 
+// Asks the current device, which must be `device`.
+Hardware describe_device(int device);
+
 // Raises the kernel's limit on dynamic shared memory to the device's, once for each context.
 void allow_shared_memory(const void* kernel, const Hardware& hardware);
 

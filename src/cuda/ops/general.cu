@@ -74,7 +74,9 @@ class GeneralKernel final : public Kernel {
   }
 
   // Shared memory bounds it, at 16 multiply-adds a clock. The constant keeps it behind every tensor-core row.
-  bool is_fallback(const Hardware& hardware) const override { return hardware.capability == 90; }
+  bool is_fallback(const GemmProblem& /*gemm*/, const Hardware& hardware) const override {
+    return hardware.capability == 90;
+  }
 
   double estimate(const GemmProblem& gemm, const Hardware& hardware) const override {
     const double tiles = ceil_div(count_tiles(gemm), hardware.multiprocessors);

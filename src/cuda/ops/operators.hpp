@@ -19,7 +19,4 @@ void look_up(const Lookup& problem, const Context& context);
 // `to` has aligned rows, which are filled up to a multiple of 16 bytes.
 void copy_codes(const Matrix& from, const Matrix& to, const Context& context);
 
-// Asks the current device, which must be `device`.
-Hardware describe_device(int device);
-
 }  // namespace gemm8::impl::gpu

@@ -22,7 +22,9 @@ class PortableEntry : public Base {
     for (size_t i = 0; i < faster; ++i) faster_.push_back(table[i].get());
   }
 
-  bool is_fallback(const Hardware& hardware) const final { return hardware.capability == kHopper; }
+  bool is_fallback(const Problem& /*problem*/, const Hardware& hardware) const final {
+    return hardware.capability == kHopper;
+  }
 
  protected:
   const char* unless_faster_kernels_accept(const Problem& problem, const Hardware& hardware) const {

@@ -28,7 +28,9 @@ class TileKernel final : public gpu::AlignedKernel {
         tile_(kTiles[index]),
         splits_(splits) {}
 
-  bool is_fallback(const Hardware& hardware) const override { return hardware.capability == kHopper; }
+  bool is_fallback(const GemmProblem& /*gemm*/, const Hardware& hardware) const override {
+    return hardware.capability == kHopper;
+  }
 
  private:
   bool realigns_weight() const override { return tile_.unaligned; }

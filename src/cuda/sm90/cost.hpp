@@ -77,35 +77,46 @@ struct GroupedCosts {
 enum class GroupedKind { kSwapAB16, kSwapAB32, kPromoted, kDirect, kPingpong };
 inline constexpr size_t kGroupedKinds = 5;
 
-// And for the kernels that do more than a GEMM.
-struct LayerCosts {
-  // ---- More than the plain dense kernel of the same tile ----
-  double gate_tile_us = 0;      // a cooperative tile's activation
-  double gate_us = 0;           // that of a swap-AB launch
-  double gate_tokens_us = 0;    // and more for each 16 of a CTA's tokens
-  double gate_factor = 1;       // of a swap-AB launch's time, which streams two passes
-  double quantize_us = 0;       // a quantizing launch
-  double quantize_row_us = 0;   // each 4096 values that a CTA quantizes
-  double norm_row_us = 0;       // the same, more for a norm
-  double quantize_step_us = 0;  // each stage
-  double late_cta_share = 0;    // of the time more, if some quantizing CTAs find no multiprocessor
+// What a dense kernel in a layer takes more than the plain one of the same tile, alone.
+struct FusedCosts {
+  double persistent_us = 0;  // for a CTA that fills its multiprocessor, and so cannot start early
+  double persistent_factor = 1;
+  double gate_tile_us = 0;        // a cooperative tile's activation
+  double gate_us = 0;             // that of a swap-AB launch
+  double gate_tokens_us = 0;      // more, for each 16 of a CTA's tokens
+  double gate_split_us = 0;       // more, for each wave of CTAs that split K
+  double gate_factor = 1;         // of a swap-AB launch's time
+  double gate_crowd_share = 0;    // of that time more, if its CTAs have to share multiprocessors
+  double quantize_us = 0;         // a quantizing launch
+  double quantize_weight_us = 0;  // more, for a weight of up to 16 MB, whose loads are in its way
+  double quantize_row_us = 0;     // each 4096 values that a CTA quantizes
+  double quantize_step_us = 0;    // each stage
+  double norm_us = 0;
+  double late_cta_share = 0;  // of the time more, if some quantizing CTAs find no multiprocessor
+};
 
-  // ---- Expert layers ----
-  double sorting_us = 0;               // dispatch and combine, beside their bytes
-  double unsorted_us = 0;              // the two launches
-  double unsorted_factor = 1;          // of the card's peak bandwidth
-  double unsorted_reread_share = 0;    // of an expert's time, for each further slot that names it
-  double unsorted_stream_us = 0;       // the least time in which a multiprocessor streams 64 KB
-  double unsorted_tail_us = 0;         // for each 64 KB of a CTA: the last ones end unevenly
-  double unsorted_cta_us = 0;          // for each CTA that a multiprocessor starts and ends
-  double unsorted_second_wave_us = 0;  // by how much of its first half stays empty
+struct ExpertCosts {
+  double sorting_us = 0;  // dispatch and combine, beside their bytes. The rest is for the layers that sort nothing.
+  double launches_us = 0;
+  double bandwidth_factor = 1;  // of the card's peak bandwidth
+  double reread_share = 0;      // of an expert's time, for each further slot that names it
+  double stream_us = 0;         // the least time in which a multiprocessor streams 64 KB
+  double tail_us = 0;           // for each 64 KB of a CTA: the last ones end unevenly
+  double cta_us = 0;            // for each CTA that a multiprocessor starts and ends
+  double second_wave_us = 0;    // by how much of its first half stays empty
 };
 
 struct CostModel {
-  std::array<Costs, kFamilies> dense;
+  std::array<Costs, kFamilies> alone;  // timed back to back, with or without a quantizer
+  // Swap-AB in a decoder layer's chain of launches: after a norm, and after an activation.
+  std::array<Costs, 2> chained;
   std::array<GroupedCosts, kGroupedKinds> grouped;
-  LayerCosts layers;
+  FusedCosts fused;
+  ExpertCosts experts;
 };
+
+// With more tokens, a GEMM's neighbours hardly matter.
+inline constexpr int kMostChainedTokens = 256;
 
 // The time of two things that overlap. The larger the exponent, the more fully the slower hides the other.
 double smooth_max(double first, double second, double exponent);

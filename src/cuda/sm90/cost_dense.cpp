@@ -133,14 +133,20 @@ const CostModel& fitted_costs() { return kFittedCosts; }
 
 double microseconds(const Config& config, const Schedule& schedule, const GemmProblem& gemm, const Hardware& hardware,
                     const CostModel& costs) {
-  const Estimate estimate{config, schedule, gemm, hardware, costs.dense.at(static_cast<size_t>(config.family))};
-  return config.swapped() ? estimate.overlapped_us() : estimate.persistent_us();
+  const bool chained = gemm.follows >= Follows::kNorm && gemm.m() <= kMostChainedTokens && !config.realigns() &&
+                       gemm.out.has_aligned_rows();
+  const Costs& own = chained && config.swapped() ? costs.chained.at(gemm.follows == Follows::kNorm ? 0 : 1)
+                                                 : costs.alone.at(static_cast<size_t>(config.family));
+  const Estimate estimate{config, schedule, gemm, hardware, own};
+  if (config.swapped()) return estimate.overlapped_us();
+  return chained ? costs.fused.persistent_us + costs.fused.persistent_factor * estimate.persistent_us()
+                 : estimate.persistent_us();
 }
 
 // As the plain kernel of the same tile. Under swap-AB, an activated tile's two passes count as a K twice as long.
 double fused_microseconds(const Config& config, const Schedule& schedule, const LinearProblem& problem,
                           const Hardware& hardware, const CostModel& costs) {
-  const LayerCosts& more = costs.layers;
+  const FusedCosts& more = costs.fused;
   const Config plain{config, {}};
   GemmProblem gemm = problem.gemm;
   Schedule tiles = schedule;
@@ -151,18 +157,20 @@ double fused_microseconds(const Config& config, const Schedule& schedule, const 
     gemm.out = {nullptr, Type::kBFloat16, gemm.m(), gemm.n(), gemm.n(), 1};
   }
   double us = microseconds(plain, tiles, gemm, hardware, costs);
-  const auto units = static_cast<double>(units_of(tiles, gemm));
+  const double waves = std::ceil(static_cast<double>(units_of(tiles, gemm)) / hardware.clusters[tiles.cluster()]);
+  if (config.activates() && !config.swapped()) return us + more.gate_tile_us * waves;
   if (config.activates()) {
-    us = config.swapped()
-             ? more.gate_factor * us + more.gate_us + more.gate_tokens_us * tiles.tile.tokens / 16 / tiles.tile.split
-             : us + more.gate_tile_us * std::ceil(units / tiles.clusters);
+    us = us * (more.gate_factor + (waves > 1 ? more.gate_crowd_share : 0)) + more.gate_us +
+         more.gate_tokens_us * tiles.tile.tokens / 16 / tiles.tile.split +
+         (tiles.tile.split > 1 ? more.gate_split_us * waves : 0);
   }
   if (!config.quantizes()) return us;
   const double rows = static_cast<double>(tiles.tile.tokens * problem.gemm.k()) / 4096;
   const double steps = static_cast<double>(gemm.k()) / kBlockK / tiles.tile.split;
-  return us * (units > hardware.clusters[tiles.tile.split] ? 1 + more.late_cta_share : 1) + more.quantize_us +
-         rows * (more.quantize_row_us + (problem.input.norm.is_present() ? more.norm_row_us : 0)) +
-         more.quantize_step_us * steps;
+  const double weight = std::min(static_cast<double>(gemm.n() * gemm.k()) / 16e6, 1.0);
+  return us * (waves > 1 ? 1 + more.late_cta_share : 1) + more.quantize_us + more.quantize_weight_us * weight +
+         more.quantize_row_us * rows + more.quantize_step_us * steps +
+         (problem.input.norm.is_present() ? more.norm_us : 0);
 }
 
 }  // namespace gemm8::impl::sm90

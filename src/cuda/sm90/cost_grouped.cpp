@@ -55,21 +55,21 @@ double grouped_microseconds(const Variant& variant, const GemmProblem& gemm, con
 
 // The first GEMM may be bound by its busiest multiprocessor.
 double unsorted_microseconds(const ExpertLayer& layer, int split, const Hardware& hardware, const CostModel& model) {
-  const LayerCosts& costs = model.layers;
+  const ExpertCosts& costs = model.experts;
   const auto slots = static_cast<double>(layer.tokens() * layer.routing.slots());
   const auto experts = static_cast<double>(layer.routing.experts);
   const double missed = std::max(1 - static_cast<double>(layer.routing.slots()) / experts, 0.0);
   const double touched = experts * (1 - std::pow(missed, layer.tokens()));
-  const double row_us = std::lerp(touched, slots, costs.unsorted_reread_share) * static_cast<double>(layer.hidden()) /
-                        (costs.unsorted_factor * hardware.memory_bytes_per_us);
+  const double row_us = std::lerp(touched, slots, costs.reread_share) * static_cast<double>(layer.hidden()) /
+                        (costs.bandwidth_factor * hardware.memory_bytes_per_us);
   const double load =
       slots * static_cast<double>(ceil_div(layer.w13.w.rows, 2 * kScaleBlock)) / hardware.clusters[split];
   const double streamed = static_cast<double>(layer.hidden()) / 256 / split;  // by a CTA, in 64 KB
-  const double first = smooth_max(row_us * static_cast<double>(layer.w13.w.rows),
-                                  costs.unsorted_stream_us * streamed * std::ceil(load), 4);
-  const double late = load > 2 ? costs.unsorted_second_wave_us * std::max(1.5 - load / 2, 0.0) : 0;
-  return costs.unsorted_us + first + row_us * static_cast<double>(layer.inner()) + costs.unsorted_tail_us * streamed +
-         costs.unsorted_cta_us * load + late;
+  const double first =
+      smooth_max(row_us * static_cast<double>(layer.w13.w.rows), costs.stream_us * streamed * std::ceil(load), 4);
+  const double late = load > 2 ? costs.second_wave_us * std::max(1.5 - load / 2, 0.0) : 0;
+  return costs.launches_us + first + row_us * static_cast<double>(layer.inner()) + costs.tail_us * streamed +
+         costs.cta_us * load + late;
 }
 
 }  // namespace gemm8::impl::sm90

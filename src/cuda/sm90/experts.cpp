@@ -30,7 +30,7 @@ class ExpertEntry final : public gpu::SortedExperts {
   }
 
   double estimate_gemms(const Gemms& gemms, const Hardware& hardware) const override {
-    return costs_.layers.sorting_us +
+    return costs_.experts.sorting_us +
            grouped_microseconds(first_, gemms.first.first, sizes_of(gemms), hardware, costs_) +
            best_second(gemms, hardware).us;
   }

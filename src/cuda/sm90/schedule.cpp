@@ -25,7 +25,7 @@ constexpr double kPrefetchBytes = 4.2e6;
 // ask.
 int lead_for(const GemmProblem& gemm, const Hardware& hardware, double ctas_each, double stage_bytes) {
   // Where a quantizer comes before this GEMM, one is likely to hold up the next.
-  const double launches = (gemm.constant_weight ? 0.78 : 0.55) + (gemm.follows_quantizer ? 0.8 : 0);
+  const double launches = (gemm.constant_weight ? 0.78 : 0.55) + (gemm.follows != Follows::kAnything ? 0.8 : 0);
   // Over a long weight the CTAs drift apart, and the next launch waits for the slowest.
   const double drift = 0.08 * std::clamp(static_cast<double>(gemm.n() * gemm.k()) - 30e6, 0.0, 90e6);
   // CTAs beyond one a multiprocessor hold the next launch back by themselves.
@@ -37,7 +37,7 @@ int lead_for(const GemmProblem& gemm, const Hardware& hardware, double ctas_each
 // them. Asked for as fast as memory can deliver, they arrive no later. CTAs that start late must not be held back.
 int pace_for(const GemmProblem& gemm, const Hardware& hardware, double ctas_each, double stage_bytes) {
   constexpr double kSustainedShare = 0.93;
-  if (!gemm.constant_weight || ctas_each > (gemm.follows_quantizer ? 2 : 1)) return 0;
+  if (!gemm.constant_weight || ctas_each > (gemm.follows != Follows::kAnything ? 2 : 1)) return 0;
   return static_cast<int>(1000 * stage_bytes / (kSustainedShare * hardware.memory_bytes_per_us));
 }
 
@@ -102,8 +102,15 @@ Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Har
       config.swapped() ? schedule.pair > 1 : variant.split == 1 && (token_tiles <= 6 || units_each == 1);
   schedule.reads_once = token_tiles == variant.multicast || (large && together);
 
+  // A CTA goes wherever there is room beside the launch before, so two may share a multiprocessor while others idle.
+  // One that takes just over half of the shared memory rules that out. The GEMMs on either side of it take less.
+  const bool spreads =
+      config.swapped() && (gemm.follows == Follows::kNorm || config.activates()) && schedule.clusters <= resident;
+  schedule.least_bytes = spreads ? hardware.shared_bytes_per_multiprocessor / 2 : 0;
   fit_stages(schedule, config, ceil_div(ceil_div(gemm.k(), kBlockK), variant.split) * config.passes() * units_each,
-             config.swapped() ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
+             spreads            ? schedule.least_bytes
+             : config.swapped() ? half_multiprocessor_bytes(hardware)
+                                : hardware.shared_bytes_per_block);
   plan_overlap(schedule, config, gemm, hardware);
   return schedule;
 }

@@ -50,8 +50,14 @@ class UnsortedEntry final : public ExpertKernel {
     return gpu::lay_out(layer, 1).bytes;
   }
 
-  void launch(const ExpertLayer& layer, const Context& context) const override {
+  void launch(const ExpertLayer& given, const Context& context) const override {
+    ExpertLayer layer = given;
     const gpu::ExpertBuffers buffers = gpu::lay_out(layer, 1, context.workspace);
+    if (layer.router.is_present()) {  // the space for sorting is free
+      const int64_t slots = layer.routing.slots();
+      layer.routing.ids = {buffers.token_of_row, Type::kInt32, layer.tokens(), slots, slots, 1};
+      layer.routing.weights = {buffers.row_of_slot, Type::kFloat32, layer.tokens(), slots, slots, 1};
+    }
     UnsortedParameters first = parameters(layer, layer.w13, split_);
     first.cells = first.k_blocks.value();
     first.rows = Divisor(rows_of(layer));

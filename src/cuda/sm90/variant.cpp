@@ -18,8 +18,11 @@ std::string Variant::name() const {
   constexpr std::array<const char*, kFamilies> kNames{"swap_ab", "cooperative", "pingpong"};
   const bool integer = config.format == Type::kInt8;
   return concat("sm90.", kNames.at(static_cast<size_t>(config.family)), integer ? ".int8" : ".fp8",
-                config.block_scaled() ? "-block" : "", config.direct() && !integer ? "-fast" : "", ".", config.height(),
-                "x", config.width, config.realigns() ? ".unaligned" : "", config.quantizes() ? ".quantizing" : "",
+                config.accumulation == Accumulation::kGroupScaled ? "-group"
+                : config.block_scaled()                           ? "-block"
+                                                                  : "",
+                config.direct() && !integer ? "-fast" : "", ".", config.height(), "x", config.width,
+                config.realigns() ? ".unaligned" : "", config.quantizes() ? ".quantizing" : "",
                 split > 1 ? concat(".split", split) : "", multicast > 1 ? ".multicast" : "",
                 config.activates() && !config.grouped() ? ".mlp" : "");
 }
@@ -34,8 +37,9 @@ const char* Variant::declines(const GemmProblem& gemm, const Hardware& hardware)
     return gemm.block_scaled() ? "takes tensor and row scales only" : "is for group and block scales";
   }
   if (config.format == Type::kFp8 && config.direct() && !gemm.fast_accum) return "needs fast_accum";
-  if (!config.swapped() && gemm.scale_w.granularity == Granularity::kGroup)
-    return "takes no group scales on the weight";
+  if (!config.swapped() && config.scales_columns() != (gemm.scale_w.granularity == Granularity::kGroup)) {
+    return config.scales_columns() ? "is for group scales on the weight" : "takes no group scales on the weight";
+  }
   if (split > 1 && gemm.batch_invariant) return "a split of K would change the bits with the batch";
   if (split > ceil_div(gemm.k(), kBlockK)) return "K is too short for its split";
   return hardware.clusters[split * multicast] == 0 ? "its cluster does not fit this device" : nullptr;

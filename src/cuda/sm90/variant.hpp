@@ -38,10 +38,10 @@ struct Variant : Instance {
 // Each kernel of the wanted kind, with each cluster that is worth having.
 std::vector<Variant> variants(bool (*wanted)(const Config& config));
 
-// A cooperative tile stages one scale for each half of its rows.
+// As a rule, a cooperative tile stages one scale for each half of its rows.
 inline const char* declines_halves(const Config& config, const GemmProblem& gemm, const Activation& activation) {
-  const bool straddles = !config.swapped() && activation.gating == Gating::kHalves && gemm.scale_w.block_scaled() &&
-                         gemm.out.cols % kScaleBlock != 0;
+  const bool straddles = !config.scales_columns() && activation.gating == Gating::kHalves &&
+                         gemm.scale_w.block_scaled() && gemm.out.cols % kScaleBlock != 0;
   return straddles ? "needs the up projection to start at a block of scales" : nullptr;
 }
 

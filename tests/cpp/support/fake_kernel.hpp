@@ -19,7 +19,9 @@ struct FakeKernel : impl::Kernel {
     return product.m() > tile_tokens ? 2 * estimated_us : estimated_us;
   }
   bool is_external() const override { return std::isinf(estimated_us); }
-  bool is_fallback(const impl::Hardware& /*hardware*/) const override { return fallback; }
+  bool is_fallback(const impl::GemmProblem& /*gemm*/, const impl::Hardware& /*hardware*/) const override {
+    return fallback;
+  }
   void launch(const impl::GemmProblem& product, const impl::Context& context) const override { run(product, context); }
 
   double estimated_us;

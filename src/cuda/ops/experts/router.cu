@@ -8,14 +8,19 @@
 namespace gemm8::impl::gpu {
 namespace {
 
-__device__ __forceinline__ float with_bias(const RouterLogits& p, int64_t expert, float sum) {
-  return p.bias.type != Type::kAbsent ? sum + p.bias.at(expert) : sum;
+__device__ __forceinline__ void write_logit(const RouterLogits& p, int64_t token, int64_t expert, float sum) {
+  static_cast<float*>(p.logits.data)[p.logits.offset(token, expert)] =
+      p.bias.type != Type::kAbsent ? sum + p.bias.at(expert) : sum;
 }
 
 // ---- A few tokens: the norm and the logits in one launch ----
 
 constexpr int kMostRowThreads = 512;
 constexpr int kRowExperts = 2;
+
+__device__ __forceinline__ Spot in_weight(const RouterLogits& p, const Spot& spot, int expert) {
+  return {min(int64_t{kRowExperts * blockIdx.x + expert}, p.weight.rows - 1), spot.col, spot.end};
+}
 
 // A CTA normalizes a token, a fragment to a thread, and multiplies it by two experts' rows. The CTA after a token's
 // last such one writes its sum and its codes instead.
@@ -25,34 +30,32 @@ __global__ void __launch_bounds__(kMostRowThreads, 2) norm_logits_kernel(const _
   const Quantization& input = p.input;
   const Norm& norm = input.norm;
   const Spot spot = Fragment<kType>::locate(input.x, blockIdx.y, threadIdx.x);
-  const int first = kRowExperts * blockIdx.x;
-  const auto row_of = [&](int i) { return Spot{min(int64_t{first + i}, p.weight.rows - 1), spot.col, spot.end}; };
+
   Fragment<kType>::prefetch(Matrix{norm.weight.data}, spot);
   if (norm.adds()) Fragment<kType>::prefetch(norm.residual, spot);
-  for (int i = 0; i < kRowExperts; ++i) Fragment<kType>::prefetch(p.weight, row_of(i));
+  for (int i = 0; i < kRowExperts; ++i) Fragment<kType>::prefetch(p.weight, in_weight(p, spot, i));
   wait_for_earlier_kernels();
 
   Fragment<kType> values, residual, factors, rows[kRowExperts];
   values.load(input.x, spot);
   if (norm.adds()) residual.load(norm.residual, spot);
   factors.load(Matrix{norm.weight.data}, spot);
-  for (int i = 0; i < kRowExperts; ++i) rows[i].load(p.weight, row_of(i));
+  for (int i = 0; i < kRowExperts; ++i) rows[i].load(p.weight, in_weight(p, spot, i));
   const bool writes = blockIdx.x + 1 == gridDim.x;
   if (norm.adds()) values.add(residual);
   if (norm.adds() && writes) values.store(norm.sum, spot);
   values.normalize(inverse_rms(input, team_sum(values.dot(values), blockDim.x)), factors, norm.offset);
 
+  const bool records = threadIdx.x < kRowExperts;
   if (!writes) {
     static_assert(kRowExperts == 2);
     const float2 parts = across_warps(float2{lanes_sum(values.dot(rows[0]), 32), lanes_sum(values.dot(rows[1]), 32)});
     const float2 sums{lanes_sum(parts.x, 32), lanes_sum(parts.y, 32)};
-    const int64_t expert = first + threadIdx.x;
-    if (threadIdx.x >= kRowExperts || expert >= p.weight.rows) return;
-    static_cast<float*>(p.logits.data)[p.logits.offset(spot.row, expert)] =
-        with_bias(p, expert, threadIdx.x == 0 ? sums.x : sums.y);
+    const int64_t expert = kRowExperts * blockIdx.x + threadIdx.x;
+    if (records && expert < p.weight.rows) write_logit(p, spot.row, expert, threadIdx.x == 0 ? sums.x : sums.y);
   } else if (input.dynamic && !input.scales.block_scaled()) {
     const float scale = input.scale_for(__uint_as_float(team_max(values.largest(), blockDim.x)));
-    if (threadIdx.x == 0) input.scales.at(spot.row) = scale;
+    if (records) input.scales.at(spot.row) = scale;
     values.encode(Quotient(scale), input.codes, spot);
   } else {
     values.encode(Quotient(values.cell_scale(input, spot)), input.codes, spot);
@@ -68,9 +71,9 @@ template <Type kType>
 struct Octet {
   uint4 pairs;
 
-  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, int col) {
+  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, int col, int end) {
     const auto* from = static_cast<const uint16_t*>(matrix.data) + row * matrix.row_stride + col;
-    pairs = col < matrix.cols ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    pairs = col < end ? *reinterpret_cast<const uint4*>(from) : uint4{};
   }
 
   __device__ __forceinline__ static void multiply(float (&sums)[4], const Octet (&w)[2], const Octet& x) {
@@ -96,11 +99,11 @@ template <>
 struct Octet<Type::kFloat32> {
   float values[8];
 
-  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, int col) {
+  __device__ __forceinline__ void load(const Matrix& matrix, int64_t row, int col, int end) {
     uint32_t bits[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      bits[i] = col + i < matrix.cols ? load_float_bits(matrix.data, matrix.type, matrix.offset(row, col + i)) : 0;
+      bits[i] = col + i < end ? load_float_bits(matrix.data, matrix.type, matrix.offset(row, col + i)) : 0;
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] = from_float_bits(bits[i], matrix.type);
@@ -126,105 +129,173 @@ struct Octet<Type::kFloat32> {
   }
 };
 
-// A CTA makes 16 x kDown experts' logits for 8 x kAcross tokens. No logit's bits depend on the tile.
-template <Type kType, int kDown, int kAcross>
-__global__ void __launch_bounds__(32 * kWarps) logits_kernel(const __grid_constant__ RouterLogits p) {
-  constexpr int kSteps = kType == Type::kFloat32 ? 1 : kDown == 1 ? 4 : kDown == 2 ? 2 : 1;  // under way at once
+// A CTA makes 16 x kSide experts' logits for 8 x kSide tokens. No logit's bits depend on the tile. Without a
+// bound on CTAs, the compiler saves registers by waiting for each load before the next.
+template <Type kType, int kSide>
+__global__ void __launch_bounds__(32 * kWarps, 1) logits_kernel(const __grid_constant__ RouterLogits p) {
+  constexpr int kSteps = kType == Type::kFloat32 ? 1 : 8 / kSide;  // under way at once
   let_next_kernel_start();
   const Matrix& x = p.input.x;
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int warp = static_cast<int>(threadIdx.x / 32);
-  const auto expert_tiles = static_cast<unsigned>(ceil_div(p.weight.rows, 16 * kDown));
-  const int64_t first_expert = blockIdx.x % expert_tiles * 16 * kDown;
-  const int64_t first_token = int64_t{blockIdx.x / expert_tiles} * 8 * kAcross;
+  const auto expert_tiles = static_cast<unsigned>(ceil_div(p.weight.rows, 16 * kSide));
+  const int64_t first_expert = blockIdx.x % expert_tiles * 16 * kSide;
+  const int64_t first_token = int64_t{blockIdx.x / expert_tiles} * 8 * kSide;
   const auto expert = [&](int i) { return min(first_expert + 8 * i + lane / 4, p.weight.rows - 1); };
-  if (kDown == 1 && first_token == 0) {
-    const int step = 128 / bytes_of(p.weight.type);
-    for (int col = step * (4 * warp + lane % 4); col < p.weight.cols; col += step * 4 * kWarps) {
-      for (int i = 0; i < 2; ++i)
-        prefetch_to_l2(advanced(p.weight.data, p.weight.type, p.weight.offset(expert(i), col)));
-    }
+  const int line = 128 / bytes_of(p.weight.type);
+  for (int col = line * (4 * warp + lane % 4); first_token == 0 && col < p.weight.cols; col += line * 4 * kWarps) {
+    for (int i = 0; i < 2 * kSide; ++i)
+      prefetch_to_l2(advanced(p.weight.data, p.weight.type, p.weight.offset(expert(i), col)));
   }
-  wait_for_earlier_kernels();
 
-  float sums[kDown][kAcross][4]{};
+  __shared__ float parts[kWarps][8 * kSide][16 * kSide + 4];
+  wait_and_run(kSide == 1, [&](bool real) {
+    const int end = real ? static_cast<int>(x.cols) : 0;
+    float sums[kSide][kSide][4]{};
+    int first = 32 * warp;
 #pragma unroll 1
-  for (int first = 32 * warp; first < x.cols; first += 32 * kWarps * kSteps) {
-    Octet<kType> rows[kSteps][kDown][2], tokens[kSteps][kAcross];
+    do {
+      Octet<kType> rows[kSteps][kSide][2], tokens[kSteps][kSide];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int col = first + 32 * kWarps * step + 8 * (lane % 4);
+      for (int step = 0; step < kSteps; ++step) {
+        const int col = first + 32 * kWarps * step + 8 * (lane % 4);
 #pragma unroll
-      for (int i = 0; i < 2 * kDown; ++i) rows[step][i / 2][i % 2].load(p.weight, expert(i), col);
+        for (int i = 0; i < 2 * kSide; ++i) rows[step][i / 2][i % 2].load(p.weight, expert(i), col, end);
 #pragma unroll
-      for (int i = 0; i < kAcross; ++i) tokens[step][i].load(x, min(first_token + 8 * i + lane / 4, x.rows - 1), col);
-    }
+        for (int i = 0; i < kSide; ++i)
+          tokens[step][i].load(x, min(first_token + 8 * i + lane / 4, x.rows - 1), col, end);
+      }
 #pragma unroll
-    for (int i = 0; i < kSteps * kDown * kAcross; ++i) {
-      const int step = i / (kDown * kAcross), down = i / kAcross % kDown, across = i % kAcross;
-      Octet<kType>::multiply(sums[down][across], rows[step][down], tokens[step][across]);
-    }
-  }
+      for (int i = 0; i < kSteps * kSide * kSide; ++i) {
+        const int step = i / (kSide * kSide), down = i / kSide % kSide, across = i % kSide;
+        Octet<kType>::multiply(sums[down][across], rows[step][down], tokens[step][across]);
+      }
+    } while ((first += 32 * kWarps * kSteps) < end);
 
-  __shared__ float parts[kWarps][8 * kAcross][16];
 #pragma unroll
-  for (int down = 0; down < kDown; ++down) {
-    if (down > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 4 * kAcross; ++i) {
-      parts[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = sums[down][i / 4][i % 4];
+    for (int i = 0; i < 4 * kSide * kSide; ++i) {
+      const int down = i / 4 / kSide, across = i / 4 % kSide;
+      parts[warp][8 * across + lane % 4 * 2 + i % 2][16 * down + lane / 4 + i / 2 % 2 * 8] = sums[down][across][i % 4];
     }
     __syncthreads();
-    for (int i = static_cast<int>(threadIdx.x); i < 128 * kAcross; i += 32 * kWarps) {
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x); i < 128 * kSide * kSide; i += 32 * kWarps) {
+      const int token = i / (16 * kSide), id = i % (16 * kSide);
       float sum = 0;
 #pragma unroll
-      for (const auto& part : parts) sum += part[i / 16][i % 16];
-      const int64_t token = first_token + i / 16;
-      const int64_t id = first_expert + 16 * down + i % 16;
-      if (token >= x.rows || id >= p.weight.rows) continue;
-      static_cast<float*>(p.logits.data)[p.logits.offset(token, id)] = with_bias(p, id, sum);
+      for (const auto& part : parts) sum += part[token][id];
+      if (real && first_token + token < x.rows && first_expert + id < p.weight.rows) {
+        write_logit(p, first_token + token, first_expert + id, sum);
+      }
+    }
+    if (!real) __syncthreads();
+  });
+}
+
+// ---- Thousands of tokens: the same through shared memory ----
+
+constexpr int kTileExperts = 128;
+constexpr int kTileTokens = 64;
+constexpr int kTileStages = 8;
+constexpr int kStageBytes = (kTileExperts + kTileTokens) * 128;
+
+// A stage has 64 values of each row, the weight's first. A warp makes 32 experts' logits for 32 tokens.
+template <Type kType>
+__global__ void __launch_bounds__(32 * kWarps) tiled_logits_kernel(const __grid_constant__ RouterLogits p) {
+  extern __shared__ __align__(128) uint4 stages[];
+  constexpr int kStageOctets = kStageBytes / 16;
+  let_next_kernel_start();
+  const Matrix& x = p.input.x;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const auto expert_tiles = static_cast<unsigned>(ceil_div(p.weight.rows, kTileExperts));
+  const int64_t first_expert = blockIdx.x % expert_tiles * kTileExperts;
+  const int64_t first_token = int64_t{blockIdx.x / expert_tiles} * kTileTokens;
+  // Neighbouring rows take the two halves of their 128 bytes in opposite orders, so that they meet different banks.
+  const auto place = [](int row, int octet) { return 8 * row + (octet ^ row % 2 * 4); };
+  const int own_expert = thread / 32 % 4 * 32 + thread % 32 / 4;
+  const int own_token = thread / 128 * 32 + thread % 32 / 4;
+  wait_for_earlier_kernels();
+
+  float sums[2][4][4]{};
+  const auto steps = static_cast<int>(ceil_div(x.cols, 64));
+#pragma unroll 1
+  for (int step = 1 - kTileStages; step < steps; ++step) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kTileStages - 2) : "memory");
+    __syncthreads();
+    const int next = step + kTileStages - 1;
+    const int col = 64 * next + 8 * (thread % 8);
+#pragma unroll
+    for (int first = 0; first < kTileExperts + kTileTokens; first += 32) {
+      const Matrix& from = first < kTileExperts ? p.weight : x;
+      const int row = first + thread / 8;
+      const int64_t source =
+          min((first < kTileExperts ? first_expert : first_token - kTileExperts) + row, from.rows - 1);
+      const auto to = static_cast<uint32_t>(
+          __cvta_generic_to_shared(stages + next % kTileStages * kStageOctets + place(row, thread % 8)));
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
+                   "l"(static_cast<const uint16_t*>(from.data) + source * from.row_stride + (col < x.cols ? col : 0)),
+                   "r"(col < x.cols ? 16 : 0)
+                   : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (step < 0) continue;
+    const uint4* stage = stages + step % kTileStages * kStageOctets;
+#pragma unroll
+    for (int octet = 0; octet < 8; octet += 4) {
+      Octet<kType> rows[2][2], tokens[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        rows[i / 2][i % 2].pairs = stage[place(own_expert + 8 * i, octet + thread % 4)];
+        tokens[i].pairs = stage[place(kTileExperts + own_token + 8 * i, octet + thread % 4)];
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) Octet<kType>::multiply(sums[i / 4][i % 4], rows[i / 4], tokens[i % 4]);
     }
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#pragma unroll
+  for (int i = 0; i < 32; ++i) {
+    const int64_t token = first_token + thread / 128 * 32 + i / 4 % 4 * 8 + thread % 4 * 2 + i % 2;
+    const int64_t expert = first_expert + own_expert + i / 16 * 16 + i / 2 % 2 * 8;
+    if (token < x.rows && expert < p.weight.rows) write_logit(p, token, expert, sums[i / 16][i / 4 % 4][i % 4]);
+  }
 }
 
-template <Type kType, int kDown, int kAcross>
-void launch_logits(const RouterLogits& problem, const Context& context) {
-  const dim3 blocks(ceil_div(problem.weight.rows, 16 * kDown) * ceil_div(problem.logits.rows, 8 * kAcross));
-  launch(logits_kernel<kType, kDown, kAcross>, {.blocks = blocks, .threads = 32 * kWarps, .among_gemms = kDown < 4},
-         context, problem);
-}
-
-// The largest tile that leaves most multiprocessors a CTA.
+// The largest tile that leaves enough multiprocessors a CTA.
 template <Type kType>
 void launch_logits(const RouterLogits& problem, const Context& context) {
-  const int64_t each = problem.logits.rows * problem.logits.cols / context.hardware.multiprocessors;
-  if (each < 256) return launch_logits<kType, 1, 1>(problem, context);
+  const Matrix& logits = problem.logits;
+  const auto tiles = [&](int experts, int tokens) {
+    return dim3(ceil_div(logits.cols, experts) * ceil_div(logits.rows, tokens));
+  };
+  const int64_t each = logits.rows * logits.cols / context.hardware.multiprocessors;
   if constexpr (kType != Type::kFloat32) {
-    if (each >= 3000) return launch_logits<kType, 4, 8>(problem, context);
+    if (each >= 1500 && !problem.batch_invariant) {
+      return launch(tiled_logits_kernel<kType>,
+                    {tiles(kTileExperts, kTileTokens), 32 * kWarps, kTileStages * kStageBytes}, context, problem);
+    }
   }
-  launch_logits<kType, 2, 2>(problem, context);
+  const int side = each < 256 ? 1 : 2;
+  launch(side == 1 ? logits_kernel<kType, 1> : logits_kernel<kType, 2>,
+         {.blocks = tiles(16 * side, 8 * side), .threads = 32 * kWarps, .among_gemms = true}, context, problem);
 }
 
 // ---- The top-k ----
 
 constexpr int kTopKWarps = 4;
 
+template <int kHeld>
 __global__ void __launch_bounds__(32 * kTopKWarps) top_k_kernel(const __grid_constant__ TopK p) {
   let_next_kernel_start();
-  const int64_t token = int64_t{blockIdx.x} * kTopKWarps + threadIdx.x / 32;
+  const int64_t token = min(int64_t{blockIdx.x} * kTopKWarps + threadIdx.x / 32, p.ids.rows - 1);
   const int slot = static_cast<int>(threadIdx.x % 32);
-  const Vector& bias = p.router.correction_bias;
-  if (bias.type != Type::kAbsent && blockIdx.x == 0) {
-    for (int64_t id = threadIdx.x; id < p.router.logits.cols; id += blockDim.x) {
-      prefetch_to_l2(advanced(bias.data, bias.type, id * bias.stride));
-    }
-  }
-  wait_for_earlier_kernels();
-  if (token >= p.ids.rows) return;
-  const Slot chosen = top_k_of<kMostRoutedExperts>(p.router, token);
-  if (slot >= p.ids.cols) return;
-  static_cast<int32_t*>(p.ids.data)[p.ids.offset(token, slot)] = chosen.id;
-  static_cast<float*>(p.weights.data)[p.weights.offset(token, slot)] = chosen.weight;
+  prefetch_for_top_k(p.router, token);
+  wait_and_run(gridDim.x <= 256, [&](bool real) {
+    const Slot chosen = TopKSearch<kHeld>(p.router, token, real).run();
+    if (!real || slot >= p.ids.cols) return;
+    static_cast<int32_t*>(p.ids.data)[p.ids.offset(token, slot)] = chosen.id;
+    static_cast<float*>(p.weights.data)[p.weights.offset(token, slot)] = chosen.weight;
+  });
 }
 
 bool has_halves_like(const Matrix& weight, const Matrix& x) {
@@ -257,7 +328,11 @@ void router_logits(const RouterLogits& problem, const Context& context) {
 
 void top_k(const TopK& problem, const Context& context) {
   const dim3 blocks(ceil_div(problem.ids.rows, kTopKWarps));
-  launch(top_k_kernel, {.blocks = blocks, .threads = 32 * kTopKWarps, .among_gemms = true}, context, problem);
+  const int64_t experts = problem.router.logits.cols;
+  launch(experts <= 128   ? top_k_kernel<4>
+         : experts <= 384 ? top_k_kernel<12>
+                          : top_k_kernel<kMostRoutedExperts / 32>,
+         {.blocks = blocks, .threads = 32 * kTopKWarps, .among_gemms = true}, context, problem);
 }
 
 }  // namespace gemm8::impl::gpu

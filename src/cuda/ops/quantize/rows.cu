@@ -26,6 +26,7 @@ struct Rows {
   int team_shift;  // turns a thread's index into its team's
   int teams;       // in a block
   bool small;
+
   float most_steps;
   Quantization problem;
 };
@@ -40,6 +41,7 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
   const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
   const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
   const Spot first = Fragment<kType, kDense>::locate(problem.x, row, member);
+  const Norm& norm = problem.norm;
   const int step = rows.team * kFragmentLength;
   const auto spot = [&](int fragment) { return Spot{row, first.col + fragment * step, first.end}; };
   const auto for_each_fragment = [&](const auto& work) {
@@ -49,7 +51,6 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
     }
   };
 
-  const Norm& norm = problem.norm;
   if (rows.small) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
   Fragment<kType, kDense> fragments[kFragments];
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) fragments[i].load(problem.x, spot(i));
-  const float limit = problem.amax_limit_pointer != nullptr ? *problem.amax_limit_pointer : problem.amax_limit;
+  const float limit = problem.limit();
 
   if constexpr (kPrologue != Prologue::kNone) {
     Fragment<kType, kDense> factors[kFragments];

@@ -9,6 +9,8 @@ void add_block_scaled(Instances& list) {
   fp8.swap_ab<128, 16, 32, 64>();
   fp8.cooperative<48, 64, 80, 96, 112, 128, 160, 192, 224, 256>();
 
+  Add<Type::kFp8, Accumulation::kGroupScaled>{list}.cooperative<192>();
+
   const Add<Type::kInt8, Accumulation::kBlockScaled> int8{list};
   int8.swap_ab<64, 16, 32, 64>();
   int8.swap_ab<128, 64>();

@@ -1,6 +1,8 @@
 // The kernels for groups of few tokens. Memory is their limit, so the block-scaled mainloop serves every kind of scale,
 // but for exact INT8 GEMMs.
 #include "cuda/sm90/instances/add.cuh"
+#include "cuda/sm90/kernel/epilogue_tokens.cuh"
+#include "cuda/sm90/kernel/load_gather.cuh"
 
 namespace gemm8::impl::sm90 {
 

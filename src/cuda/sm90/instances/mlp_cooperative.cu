@@ -1,5 +1,6 @@
 // The first GEMMs of MLPs with many tokens. Under multicast, each CTA loads one half of the tile's rows.
 #include "cuda/sm90/instances/add.cuh"
+#include "cuda/sm90/kernel/epilogue_gated.cuh"
 
 namespace gemm8::impl::sm90 {
 

@@ -1,5 +1,7 @@
 // The first GEMMs of MLPs with few tokens.
 #include "cuda/sm90/instances/add.cuh"
+#include "cuda/sm90/kernel/epilogue_tokens.cuh"
+#include "cuda/sm90/kernel/load_quantize.cuh"
 
 namespace gemm8::impl::sm90 {
 

@@ -1,5 +1,6 @@
 // The kernels for `linear` in one launch.
 #include "cuda/sm90/instances/add.cuh"
+#include "cuda/sm90/kernel/load_quantize.cuh"
 
 namespace gemm8::impl::sm90 {
 

@@ -1,5 +1,6 @@
 // The kernels for a weight whose rows start at any byte.
 #include "cuda/sm90/instances/add.cuh"
+#include "cuda/sm90/kernel/load_unaligned.cuh"
 
 namespace gemm8::impl::sm90 {
 

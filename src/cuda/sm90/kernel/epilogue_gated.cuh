@@ -140,4 +140,17 @@ class GatedEpilogue {
   uint32_t parity_ = 0;
 };
 
+template <Config kConfig>
+requires(kConfig.activates()) __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
+  gpu::wait_for_earlier_kernels();
+  GatedEpilogue<kConfig> epilogue(cta);
+  TileIterator<kConfig> tiles(cta);
+  Consumer<kConfig> consumer(cta);
+  for (bool more = !tiles.none(); more; more = tiles.advance()) {
+    Totals<kConfig> totals;
+    consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current()) : epilogue.skip();
+  }
+  consumer.finish();
+}
+
 }  // namespace gemm8::impl::sm90

@@ -48,14 +48,16 @@ class TokenEpilogue {
     if (!kConfig.quantizes()) token_scale_ = (&gemm.scale_a.at(cta_.activation_row(tile, own)))[offsets.scale_a];
   }
 
-  __device__ __forceinline__ void store(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile) const {
+  // Unless it is `real`, it writes nothing, and meets no other warp.
+  __device__ __forceinline__ void store(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile,
+                                        bool real = true) const {
     if constexpr (kConfig.activates()) {
-      const gpu::HiddenWriter<kConfig.format> writer(p_.hidden, p_.gemm.out, tile.channel);
-      for_each_token(totals, tile, [&](auto& results, int token) {
-        writer.write(results, tile.token + token, token_step(), tile.token + tile.tokens);
+      const gpu::HiddenWriter<kConfig.format> writer(p_.hidden, p_.gemm.out, tile.channel, real);
+      for_each_token(totals, tile, real, [&](auto& results, int token) {
+        writer.write(results, tile.token + token, token_step(), real ? tile.token + tile.tokens : 0);
       });
     } else {
-      for_each_token(totals, tile, [&](auto& results, int token) { write(results[0][0], tile, token); });
+      for_each_token(totals, tile, real, [&](auto& results, int token) { write(results[0][0], tile, token); });
     }
   }
 
@@ -109,12 +111,12 @@ class TokenEpilogue {
 
   template <class Write>
   __device__ __forceinline__ void for_each_token(const Totals<kConfig> (&totals)[kPasses], const WorkTile& tile,
-                                                 const Write& write) const {
-    sort(totals);
+                                                 bool real, const Write& write) const {
+    if (real) sort(totals);
 #pragma unroll 1
     for (int token = first_token(); token < tile.tokens; token += kTogether * token_step()) {
       Sum whole[kTogether * kPasses][4]{};
-      add_parts(whole, token, tile.tokens - 1);
+      add_parts(whole, token, real ? tile.tokens : 0);
       float results[kTogether][kPasses][4];
 #pragma unroll
       for (int quad = 0; quad < kPasses; ++quad) {
@@ -134,17 +136,19 @@ class TokenEpilogue {
         }
       }
       write(results, token);
+      if (!real) return;
     }
-    cta_.meet_if_split();
+    if (real) cta_.meet_if_split();
   }
 
   // The parts of a split are added in the order of K, wherever the token lies in its tile.
-  __device__ __forceinline__ void add_parts(Sum (&whole)[kTogether * kPasses][4], int first, int last) const {
+  __device__ __forceinline__ void add_parts(Sum (&whole)[kTogether * kPasses][4], int first, int end) const {
     const auto add = [&](const auto& load) {
 #pragma unroll
       for (int i = 0; i < kTogether * kPasses; ++i) {
-        const int token = min(first + i / kPasses * token_step(), last);
-        const auto part = bit_cast<std::array<Sum, 4>>(load(place(token, index_of(i % kPasses))));
+        const int token = first + i / kPasses * token_step();
+        const bool held = kConfig.grouped() || token < end;
+        const auto part = bit_cast<std::array<Sum, 4>>(held ? load(place(token, index_of(i % kPasses))) : uint4{});
 #pragma unroll
         for (int j = 0; j < 4; ++j) whole[i][j] += part[j];
       }
@@ -177,5 +181,33 @@ class TokenEpilogue {
   float channel_scale_ = 1;
   uint32_t bias_ = 0;  // as stored
 };
+
+template <Config kConfig>
+requires(kConfig.sorts_sums()) __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
+  if constexpr (kConfig.gathers() && kConfig.activates()) prefetch_by_ids(cta);
+  TileIterator<kConfig> tiles(cta);
+  Consumer<kConfig> consumer(cta);
+
+  const auto run_tile = [&](bool real) {
+    const WorkTile tile = tiles.current();
+    TokenEpilogue<kConfig> epilogue(cta);
+    Totals<kConfig> totals[kConfig.passes()]{};
+    if (real) {
+      epilogue.request(tile);
+#pragma unroll
+      for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
+    }
+    epilogue.store(totals, tile, real);
+  };
+  if constexpr (!kConfig.grouped() && !kConfig.quantizes()) {  // the others have no registers for a rehearsal
+    gpu::wait_and_run(true, run_tile);
+  } else {
+    gpu::wait_for_earlier_kernels();
+    if (tiles.none()) return cta.attend_split();
+    do {
+      run_tile(true);
+    } while (tiles.advance());
+  }
+}
 
 }  // namespace gemm8::impl::sm90

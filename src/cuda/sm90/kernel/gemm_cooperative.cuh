@@ -9,13 +9,13 @@
 //   8 more        load the weight instead, if its rows are unaligned
 #pragma once
 
-#include "cuda/sm90/kernel/epilogue_gated.cuh"
 #include "cuda/sm90/kernel/epilogue_tma.cuh"
 #include "cuda/sm90/kernel/producers.cuh"
 #include "cuda/sm90/kernel/split_k.cuh"
 
 namespace gemm8::impl::sm90 {
 
+// epilogue_gated.cuh has an overload of this.
 template <Config kConfig>
 __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
   TmaEpilogue<kConfig> epilogue(cta);
@@ -50,19 +50,6 @@ __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
   }
   consumer.finish();
   epilogue.finish();
-}
-
-template <Config kConfig>
-requires(kConfig.activates()) __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
-  gpu::wait_for_earlier_kernels();
-  GatedEpilogue<kConfig> epilogue(cta);
-  TileIterator<kConfig> tiles(cta);
-  Consumer<kConfig> consumer(cta);
-  for (bool more = !tiles.none(); more; more = tiles.advance()) {
-    Totals<kConfig> totals;
-    consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current()) : epilogue.skip();
-  }
-  consumer.finish();
 }
 
 // The epilogue's warps.

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "cuda/sm90/kernel/epilogue_swap_ab.cuh"
-#include "cuda/sm90/kernel/epilogue_tokens.cuh"
+
 #include "cuda/sm90/kernel/producers.cuh"
 #include "cuda/sm90/kernel/split_k.cuh"
 
@@ -21,6 +21,7 @@ __device__ __forceinline__ bool meets_early(const Cta<kConfig>& cta) {
   return SwapEpilogue<kConfig>::kEarly && cta.p.layout.parts != kConfig.stages_offset();
 }
 
+// epilogue_tokens.cuh has an overload of this.
 template <Config kConfig>
 __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
   const WorkTile tile = TileIterator<kConfig>(cta).current();
@@ -42,25 +43,6 @@ __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
   if (!kEarly) split.prepare();
   if (!has_space) cta.meet_if_split();
   if (split.reduce(totals)) epilogue.store(totals);
-}
-
-template <Config kConfig>
-requires(kConfig.sorts_sums()) __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
-  if constexpr (kConfig.gathers() && kConfig.activates()) prefetch_by_ids(cta);
-  TileIterator<kConfig> tiles(cta);
-  Consumer<kConfig> consumer(cta);
-
-  gpu::wait_for_earlier_kernels();
-  if (tiles.none()) return cta.attend_split();
-  do {
-    const WorkTile tile = tiles.current();
-    TokenEpilogue<kConfig> epilogue(cta);
-    epilogue.request(tile);
-    Totals<kConfig> totals[kConfig.passes()]{};
-#pragma unroll
-    for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
-    epilogue.store(totals, tile);
-  } while (tiles.advance());
 }
 
 // Two CTAs fit a multiprocessor. If their sums allow, so does a quantizer's between them, with 8K registers. The widest

@@ -19,6 +19,8 @@ struct Schedule {
   int pace;  // at least so many nanoseconds apart
   int lead;  // the next kernel may start when this many stages are left to load
 
+  int least_bytes;  // of shared memory
+
   constexpr int cluster() const { return tile.multicast * tile.split; }
 };
 
@@ -68,8 +70,8 @@ constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
 
   // wgmma reads its whole shape, however little of it was loaded.
   const int read_bytes = std::max(config.channels() * kBlockK, layout.activation + config.tokens() * kBlockK);
-  layout.total = std::max(layout.stage_scales + schedule.stages * config.stage_scale_bytes(),
-                          stages_end - layout.stage_bytes + read_bytes);
+  layout.total = std::max({layout.stage_scales + schedule.stages * config.stage_scale_bytes(),
+                           stages_end - layout.stage_bytes + read_bytes, schedule.least_bytes});
   return layout;
 }
 

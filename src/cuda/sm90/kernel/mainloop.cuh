@@ -103,11 +103,12 @@ class Consumer {
   static constexpr int kPartWidth = kConfig.width / kParts;
   using Partials = Partial<kConfig>[kPartWidth / 2];
 
-  // A stage's block scales for this thread. Two warpgroups under swap-AB have no registers for those of the columns.
+  // A stage's block scales for this thread. Two warpgroups have no registers for one of each column.
   struct StageScales {
-    static constexpr int kSpan = kConfig.swapped() ? 4 : kConfig.scale_span();  // columns for each that a thread needs
+    static constexpr int kSpan =
+        kConfig.scales_columns() ? 4 : kConfig.scale_span();  // columns for each that a thread needs
     static constexpr bool kKept =
-        !kConfig.swapped() || (kConfig.warpgroups == 1 && kConfig.width <= 64 && !kConfig.realigns());
+        !kConfig.scales_columns() || (kConfig.warpgroups == 1 && kConfig.width <= 64 && !kConfig.realigns());
     static constexpr int kSpans = kKept ? kConfig.width / kSpan : 1;
     float rows[2];
     uint32_t cols;
@@ -116,7 +117,7 @@ class Consumer {
 
     // While wgmma runs.
     __device__ __forceinline__ void multiply_out() {
-      if constexpr (kConfig.block_scaled() && !kConfig.swapped()) {
+      if constexpr (kConfig.block_scaled() && !kConfig.scales_columns()) {
 #pragma unroll
         for (int i = 0; i < 2 * kSpans; ++i) products[i] = rows[i % 2] * kept[i / 2];
         fence_operands(products);
@@ -125,7 +126,7 @@ class Consumer {
 
     // For this thread's four sums in a run of eight columns.
     __device__ __forceinline__ std::array<float, 4> at(int run) const {
-      if constexpr (kConfig.swapped()) {
+      if constexpr (kConfig.scales_columns()) {
         const float2 pair = kKept ? float2{kept[2 * run], kept[2 * run + 1]} : load_floats(cols + 32 * run);
         return {rows[0] * pair.x, rows[0] * pair.y, rows[1] * pair.x, rows[1] * pair.y};
       }
@@ -263,7 +264,7 @@ class Consumer {
       }
     }
     fence_operands(totals);  // or the additions might be put off past the next start, which overwrites the partial sums
-    if (kReadsStage) release(stage);
+    if (kReadsStage && kPart == kParts - 1) release(stage);
   }
 
   // A narrow wgmma is mostly latency, so each starts before the one before it has ended. None may still be running when
@@ -307,7 +308,7 @@ class Consumer {
   int alone_ = 0;   // 1 while the other warpgroup sits this tile out
   // Of stage 0. They are opaque to the compiler, which would work them out again for every stage.
   uint32_t row_scales_ = cta_.stage_scales(0) + 4 * (16 * cta_.warp + (fresh_lane() / 4 & ~cta_.scale_mask()));
-  uint32_t col_scales_ = uniform(cta_.stage_scales(0, false)) + (kConfig.swapped() ? 8 * (fresh_lane() % 4) : 0);
+  uint32_t col_scales_ = uniform(cta_.stage_scales(0, false)) + (kConfig.scales_columns() ? 8 * (fresh_lane() % 4) : 0);
   bool releases_ = fresh_lane() < (cta_.multicasts() ? 2 : 1);
 };
 

@@ -21,6 +21,7 @@ enum class Accumulation {
   kDirect,       // wgmma's own accumulator over all of K: INT8, and FP8 under fast_accum
   kPromoted,     // each stage's sum is added to fp32 totals
   kBlockScaled,  // the same, times that stage's scales
+  kGroupScaled,  // the same with a scale for each channel, which swap-AB's kBlockScaled has anyway
 };
 
 // What the consumers do, which the policies serve.
@@ -34,13 +35,14 @@ struct Mainloop {
   constexpr bool swapped() const { return family == Family::kSwapAB; }
   constexpr bool pingpong() const { return family == Family::kPingpong; }
   constexpr bool direct() const { return accumulation == Accumulation::kDirect; }
-  constexpr bool block_scaled() const { return accumulation == Accumulation::kBlockScaled; }
+  constexpr bool block_scaled() const { return accumulation >= Accumulation::kBlockScaled; }
+  constexpr bool scales_columns() const { return swapped() || accumulation == Accumulation::kGroupScaled; }
   constexpr int height() const { return 64 * warpgroups; }
   constexpr int tokens() const { return swapped() ? width : height(); }
   constexpr int channels() const { return swapped() ? height() : width; }
   constexpr int consumer_warps() const { return 4 * warpgroups; }
   // Columns for each staged scale. A tile starts at a multiple of its width, so these never straddle a weight block.
-  constexpr int scale_span() const { return swapped() ? 1 : std::min(width & -width, kScaleBlock); }
+  constexpr int scale_span() const { return scales_columns() ? 1 : std::min(width & -width, kScaleBlock); }
 };
 
 struct Needs {
@@ -81,7 +83,7 @@ constexpr int raw_lines(const Mainloop& loop) { return loop.swapped() || loop.wi
 
 // Under either, one warp copies the block scales, and one arrival announces the bytes that TMA brings.
 constexpr Needs needs_of(WeightLoader loader, const Mainloop& loop) {
-  const int arrivals = 1 + (!loop.block_scaled() ? 0 : loop.swapped() ? 32 : loop.channels() / loop.scale_span());
+  const int arrivals = 1 + (loop.block_scaled() ? std::min(loop.channels() / loop.scale_span(), 32) : 0);
   switch (loader) {
     case WeightLoader::kTma: return {.warps = 1, .arrivals = arrivals};
     case WeightLoader::kUnaligned:

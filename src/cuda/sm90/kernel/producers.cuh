@@ -1,11 +1,8 @@
 // Gives each warp after the consumers its role. A loader's file defines its overload of load_activation, load_weight or
-// write_weight, and an epilogue's that of assist_epilogue.
+// write_weight, and an epilogue's that of assist_epilogue. A file of instances includes those that it uses.
 #pragma once
 
-#include "cuda/sm90/kernel/load_gather.cuh"
-#include "cuda/sm90/kernel/load_quantize.cuh"
 #include "cuda/sm90/kernel/load_tma.cuh"
-#include "cuda/sm90/kernel/load_unaligned.cuh"
 
 namespace gemm8::impl::sm90 {
 

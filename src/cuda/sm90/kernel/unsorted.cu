@@ -41,11 +41,14 @@ class UnsortedCta {
       held_ = 0b11;
       steps_ = share_of(rank_);
       asm volatile("" : "+r"(steps_.first), "+r"(steps_.count), "+r"(token_), "+r"(slot_));  // before the wait
-      gpu::wait_for_earlier_kernels();
-      if (warp_ < kConsumers / 32) stage_token();
+      if (warp_ < kConsumers / 32) {
+        gpu::wait_for_earlier_kernels();
+        stage_token();
+      }
     }
     route();
     if constexpr (kGated) {
+      if (threadIdx.x == 0) gpu::release_to_next_kernel();  // the second GEMM reads the routing before its wait
       if (uniform(expert_) < 0) return;
     } else {
       held_ = __ballot_sync(~0U, expert_ >= 0 && lane() < p_.slots.value());
@@ -108,15 +111,32 @@ class UnsortedCta {
     }
   }
 
-  // With a router, every warp finds the token's top-k for itself.
+  // With a router, the first GEMM's producer finds the token's top-k. It tells the consumers, and the slot's first CTA
+  // leaves it in the routing for the second GEMM.
   __device__ __forceinline__ void route() {
-    if (!p_.router.is_present()) {
+    if (!kGated || !p_.router.is_present()) {
+      if (kGated) gpu::wait_for_earlier_kernels();
       expert_ = p_.routing.expert_of(token_, slot_);
-      return;
+    } else if (warp_ < kConsumers / 32) {
+      sync_named(2, kUnsortedThreads);
+      expert_ = header().expert;
+      if (threadIdx.x != 0 || channel_ != 0 || rank_ != 0) return;
+      static_cast<int32_t*>(p_.routing.ids.data)[row_] = header().id;
+      static_cast<float*>(p_.routing.weights.data)[row_] = header().weight;
+    } else {
+      gpu::Slot chosen{};
+      gpu::prefetch_for_top_k(p_.router, token_);
+      gpu::wait_and_run(true, [&](bool real) {
+        chosen = p_.router.logits.cols <= 128
+                     ? gpu::TopKSearch<4>(p_.router, token_, real).run()
+                     : gpu::TopKSearch<kMostUnsortedExperts / 32>(p_.router, token_, real).run();
+      });
+      const int id = __shfl_sync(~0U, chosen.id, slot_);
+      header().id = id;
+      header().weight = routed_weight_ = __shfl_sync(~0U, chosen.weight, slot_);
+      header().expert = expert_ = p_.routing.expert_for(id);
+      arrive_named(2, kUnsortedThreads);
     }
-    const gpu::Slot chosen = gpu::top_k_of<kMostUnsortedExperts>(p_.router, token_);
-    expert_ = p_.routing.expert_for(__shfl_sync(~0U, chosen.id, slot_));
-    routed_weight_ = __shfl_sync(~0U, chosen.weight, slot_);
   }
 
   // ---- The row ----
@@ -181,15 +201,13 @@ class UnsortedCta {
 
   // ---- The mainloop ----
 
-  // It also lets the next kernel start, shortly before its last loads.
+  // In the second GEMM it also lets the next kernel start, shortly before its last loads.
   __device__ __forceinline__ void produce() const {
     const WeightStack& stack = p_.stack;
     PipelineState state;
     auto [pass, k_block] = p_.k_blocks.split(steps_.first);
     int left = steps_.count;
-    // The second GEMM reads the routing before its wait.
-    const auto let_next_start = [] { kGated ? gpu::let_next_kernel_read() : gpu::let_next_kernel_start(); };
-    if (left <= kLead) let_next_start();
+    if (!kGated && left <= kLead) gpu::let_next_kernel_start();
     for (; left > 0; ++pass, k_block = 0) {
       const int expert = __shfl_sync(~0U, expert_, kGated ? 0 : slot_of(pass));
       const int row = p_.hidden.weight_row(channel_, kGated ? pass * kScaleBlock : 0);
@@ -216,7 +234,7 @@ class UnsortedCta {
           scales[i] += stack.scales.group_stride;
         }
         arrive_when_copied(full(state.stage));
-        if (--left == kLead) let_next_start();
+        if (--left == kLead && !kGated) gpu::let_next_kernel_start();
       }
     }
     if (rank_ != 0) wait_for_copies();
@@ -256,6 +274,7 @@ class UnsortedCta {
 #pragma unroll 1
       for (; left > 0 && (!kGated || cell < p_.cells); --left, ++cell, state.advance(p_.stages)) {
         Partial sums[8];
+        if (kGated && threadIdx.x == 0 && left <= kLead + p_.stages) gpu::let_next_kernel_start();
         wait_for_phase(full(state.stage), state.parity);
         multiply(sums, weight + state.stage * (kUnsortedStageBytes / 16), first_codes + cell * (kBlockK / 16));
         const uint32_t scales = shared_address(&header().weight_scales[state.stage][channel & ~p_.scale_mask]);
@@ -303,9 +322,9 @@ class UnsortedCta {
   __device__ __forceinline__ void finish() const {
     constexpr int kPasses = kGated ? 2 : 1;
     const bool biased = p_.stack.bias.data != nullptr;
-    const float weight = p_.router.is_present() ? routed_weight_
-                         : kGated || biased     ? p_.routing.weight_of(token_, slot_)
-                                                : 0;
+    const float weight = kGated && p_.router.is_present() ? routed_weight_
+                         : kGated || biased               ? p_.routing.weight_of(token_, slot_)
+                                                          : 0;
     using Writer = gpu::HiddenWriter<kFormat>;
     const Writer writer(p_.hidden, p_.out, channel_);
     float quads[1][kPasses][4]{};

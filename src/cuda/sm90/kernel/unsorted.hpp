@@ -17,7 +17,10 @@ inline constexpr int kUnsortedStages = 6;  // at most
 struct alignas(128) UnsortedHeader {
   uint64_t full[kUnsortedStages];
   uint64_t empty[kUnsortedStages];
-  uint64_t summed;      // completes in a cluster's first CTA when all sums have arrived
+  uint64_t summed;  // completes in a cluster's first CTA when all sums have arrived
+  int id;           // these three are a router's choice for the slot
+  int expert;
+  float weight;
   uint32_t largest[8];  // magnitude that each consumer warp holds of the row
   alignas(16) float weight_scales[kUnsortedStages][kScaleBlock];
   float sums[kMaxCluster + 1][kScaleBlock];  // each CTA's; one CTA may have both the gate's and the up projection's
@@ -40,7 +43,7 @@ struct UnsortedParameters {
   WeightStack stack;
   Matrix out;  // the hidden codes, or the layer's result
   gpu::HiddenOutput hidden;
-  Router router;  // with logits, in place of the routing's ids and weights
+  Router router;  // optional, with logits. The routing's ids and weights are then contiguous results.
 };
 
 const void* unsorted_kernel(Type format, bool gated);
