@@ -3,7 +3,7 @@
 #   make demo    quantize a Llama-sized layer; print its error, kernel and speed
 #   make test    the C++ and Python tests, and the examples; GPU tests are skipped without a GPU
 #   make quick   the tests that take seconds, and every linter but clang-tidy
-#   make lint    clang-format, clang-tidy, ruff and mypy
+#   make lint    clang-format, clang-tidy, ruff, mypy, and the direction of includes
 #   make build   the library and command in build/, the Python package in build/python/
 #   make costs   refit the Hopper kernels' cost model to bench/calibrate/samples; needs nvcc, and no GPU
 #   make wheel   a manylinux wheel for every card, in dist/; needs nvcc, and micromamba, mamba or conda
@@ -58,6 +58,7 @@ lint: lint-quick build-all
 lint-quick: $(VENV)/.lint
 	scripts/install-packages clang-format-14
 	$(CLANG_FORMAT) --dry-run --Werror $(SOURCES) $(HEADERS)
+	python scripts/check_includes.py
 	ruff format --check
 	ruff check
 	mypy
