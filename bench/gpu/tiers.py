@@ -33,9 +33,7 @@ def compare(suite: str, group: str, shape: Shape) -> Row:
     right = layer.is_right(tier(0))
     us = race({"tier": tier, "other": other}, layer.calls, TURN_MS)
     ratio = us["other"] / us["tier"]
-    print(
-        f"{suite:11} {shape!s:21} {library:18} {us['tier']:8.1f} us {ratio:5.2f}x {rival} {'' if right else 'WRONG'}"
-    )
+    print(f"{suite:11} {shape!s:21} {library:18} {us['tier']:8.1f} us {ratio:5.2f}x {rival} {'' if right else 'WRONG'}")
     return {"case": f"{suite} {group}", "shape": shape, "us": us, "ratio": ratio, "right": right}
 
 

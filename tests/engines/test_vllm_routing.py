@@ -1,6 +1,7 @@
 """Expert layers that gemm8 also routes, against the same layers with vLLM's routing."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,7 +29,8 @@ def expected_routes(logits, renormalize=True, scoring_func="softmax", routed_sca
 
     groups = keywords.get("num_expert_group", 1), keywords.get("topk_group", 1)
     rest = scoring_func, routed_scaling_factor, keywords.get("e_score_correction_bias")
-    return grouped_topk.__wrapped__(logits, logits, 3, renormalize, *groups, *rest)
+    with patch("vllm.envs.VLLM_USE_FUSED_MOE_GROUPED_TOPK", False):
+        return grouped_topk.__wrapped__(logits, logits, 3, renormalize, *groups, *rest)
 
 
 @pytest.mark.parametrize("holds_gate", [False, True])

@@ -54,6 +54,7 @@ def engine(scheme, dtype=BF16, rank=0, ranks=1):
         hf_text_config=model,
         is_moe=False,
         enable_sleep_mode=False,
+        quantization=scheme.method,
         quantization_config=None,
     )
     config.quant_config = get_quantization_config(scheme.method).from_config(scheme.config())

@@ -1,8 +1,9 @@
 // Quantizes rows that are held in registers between their one read and their one write.
 //
 // A team of threads takes a row: a few lanes if it is short, else a block. Before a GEMM of few tokens this kernel
-// is pure latency, and must fit beside two GEMMs. So a row of up to 8192 takes four warps and 8K registers, and
-// where multiprocessors are spare several blocks find its scale and each encodes a share.
+// is pure latency, much of it in fetching instructions that have left the caches since the layer before. So a small
+// input gets a thread for each fragment, which halves the code. If its rows are too long for that and multiprocessors
+// are spare, several blocks find a row's scale and each encodes a share.
 #include <algorithm>
 #include <bit>
 
@@ -32,10 +33,9 @@ struct Rows {
 };
 
 // Left to choose, the compiler saves registers by loading `up` only after it has used x.
-template <Type kType, Prologue kPrologue, bool kDense = true, bool kZeroPoints = false>
+template <Type kType, Prologue kPrologue, int kFragments, bool kDense, bool kZeroPoints>
 __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1 : 0)
     rows_kernel(const __grid_constant__ Rows rows) {
-  constexpr int kFragments = fragments_per_thread(kType, kPrologue, kDense);
   let_gemm_start();
   const Quantization& problem = rows.problem;
   const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
@@ -51,15 +51,14 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
     }
   };
 
-  if (rows.small) {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const auto prefetch = [&](const Matrix& matrix) { Fragment<kType, kDense>::prefetch(matrix, spot(i)); };
-      prefetch(problem.x);
-      // Asked for after the wait, these would queue behind the next GEMM's early loads.
-      if (kPrologue == Prologue::kRmsNorm) prefetch(Matrix{norm.weight.data});
-      if (kPrologue == Prologue::kRmsNorm && norm.adds()) prefetch(norm.residual);
-    }
+  if (kPrologue == Prologue::kRmsNorm && rows.small) {
+    // Asked for after the wait, these would queue behind the next GEMM's early loads. All blocks share the weight.
+    for_each_fragment([&](int i) {
+      if (blockIdx.x < 2) Fragment<kType>::prefetch(Matrix{norm.weight.data}, spot(i));
+      if (norm.adds()) Fragment<kType>::prefetch(norm.residual, spot(i));
+    });
+  } else if (rows.small) {
+    for_each_fragment([&](int i) { Fragment<kType, kDense>::prefetch(problem.x, spot(i)); });
     if (member == 0 && first.end > 0) {
       prefetch_to_l2(static_cast<char*>(problem.codes.data) + row * problem.codes.row_stride);
       prefetch_to_l2(&problem.scales.at(row));
@@ -133,6 +132,12 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
   encode_share(Quotient(scale));
 }
 
+template <Type kType, Prologue kPrologue, bool kZeroPoints = false>
+auto dense_kernel(bool spread) {
+  return spread ? rows_kernel<kType, kPrologue, 1, true, kZeroPoints>
+                : rows_kernel<kType, kPrologue, fragments_per_thread(kType, kPrologue, true), true, kZeroPoints>;
+}
+
 }  // namespace
 
 int64_t longest_held_row(const Quantization& problem) {
@@ -144,10 +149,9 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   const Matrix& x = problem.x;
   const bool dense = is_dense(problem);
   const int fragments = static_cast<int>(round_up(x.cols, kScaleBlock) / kFragmentLength);
-  int team = ceil_div(fragments, fragments_per_thread(x.type, problem.prologue, dense));
-
   const bool norm = problem.prologue == Prologue::kRmsNorm;
-  if (is_small(x)) team = std::max(team, std::min(fragments, kUsualThreads));
+  const bool spread = is_small(x) && dense && fragments <= kMostThreads;
+  int team = spread ? fragments : ceil_div(fragments, fragments_per_thread(x.type, problem.prologue, dense));
   team = team > 32 ? round_up(team, 32) : std::max<int>(kGroupLanes, std::bit_ceil<unsigned>(team));
   const int teams = team > 32 ? 1 : kUsualThreads / team;
   const int64_t blocks = ceil_div(x.rows, teams);
@@ -158,10 +162,11 @@ void quantize_rows(const Quantization& problem, const Context& context) {
   }
 
   const auto kernel = with_float_type(x.type, [&](auto type) {
-    if (problem.has_zero_points()) return rows_kernel<type(), Prologue::kNone, true, true>;
-    if (norm) return rows_kernel<type(), Prologue::kRmsNorm>;
-    if (problem.prologue == Prologue::kGate) return rows_kernel<type(), Prologue::kGate>;
-    return dense ? rows_kernel<type(), Prologue::kNone> : rows_kernel<type(), Prologue::kNone, false>;
+    if (problem.has_zero_points()) return dense_kernel<type(), Prologue::kNone, true>(spread);
+    if (norm) return dense_kernel<type(), Prologue::kRmsNorm>(spread);
+    if (problem.prologue == Prologue::kGate) return dense_kernel<type(), Prologue::kGate>(spread);
+    if (dense) return dense_kernel<type(), Prologue::kNone>(spread);
+    return rows_kernel<type(), Prologue::kNone, fragments_per_thread(type(), Prologue::kNone, false), false, false>;
   });
   const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
   launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_gemms = is_small(x)}, context,

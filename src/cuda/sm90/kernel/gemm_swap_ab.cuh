@@ -45,7 +45,7 @@ __device__ __forceinline__ void consume_swapped(const Cta<kConfig>& cta) {
   if (split.reduce(totals)) epilogue.store(totals);
 }
 
-// Two CTAs fit a multiprocessor. If their sums allow, so does a quantizer's between them, with 8K registers. The widest
+// Two CTAs fit a multiprocessor. If their sums allow, they leave 8K registers for a quantizer between them. The widest
 // activated tile has so many sums that only a CTA of 64 channels fits beside it.
 constexpr int most_registers(const Config& config) {
   if (config.grouped()) return config.width <= 16 ? 64 : 96;
