@@ -230,7 +230,11 @@ void write_header(const std::vector<Part>& parts) {
       if (*term.value == term.neutral) continue;
       std::ostringstream text;
       text << std::setprecision(3) << " ." << term.name << " = " << *term.value << ',';
-      if ((column += text.str().size()) > 116) std::cout << "\n       ", column = 7 + text.str().size();
+      column += text.str().size();
+      if (column > 116) {
+        std::cout << "\n       ";
+        column = 7 + text.str().size();
+      }
       std::cout << text.str();
     }
     std::cout << "\n    },\n";

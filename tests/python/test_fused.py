@@ -90,12 +90,16 @@ def test_mlp_from_the_residual_stream(device, activation):
     both = normalized(x + residual, norm).float() @ gemm8.dequantize(*first, F32).T
     parts = (both[:, ::2], both[:, 1::2]) if activation.interleaved else (both[:, :128], both[:, 128:])
     hidden = FORMULAS[activation](*parts)
-    for scale_hidden in None, hidden.abs().max() / 127:
+    w2, steps = gemm8.dequantize(*second, F32), hidden.abs().amax(-1) / 127
+    expected = hidden @ w2.T
+    for scale_hidden, step in (None, steps), (steps.max(), steps.max()):
         y, h = gemm8.mlp(
             x, *first, *second, norm=norm, residual=residual, activation=activation, scale_hidden=scale_hidden
         )
         ref.assert_identical(h, x + residual)
-        assert_near(y, hidden @ gemm8.dequantize(*second, F32).T, 0.05)
+        # Rounding the hidden activations adds noise that follows their scale, however small the row is.
+        noise = step * w2.norm() / 12**0.5
+        assert ((y - expected).norm(dim=-1) <= torch.hypot(0.035 * expected.norm(dim=-1), 1.25 * noise)).all()
 
 
 def test_a_router_of_logits_over_shards_and_padding(device):

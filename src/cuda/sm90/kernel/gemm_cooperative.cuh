@@ -86,6 +86,7 @@ __device__ __forceinline__ void run_persistent(const Cta<kConfig>& cta, const Co
   const int producer = cta.warp - kConfig.consumer_warps();
   if (kHasWriters && producer >= kConfig.producer_warps()) {
     release_registers<64>();
+    // NOLINTNEXTLINE(bugprone-redundant-branch-condition): only a loader that has writers defines the function.
     if constexpr (kHasWriters) write_weight(cta);
     cta.attend_split();
   } else if (producer >= 0) {

@@ -158,7 +158,8 @@ class QuantizingLoader {
       k_block_ += count;
       state_.stage += count - 1;
       state_.advance(stages);
-      if ((steps_left_ -= count) <= p_.schedule.lead) gpu::let_next_kernel_start();
+      steps_left_ -= count;
+      if (steps_left_ <= p_.schedule.lead) gpu::let_next_kernel_start();
     }
   }
 
