@@ -5,6 +5,7 @@ falls below 2^-6, among e4m3's subnormals.
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch.nn.functional import pad
@@ -32,13 +33,23 @@ def _scale_for(amax: torch.Tensor) -> torch.Tensor:
     return ((exponent.int() + 127) << 23).view(torch.float32)
 
 
+def fine_shapes(codes: torch.Tensor) -> list[list[int]]:
+    """The shapes of these codes' scales by 1x32, and by 32x32."""
+    *stack, rows, columns = codes.shape
+    return [[*stack, height, -(-columns // FINE_CELL)] for height in (rows, -(-rows // FINE_CELL))]
+
+
+def granularity_of(codes: torch.Tensor, scale: torch.Tensor) -> Literal["group", "block"]:
+    """Tells which scales `rescale_` has given."""
+    return "group" if scale.shape[-2] == codes.shape[-2] else "block"
+
+
 def _fine_scales(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     if codes.dtype != torch.float8_e4m3fn or codes.ndim not in (2, 3):
         raise TypeError(
             f"rescale_: codes is {list(codes.shape)} {codes.dtype}: expected a float8_e4m3fn matrix or stack"
         )
-    *stack, rows, columns = codes.shape
-    shapes = [[*stack, height, -(-columns // FINE_CELL)] for height in (rows, -(-rows // FINE_CELL))]
+    shapes = fine_shapes(codes)
     if list(scale.shape) not in shapes:
         raise ValueError(
             f"rescale_: scale has shape {list(scale.shape)}, but codes is {list(codes.shape)}: "

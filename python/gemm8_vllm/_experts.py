@@ -6,25 +6,15 @@ import torch
 
 import gemm8
 from gemm8 import Activation
+from gemm8.compat._experts import VLLM_ACTIVATIONS
 
 from ._policy import device_refusal, float_refusal, options
 from ._report import Verdict, verdict
 from ._scales import BLOCK_32, BLOCK_64, checkpoint_block, coarsen_, is_exact_by_32, join_halves_
 from ._vllm import ActivationFormat, AlreadyReduced, ModularExperts, TritonExperts, current_config, keys
 
-_ACTIVATIONS = {
-    "silu": Activation("silu"),
-    "gelu": Activation("gelu"),
-    "gelu_tanh": Activation("gelu_tanh"),
-    "situ": Activation("situ"),
-    "swigluoai": Activation("silu", limit=7.0, alpha=1.702, beta=1.0, interleaved=True),
-    "swigluoai_uninterleave": Activation("silu"),
-    "swiglustep": Activation("silu", limit=7.0, clamp_after=True),
-    "silu_no_mul": Activation("silu", gated=False),
-    "gelu_no_mul": Activation("gelu", gated=False),
-    "gelu_tanh_no_mul": Activation("gelu_tanh", gated=False),
-    "relu2_no_mul": Activation("relu2", gated=False),
-}
+# A gated squared ReLU stays with vLLM, whose usual kernels have none to agree with.
+_ACTIVATIONS = {name: activation for name, activation in VLLM_ACTIVATIONS.items() if name != "relu2"}
 # The parameters of a layer that vLLM's kernels agree to apply to each activation.
 _PARAMETERS = {
     "silu": {"limit"},

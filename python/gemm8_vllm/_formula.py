@@ -6,15 +6,15 @@ So it is recognized by its values, in float64 and over all the magnitudes that i
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn.functional import gelu
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gemm8 import Activation
+from gemm8._formula import WITHOUT_CAPS, evaluate
 
 from ._graph import arguments, keeps_rows, name_of, producer, value
 
@@ -26,27 +26,13 @@ _KERNELS = {
 }
 _CUTS = "aten.slice", "aten.split", "aten.split_with_sizes"
 _FLOATS = torch.bfloat16, torch.float16, torch.float32
-_FUNCTIONS: dict[Any, Callable[[Tensor, float], Any]] = {
-    "silu": lambda gate, alpha: gate * torch.sigmoid(alpha * gate),
-    "gelu_tanh": lambda gate, _: gelu(gate, approximate="tanh"),
-    "gelu": lambda gate, _: gelu(gate),
-    "relu2": lambda gate, _: gate.relu().square(),
-    "relu": lambda gate, _: gate.relu(),
-}
 _PROBES = 1 << 14
 
 
 def _apply(activation: Activation, h: Tensor) -> Any:
-    function = _FUNCTIONS[activation.function]
     if not activation.gated:
-        return function(h, activation.alpha)
-    gate, up = (h[:, ::2], h[:, 1::2]) if activation.interleaved else h.chunk(2, -1)
-    limit = torch.inf if activation.limit is None else activation.limit
-    if activation.clamp_after:
-        gate = function(gate, activation.alpha).clamp(max=limit)
-    else:
-        gate = function(gate.clamp(max=limit), activation.alpha)
-    return gate * (up.clamp(-limit, limit) + activation.beta)
+        return evaluate(activation, h, h)
+    return evaluate(activation, *((h[:, ::2], h[:, 1::2]) if activation.interleaved else h.chunk(2, -1)))
 
 
 def _operands(node: Any) -> list[fx.Node] | None:
@@ -98,7 +84,7 @@ def _evaluate(node: Any, known: dict[fx.Node, Any]) -> Any:
 
 
 def _candidates(gated: bool, steps: set[fx.Node]) -> Iterator[Activation]:
-    yield from (Activation(function, gated) for function in _FUNCTIONS)
+    yield from (Activation(function, gated) for function in WITHOUT_CAPS)
     arithmetic = [node for node in steps if name_of(node) not in _CUTS and node.target is not operator.getitem]
     numbers = sorted({float(abs(item)) for node in arithmetic for item in node.args if isinstance(item, int | float)})
     choices = [None, *filter(None, numbers)], [1.0, *numbers], [0.0, *numbers], (False, True), (False, True)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 import gemm8
+from gemm8._rescale import granularity_of
 
 from ._operators import Settings
 from ._policy import device_refusal, float_refusal, graph_refusal, options
 from ._report import Verdict, family, verdict
-from ._scales import coarsen_, granularity, is_exact_by_32
+from ._scales import coarsen_, is_exact_by_32
 from ._vllm import (
     FP8_BLOCK_KERNELS,
     CutlassFp8,
@@ -80,7 +81,7 @@ class _Kernel:
     def _coarsen(self, layer: Any, scale_name: str, stored: str) -> None:
         [scale] = coarsen_(layer, (layer.weight, getattr(layer, scale_name)))
         replace_parameter(layer, scale_name, scale)
-        self.options["granularity_w"] = cell = granularity(layer.weight, scale)
+        self.options["granularity_w"] = cell = granularity_of(layer.weight, scale)
         self.gemm8_scheme = f"{stored} as FP8 by {cell}, activations with dynamic scales"
 
     def _multiply(self, x: Any, w: torch.Tensor, scale_w: torch.Tensor, bias: Any, **quantizer: Any) -> Any:

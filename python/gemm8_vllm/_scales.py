@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm8._rescale import rescale_
+from gemm8._rescale import granularity_of, rescale_
 
 from ._vllm import current_config, keys
 
@@ -25,10 +25,6 @@ def is_exact_by_32(weight_key: Any) -> bool:
     return bool(stated.get("scale_fmt") == "ue8m0")
 
 
-def granularity(codes: Tensor, scale: Tensor) -> str:
-    return "group" if scale.shape[-2] == codes.shape[-2] else "block"
-
-
 def coarsen_(layer: Any, *weights: tuple[Tensor, Tensor]) -> list[Tensor]:
     """Rewrites a layer's codes with power-of-two scales by 32, and returns scales that are all by block or by group.
 
@@ -36,7 +32,7 @@ def coarsen_(layer: Any, *weights: tuple[Tensor, Tensor]) -> list[Tensor]:
     """
     first = getattr(layer, "gemm8_granularity", None)
     pairs = [(codes, rescale_(codes.data, scale.data, blocks=first != "group")) for codes, scale in weights]
-    if first != "group" and all(granularity(*pair) == "block" for pair in pairs):
+    if first != "group" and all(granularity_of(*pair) == "block" for pair in pairs):
         layer.gemm8_granularity = "block"
         return [scale for _, scale in pairs]
     if first == "block":
@@ -45,7 +41,7 @@ def coarsen_(layer: Any, *weights: tuple[Tensor, Tensor]) -> list[Tensor]:
             " the first weights were given. Start vLLM on the new weights."
         )
     layer.gemm8_granularity = "group"
-    return [scale if granularity(codes, scale) == "group" else _by_row(codes, scale, 128) for codes, scale in pairs]
+    return [scale if granularity_of(codes, scale) == "group" else _by_row(codes, scale, 128) for codes, scale in pairs]
 
 
 def _by_row(codes: Tensor, scale: Tensor, rows: int) -> Tensor:

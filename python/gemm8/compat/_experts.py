@@ -17,21 +17,26 @@ _FORMULA = {
     "activation_situ_beta": "softcap",
     "activation_situ_linear_beta": "up_softcap",
 }
-_SWIGLU = "limit", "alpha", "beta"
-# The values of vLLM's MoEActivation: each one's formula, and the fields that a setting may change.
-_ACTIVATIONS: dict[str, tuple[Activation, tuple[str, ...]]] = {
-    "silu": (Activation(), _SWIGLU),
-    "gelu": (Activation("gelu"), ()),
-    "gelu_tanh": (Activation("gelu_tanh"), ()),
-    "relu2": (Activation("relu2"), ()),
-    "situ": (Activation("situ"), ("softcap", "up_softcap")),
-    "swigluoai": (Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True), _SWIGLU),
-    "swigluoai_uninterleave": (Activation(), _SWIGLU),
-    "swiglustep": (Activation(limit=7.0, clamp_after=True), ("limit",)),
-    "silu_no_mul": (Activation(gated=False), ()),
-    "gelu_no_mul": (Activation("gelu", gated=False), ()),
-    "gelu_tanh_no_mul": (Activation("gelu_tanh", gated=False), ()),
-    "relu2_no_mul": (Activation("relu2", gated=False), ()),
+# The values of vLLM's MoEActivation.
+VLLM_ACTIVATIONS = {
+    "silu": Activation(),
+    "gelu": Activation("gelu"),
+    "gelu_tanh": Activation("gelu_tanh"),
+    "relu2": Activation("relu2"),
+    "situ": Activation("situ"),
+    "swigluoai": Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True),
+    "swigluoai_uninterleave": Activation(),
+    "swiglustep": Activation(limit=7.0, clamp_after=True),
+    "silu_no_mul": Activation(gated=False),
+    "gelu_no_mul": Activation("gelu", gated=False),
+    "gelu_tanh_no_mul": Activation("gelu_tanh", gated=False),
+    "relu2_no_mul": Activation("relu2", gated=False),
+}
+# The fields that a setting may change.
+_ADJUSTABLE = {
+    **dict.fromkeys(("silu", "swigluoai", "swigluoai_uninterleave"), ("limit", "alpha", "beta")),
+    "situ": ("softcap", "up_softcap"),
+    "swiglustep": ("limit",),
 }
 _NEEDED = {"situ": "activation_situ_beta", "swigluoai_uninterleave": "gemm1_clamp_limit"}
 _IMPLIED = ("use_fp8_w8a8", "use_int8_w8a8", "per_channel_quant", "per_out_ch_quant", "a2_scale")
@@ -58,17 +63,16 @@ def _settings(function: str, quant_config: object, fields: dict[str, Any]) -> di
 
 
 def _activation(function: str, name: str, settings: dict[str, Any]) -> Activation:
-    if name not in _ACTIVATIONS:
-        raise _common.unsupported(function, f"activation {name!r}: use one of {', '.join(_ACTIVATIONS)}")
+    if name not in VLLM_ACTIVATIONS:
+        raise _common.unsupported(function, f"activation {name!r}: use one of {', '.join(VLLM_ACTIVATIONS)}")
     if name in _NEEDED and settings[_NEEDED[name]] is None:
         raise ValueError(f"{function}: activation is {name!r}: expected {_NEEDED[name]} too")
-    activation, adjustable = _ACTIVATIONS[name]
-    fields = activation._asdict()
+    fields = VLLM_ACTIVATIONS[name]._asdict()
     for setting, field in _FORMULA.items():
         value = settings[setting]
         if value is None or value == fields[field] or (field == "up_softcap" and value <= 0):
             continue
-        if field not in adjustable:
+        if field not in _ADJUSTABLE.get(name, ()):
             raise _common.unsupported(function, f"{setting} with activation {name!r}")
         fields[field] = float(value)
     return Activation(**fields)

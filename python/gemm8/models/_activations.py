@@ -2,13 +2,13 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from gemm8 import Activation
+from gemm8._formula import WITHOUT_CAPS, evaluate
 from gemm8.models import _attached
 
 
@@ -26,25 +26,6 @@ class Gate:
         return self.module._apply_gate(x) if self.module.has_gate else self.module.act_fn(x)
 
 
-def _formula(activation: Activation, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    def cap(x: torch.Tensor, at: float | None) -> torch.Tensor:
-        return x if at is None else at * (x / at).tanh()
-
-    functions: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-        "silu": lambda g: g * (activation.alpha * g).sigmoid(),
-        "gelu_tanh": lambda g: functional.gelu(g, approximate="tanh"),
-        "gelu": functional.gelu,
-        "relu2": lambda g: g.relu().square(),
-        "relu": torch.relu,
-        "situ": lambda g: cap(g, activation.softcap) * g.sigmoid(),
-    }
-    function, limit = functions[activation.function], activation.limit or torch.inf
-    value = function(gate).clamp(max=limit) if activation.clamp_after else function(gate.clamp(max=limit))
-    return (
-        value * (cap(up, activation.up_softcap).clamp(-limit, limit) + activation.beta) if activation.gated else value
-    )
-
-
 def _candidates(module: torch.nn.Module, gated: bool) -> Iterator[Activation]:
     """The formulas, with the numbers that the module and its activation have under a fitting name."""
     fields = [field for each in module.modules() for field in vars(each).items()]
@@ -53,7 +34,7 @@ def _candidates(module: torch.nn.Module, gated: bool) -> Iterator[Activation]:
         named = (value for name, value in fields if any(word in name for word in words))
         return [float(value) for value in named if type(value) in (int, float) and 0 < value < torch.inf]
 
-    plain = [Activation(function, gated) for function in ("silu", "gelu_tanh", "gelu", "relu2", "relu")]
+    plain = [Activation(function, gated) for function in WITHOUT_CAPS]
     plain += [Activation("silu", gated, alpha=alpha) for alpha in numbers("alpha")]
     yield from plain
     if gated:
@@ -76,6 +57,6 @@ def of(module: torch.nn.Module, width: int) -> Activation | Gate:
         size = 1 + up.abs() if gated else torch.ones_like(up)
         if torch.allclose(y / size[:, None], (y[:, 0] / size)[:, None], 1e-5, 1e-6):
             for each in _candidates(module, gated):
-                if torch.allclose(y[:, 0] / size, _formula(each, gate, up) / size, 1e-5, 1e-6):
+                if torch.allclose(y[:, 0] / size, evaluate(each, gate, up) / size, 1e-5, 1e-6):
                     return each._replace(interleaved=interleaved)
     return function

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 import gemm8
 from gemm8._operators import Granularity
-from gemm8._rescale import rescale_
+from gemm8._rescale import granularity_of, rescale_
 from gemm8.models import _activations
 from gemm8.models._formats import FINE, Inputs, Recipe
 from gemm8.nn import Embedding, Experts, Linear, _schemes
@@ -47,7 +47,7 @@ class Matrix(NamedTuple):
         if self.granularity != FINE:
             return self._replace(codes=codes)
         scale = rescale_(codes, self.scale)
-        return self._replace(codes=codes).by(scale, "group" if scale.shape[-2] == codes.shape[-2] else "block")
+        return self._replace(codes=codes).by(scale, granularity_of(codes, scale))
 
     def weight(self, dtype: torch.dtype) -> Weight:
         return Weight.of(self.codes, self.scale, self.granularity, dtype)

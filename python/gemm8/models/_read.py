@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from gemm8._rescale import FINE_CELL
+from gemm8._rescale import FINE_CELL, fine_shapes
 from gemm8.models import _formats, _matrices
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.models._layout import Group, Layout
@@ -68,8 +68,7 @@ def _scale(checkpoint: Checkpoint, key: str, may_be_zero: bool) -> torch.Tensor:
 
 def _fine(name: str, scale: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     """Scales of 1x32 or 32x32 cells as E8M0's bytes, with a row for each row of codes."""
-    *stack, rows, columns = codes.shape
-    shapes = [[*stack, height, -(-columns // FINE_CELL)] for height in (rows, -(-rows // FINE_CELL))]
+    rows, shapes = codes.shape[-2], fine_shapes(codes)
     if list(scale.shape) not in shapes:
         raise ValueError(f"{name} has shape {list(scale.shape)}: expected {shapes[0]} or {shapes[1]}")
     if not torch.equal((exponents := scale.to(torch.float8_e8m0fnu)).float(), scale):

@@ -1,4 +1,5 @@
 // A router's kernels: its logits, and their top-k.
+#include "cuda/device/accesses.cuh"
 #include "cuda/device/dependency.cuh"
 #include "cuda/device/top_k.cuh"
 #include "cuda/host/launch.hpp"
@@ -230,8 +231,7 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_logits_kernel(const __grid_
       const int row = first + thread / 8;
       const int64_t source =
           min((first < kTileExperts ? first_expert : first_token - kTileExperts) + row, from.rows - 1);
-      const auto to = static_cast<uint32_t>(
-          __cvta_generic_to_shared(stages + next % kTileStages * kStageOctets + place(row, thread % 8)));
+      const uint32_t to = accesses::shared_address(stages + next % kTileStages * kStageOctets + place(row, thread % 8));
       asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
                    "l"(static_cast<const uint16_t*>(from.data) + source * from.row_stride + (col < x.cols ? col : 0)),
                    "r"(col < x.cols ? 16 : 0)
@@ -252,7 +252,7 @@ __global__ void __launch_bounds__(32 * kWarps) tiled_logits_kernel(const __grid_
       for (int i = 0; i < 8; ++i) Octet<kType>::multiply(sums[i / 4][i % 4], rows[i / 4], tokens[i % 4]);
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  accesses::wait_for_copies();
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     const int64_t token = first_token + thread / 128 * 32 + i / 4 % 4 * 8 + thread % 4 * 2 + i % 2;
