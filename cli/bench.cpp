@@ -30,7 +30,7 @@ int bench(const Problem& problem, const Device& device, const BenchOptions& opti
                                   {"k", problem.k},
                                   {"input", problem.input},
                                   {"output", problem.output},
-                                  {"scales", problem.scales},
+                                  {"scales", problem.scales_name()},
                                   {"bias", problem.bias},
                                   {"fast_accum", problem.fast_accum},
                                   {"constant_weight", problem.constant_weight},

@@ -24,6 +24,7 @@ struct TuneOptions {
   std::vector<std::string> shapes;
   std::string config;
   Sharding sharding;
+  std::string expert_input;  // if not empty, it overrules the type that the checkpoint's experts have
   bool dry_run = false;
   std::vector<std::string> tokens{"1", "2", "4", "8", "16", "32", "64", "128", "256", "512", "1024", "2048", "4096"};
   double budget_seconds = 0;

@@ -40,18 +40,19 @@ struct Sum {
 };
 
 // One expert's matrix times a vector.
-std::vector<Sum> project(const Array& w, const Array& scales, const gemm8_scales& grid, const Array& bias,
-                         int64_t expert, int64_t experts, const std::vector<double>& input) {
-  const int64_t rows = w.rows() / experts;
+std::vector<Sum> project(const Array& w, const Array& scales, const gemm8_scales& grid, const Mxfp4& unpacked,
+                         const Array& bias, int64_t expert, int64_t experts, const std::vector<double>& input) {
+  const int64_t rows = (unpacked.is_present() ? unpacked.blocks : w).rows() / experts;
   const Array cells = scales.part(expert, experts);
   std::vector<Sum> sums;
   for (int64_t row = 0; row < rows; ++row) {
     const double start = bias.bytes().empty() ? 0 : bias.at(expert, row);
     Sum sum{start, start * start};
     double scale = 0;
-    for (int64_t col = 0; col < w.cols(); ++col) {
+    for (int64_t col = 0; col < std::ssize(input); ++col) {
       if (col % 128 == 0) scale = scale_at(cells, grid, row, col);
-      const double term = input[col] * w.at(expert * rows + row, col) * scale;
+      const int64_t stacked = expert * rows + row;
+      const double term = input[col] * (unpacked.is_present() ? unpacked.at(stacked, col) : w.at(stacked, col) * scale);
       sum = {sum.value + term, sum.squares + term * term};
     }
     sums.push_back(sum);
@@ -63,19 +64,21 @@ std::vector<Sum> project(const Array& w, const Array& scales, const gemm8_scales
 double error_of(const LayerOperands& layer, const gemm8_expert_args& args, int64_t token) {
   const bool routed = args.w13.rank == 3;
   const int64_t experts = routed ? args.w13.sizes[0] : 1;
-  const int64_t inner = layer.w2.cols();
+  const int64_t inner = layer.inner();
   const std::vector<double> x = quantized_token(layer, args, token);
   std::vector<double> expected(x.size());
   double squares = 0;
   for (int64_t slot = 0; slot < (routed ? layer.topk_ids.cols() : 1); ++slot) {
     const auto expert = static_cast<int64_t>(routed ? layer.topk_ids.at(token, slot) : 0);
     const double weight = routed ? layer.topk_weights.at(token, slot) : 1;
-    const std::vector<Sum> both = project(layer.w13, layer.scale13, args.scale13, layer.bias13, expert, experts, x);
+    const std::vector<Sum> both =
+        project(layer.w13, layer.scale13, args.scale13, layer.unpacked13, layer.bias13, expert, experts, x);
     std::vector<double> hidden(inner);
     for (int64_t col = 0; col < inner; ++col) {
       hidden[col] = both[col].value / (1 + std::exp(-both[col].value)) * both[inner + col].value;
     }
-    const std::vector<Sum> down = project(layer.w2, layer.scale2, args.scale2, layer.bias2, expert, experts, hidden);
+    const std::vector<Sum> down =
+        project(layer.w2, layer.scale2, args.scale2, layer.unpacked2, layer.bias2, expert, experts, hidden);
     for (size_t col = 0; col < down.size(); ++col) {
       expected[col] += weight * down[col].value;
       squares += weight * weight * down[col].squares;
@@ -99,7 +102,7 @@ Verdict verify(const LayerOperands& layer, const gemm8_expert_args& args) {
     }
   }
   const int64_t slots = args.w13.rank == 3 ? layer.topk_ids.cols() : 1;
-  const auto terms = static_cast<double>(3 * slots * layer.x.cols() * layer.w2.cols());
+  const auto terms = static_cast<double>(3 * slots * layer.x.cols() * layer.inner());
   for (const int64_t token : spread(layer.out.rows(), kMaxTerms / terms)) {
     verdict.compared += layer.out.cols();
     const double error = error_of(layer, args, token);

@@ -54,8 +54,13 @@ class CommandLine {
     if (name == "--version") return print(std::string(version()) + "\n");
     const auto command = std::ranges::find(commands_, name, &Command::name);
     if (command == commands_.end()) throw UsageError("'" + name + "' is not a command");
-    if (parse(command->arguments, argc - 1, argv + 1)) return command->action();
-    return print(command->summary + "\n" + usage("gemm8 " + name, command->arguments));
+    if (!parse(command->arguments, argc - 1, argv + 1)) {
+      return print(command->summary + "\n" + usage("gemm8 " + name, command->arguments));
+    }
+    if (problem_.is_mxfp4() && given_.contains("--scales") && tune_.config.empty()) {
+      throw UsageError("--scales is given, but mxfp4 has scales of its own, and activations by group");
+    }
+    return command->action();
   }
 
  private:
@@ -90,7 +95,8 @@ class CommandLine {
   }
 
   void add_kind(Command& command) {
-    command.add(noted(choice("--input", keys(kInputs), problem_.input, "The operands' type")));
+    command.add(noted(
+        choice("--input", keys(kInputs), problem_.input, "The operands' type; mxfp4 weights take fp8 activations")));
     command.add(noted(choice("--output", keys(kOutputs), problem_.output, "The result's type")));
     command.add(noted(choice("--scales", keys(kScales), problem_.scales, "The scales' granularity")));
     command.add(whole_number("--groups", problem_.groups, "A grouped product: the M rows are so many equal groups"));
@@ -156,22 +162,31 @@ class CommandLine {
     add_float_input(command);
   }
 
-  // An option that is given overrules the checkpoint.
-  Problem kind_to_tune() const {
+  // An option that is given overrules the checkpoint. MXFP4 does so for its experts alone.
+  Problem kind_to_tune() {
     if (tune_.config.empty()) return problem_;
-    Problem kind = kind_of(Config(tune_.config), problem_);
-    if (given_.contains("--input")) kind.input = problem_.input;
+    Problem usual = problem_;
+    usual.input = Problem().input;
+    const Scheme scheme = scheme_of(Config(tune_.config), usual);
+    Problem kind = scheme.kind;
+    if (scheme.experts_alone()) kind.scales = usual.scales;
+    if (given_.contains("--input")) tune_.expert_input = problem_.input;
+    if (given_.contains("--input") && !problem_.is_mxfp4()) kind.input = problem_.input;
     if (given_.contains("--output")) kind.output = problem_.output;
     if (given_.contains("--scales")) kind.scales = problem_.scales;
     if (kind.scales.empty()) {
-      throw Error(GEMM8_BAD_VALUE, tune_.config + " has a scheme that tune lacks: give --input and --scales");
+      throw Error(GEMM8_BAD_VALUE, tune_.config + " has " +
+                                       (scheme.lacking.empty() ? "" : scheme.lacking + " weights, ") +
+                                       "a scheme that tune lacks: give --input and --scales");
     }
     return kind;
   }
 
   void add_tune() {
-    Command& command = add("tune", "Find the fastest kernels, and save them as a plan",
-                           [this] { return tune(kind_to_tune(), Device(device_), tune_); });
+    Command& command = add("tune", "Find the fastest kernels, and save them as a plan", [this] {
+      const Problem kind = kind_to_tune();
+      return tune(kind, Device(device_), tune_);
+    });
     command.add(list("shapes", tune_.shapes, "MxNxK, or NxK for each of --tokens"));
     command.add(text("--plan", "FILE", problem_.plan_path, "The plan, which is created or added to").required());
     command.add(text("--config", "PATH", tune_.config, "Take shapes, types and scales from a model's folder"));

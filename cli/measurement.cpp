@@ -22,8 +22,12 @@ class Rig {
   // Returns their bytes. Refused here, or the kernel's out-of-memory killer would end the process without a word.
   double expect_room(std::initializer_list<const gemm8_tensor*> tensors) const {
     double bytes = 0;
-    for (const gemm8_tensor* tensor : tensors) bytes += Array::bytes_of(*tensor);
-    const double needed = device_.id().kind == GEMM8_CPU ? 2 * bytes : bytes;
+    double unpacked = 0;  // the host keeps MXFP4 weights in a checkpoint's form too
+    for (const gemm8_tensor* tensor : tensors) {
+      bytes += Array::bytes_of(*tensor);
+      unpacked += tensor->type == GEMM8_UINT8 ? Array::bytes_of(*tensor) : 0;
+    }
+    const double needed = (device_.id().kind == GEMM8_CPU ? 2 * bytes : bytes) + unpacked;
     const double installed = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
     if (needed <= installed) return bytes;
     const auto gigabytes = [](double count) { return std::to_string(std::llround(count / 1e9)) + " GB"; };
@@ -128,7 +132,7 @@ Measurement measure_call(const Problem& problem, ExpertArgs& args, Rig& rig, con
     taken.insert(host.topk_ids.at(slot / problem.top_k, slot % problem.top_k));
   }
   const int64_t idle = problem.experts - std::ssize(taken);
-  result.bytes = bytes - static_cast<double>(idle * 3 * problem.n * problem.k);
+  result.bytes = bytes - static_cast<double>(idle * weight_bytes) / static_cast<double>(host.experts);
   return result;
 }
 

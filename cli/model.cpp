@@ -42,6 +42,7 @@ struct Module {
   explicit Module(const std::string& name) {
     for (const auto part : std::views::split(name, '.')) parts.emplace_back(part.begin(), part.end());
     if (parts.size() > 1 && has_word("weight weight_packed qweight", parts.back())) parts.pop_back();
+    if (parts.back().ends_with("_proj_blocks")) parts.back().erase(parts.back().rfind('_'));
     for (size_t i = 0; i + 1 < parts.size(); ++i) {
       if (i > 0 && parts[i - 1] == "experts" && is_number(parts[i])) {
         std::from_chars(parts[i].data(), parts[i].data() + parts[i].size(), expert);
@@ -89,9 +90,22 @@ bool is_weight(const StoredTensor& tensor) {
 
 bool is_float(const StoredTensor& tensor) { return has_word("BF16 F16 F32", tensor.type); }
 
+// The weights that an MXFP4 tensor stands for. gpt-oss gives the 16 bytes of a group a dimension of their own.
+std::vector<int64_t> unpacked_sizes(const StoredTensor& tensor) {
+  std::vector<int64_t> sizes = tensor.sizes;
+  if (sizes.size() == 4 && sizes.back() == kMxfp4Group / 2) {
+    sizes.pop_back();
+    sizes.back() *= kMxfp4Group;
+  } else {
+    sizes.back() *= 2;
+  }
+  return sizes;
+}
+
 class Sharder {
  public:
-  Sharder(const Config& config, const Sharding& sharding) : config_(config), sharding_(sharding) {
+  Sharder(const Config& config, const Sharding& sharding)
+      : config_(config), sharding_(sharding), scheme_(scheme_of(config, Problem())) {
     if (config.has(heads_field_)) share(config.size(heads_field_), "attention heads");
     const std::vector<StoredTensor> tensors = find_tensors();
     for (const StoredTensor& tensor : tensors) {
@@ -99,7 +113,8 @@ class Sharder {
     }
     for (const auto& [place, dense] : dense_) result_.modules[{dense.n, dense.k}].insert(dense.label);
     for (const auto& [place, experts] : experts_) finish(experts);
-    if (sharding.expert_ranks > 0 && experts_.empty()) config.refuse("has no 8-bit experts for --expert-ranks");
+    if (sharding.expert_ranks > 0 && experts_.empty())
+      config.refuse("has no 8-bit or MXFP4 experts for --expert-ranks");
   }
 
   const ModelShapes& result() const { return result_; }
@@ -117,18 +132,21 @@ class Sharder {
     int64_t width = 0;
     int64_t inner = 0;
     double first_elements = 0;  // of one expert's gate and up projections
+    bool mxfp4 = false;
   };
 
   std::vector<StoredTensor> find_tensors() {
-    const Problem stated = kind_of(config_, Problem());
+    const Problem& stated = scheme_.kind;
     try {
       // Another scheme's tensors may be packed, so that their sizes are not the weights'.
-      if (stated.scales.empty()) throw Error(GEMM8_BAD_VALUE, "its scheme is not one of gemm8's");
+      if (stated.scales.empty() && !scheme_.mxfp4_experts)
+        throw Error(GEMM8_BAD_VALUE, "its scheme is not one of gemm8's");
       if (config_.path().filename() != "config.json") throw Error(GEMM8_BAD_VALUE, "it is not named config.json");
       std::vector<StoredTensor> tensors = stored_tensors(config_.path().parent_path());
       const std::string codes = stated.input == "fp8" ? "F8_E4M3" : "I8";
       if (std::ranges::find(tensors, codes, &StoredTensor::type) != tensors.end()) codes_ = codes;
       result_.source = "the checkpoint's tensors";
+      stored_ = true;
       return tensors;
     } catch (const Error& error) {
       result_.source = config_.path().string() + " alone, since " + error.what();
@@ -144,6 +162,8 @@ class Sharder {
   void add(const StoredTensor& tensor) {
     const Module module(tensor.name);
     const bool is_expert = module.expert >= 0 || tensor.sizes.size() > 2;
+    const bool mxfp4 = is_expert && scheme_.mxfp4_experts && (!stored_ || has_word("U8 I8", tensor.type));
+    const std::vector<int64_t> sizes = mxfp4 && stored_ ? unpacked_sizes(tensor) : tensor.sizes;
     const auto leave_out = [&](const std::string& reason) {
       result_.left_out[reason].insert(is_expert ? module.owner : module.label());
     };
@@ -153,13 +173,15 @@ class Sharder {
       result_.left_out[kEmbeddings].insert(module.leaf());
     } else if (module.part_with({"router"}) != nullptr || has_word("gate shared_expert_gate", module.leaf())) {
       leave_out("routers");
-    } else if (codes_.empty() ? !is_float(tensor) : tensor.type != codes_) {
+    } else if (!mxfp4 && scheme_.experts_alone()) {
+      leave_out("only the experts have a scheme that tune knows");
+    } else if (!mxfp4 && (codes_.empty() ? !is_float(tensor) : tensor.type != codes_)) {
       leave_out("stored as " + tensor.type);
-    } else if (module.leaf() == "wo_a" || tensor.sizes.size() > 3 ||
+    } else if (module.leaf() == "wo_a" || sizes.size() > 3 ||
                (is_expert && module.rule().split != Split::kN && module.rule().split != Split::kK)) {
       leave_out(kUnknownKind);
     } else if (is_expert) {
-      add_expert(module, tensor.sizes);
+      add_expert(module, sizes, mxfp4);
     } else if (module.rule().split == Split::kUnknown && sharding_.ranks > 1) {
       leave_out("tune does not know how they are sharded, so give their shapes as NxK");
     } else {
@@ -190,25 +212,27 @@ class Sharder {
     return n / (heads + 2 * key_heads) * (heads / sharding_.ranks + 2 * held);
   }
 
-  // An expert's weight comes alone or in a stack. Some families store their stacks transposed.
-  void add_expert(const Module& module, const std::vector<int64_t>& sizes) {
+  // An expert's weight comes alone or in a stack. Some families store their stacks transposed, though not in MXFP4.
+  void add_expert(const Module& module, const std::vector<int64_t>& sizes, bool mxfp4) {
     Experts& experts = experts_[module.parent];
     int64_t n = sizes[sizes.size() - 2];
     int64_t k = sizes.back();
     experts.label = module.owner;
+    experts.mxfp4 = mxfp4;
     experts.count = std::max(experts.count, sizes.size() == 3 ? sizes[0] : int64_t{module.expert} + 1);
     if (module.expert > 0) return;
     if (module.rule().split == Split::kN) {
-      experts.first_elements += static_cast<double>(n * k);
+      experts.first_elements += static_cast<double>(n) * static_cast<double>(k);
       return;
     }
-    if (sizes.size() == 3 && k == config_.size("moe_latent_size", config_.size("hidden_size"))) std::swap(n, k);
+    if (sizes.size() == 3 && !mxfp4 && k == config_.size("moe_latent_size", config_.size("hidden_size")))
+      std::swap(n, k);
     experts.width = n;
     experts.inner = k;
   }
 
   void finish(const Experts& experts) {
-    const auto second_elements = static_cast<double>(experts.width * experts.inner);
+    const double second_elements = static_cast<double>(experts.width) * static_cast<double>(experts.inner);
     const bool gated = experts.first_elements == 2 * second_elements;
     if (experts.inner == 0 || (!gated && experts.first_elements != second_elements)) {
       result_.left_out[kUnknownKind].insert(experts.label);
@@ -223,9 +247,13 @@ class Sharder {
     }
     const int64_t ranks = std::max<int64_t>(sharding_.expert_ranks, 1);
     const int64_t inner = sharding_.expert_ranks > 0 ? experts.inner : share(experts.inner, "channels in an expert");
+    if (experts.mxfp4 && inner != experts.inner && inner % kMxfp4Group != 0) {
+      config_.refuse("has MXFP4 experts, of whose channels a rank would hold " + std::to_string(inner) +
+                     ": expected a multiple of 32, or --expert-ranks");
+    }
     // Where the experts do not divide evenly, some ranks hold one more.
     for (const int64_t held : {experts.count / ranks, (experts.count + ranks - 1) / ranks}) {
-      result_.modules[{inner, experts.width, held, top_k, experts.count, gated}].insert(experts.label);
+      result_.modules[{inner, experts.width, held, top_k, experts.count, gated, experts.mxfp4}].insert(experts.label);
     }
   }
 
@@ -240,6 +268,8 @@ class Sharder {
 
   const Config& config_;
   Sharding sharding_;
+  Scheme scheme_;
+  bool stored_ = false;  // the tensors are the checkpoint's, and not those that its config implies
   std::string heads_field_ = config_.first_of({"num_attention_heads", "n_head"});
   std::string codes_;  // the type of the 8-bit weights; empty in a float checkpoint, whose weights may all become so
   std::map<std::pair<std::string, int64_t>, Dense> dense_;
@@ -263,7 +293,7 @@ std::string ModelShapes::report() const {
     text += "  " + sides + " " + joined(names);
     if (shape.experts > 0) {
       text += ": " + std::to_string(shape.experts) + " of " + std::to_string(shape.all_experts) + ", top " +
-              std::to_string(shape.top_k) + (shape.gated ? "" : ", ungated");
+              std::to_string(shape.top_k) + (shape.gated ? "" : ", ungated") + (shape.mxfp4 ? ", MXFP4" : "");
     }
     text += "\n";
   }

@@ -15,6 +15,7 @@ struct WeightShape {
   int64_t top_k = 0;
   int64_t all_experts = 0;
   bool gated = true;
+  bool mxfp4 = false;
 
   auto operator<=>(const WeightShape&) const = default;
 };

@@ -10,6 +10,8 @@
 #include <numeric>
 #include <random>
 
+#include "problem.hpp"
+
 namespace gemm8::cli {
 namespace {
 
@@ -66,6 +68,8 @@ void fill(Array& array, Distribution distribution, std::mt19937_64& random) {
       code = std::bit_cast<uint32_t>(value);
     } else if (type == GEMM8_INT8) {
       code = random() % 256;
+    } else if (type == GEMM8_UINT8) {
+      code = static_cast<uint32_t>(value);
     } else {  // the codes of finite magnitudes ascend
       const std::vector<float>& values = values_of(type);
       const uint32_t sign = values.size() / 2;
@@ -81,6 +85,32 @@ void fill(Array& array, Distribution distribution, std::mt19937_64& random) {
         bytes[next++] = static_cast<std::byte>(pool[draws & 0xFFFF] >> 8 * byte);
     }
   }
+}
+
+// Draws weights whose sums over a row keep the size of their inputs, and packs them into `w` and `scales`.
+Mxfp4 draw_mxfp4(Array& w, Array& scales, std::mt19937_64& random) {
+  PackArgs args;
+  args.w = w.as_stack();
+  args.scale = scales.as_stack();
+  const int64_t k = 2 * w.cols() / 33;
+  const auto bytes = [&](int64_t cols) {
+    return Array(tensor(nullptr, GEMM8_UINT8, cpu(), {args.scale.sizes[0], args.scale.sizes[1], cols}));
+  };
+  Mxfp4 weights{bytes(k / 2), bytes(k / kMxfp4Group)};
+  constexpr float kDeviation = 1.7F;  // of e2m1 values under the exponents 124 to 127
+  const float top = 127 - std::round(std::log2(kDeviation * std::sqrt(static_cast<float>(k))));
+  fill(weights.blocks, std::uniform_real_distribution<float>(0, 256), random);
+  fill(weights.exponents, std::uniform_real_distribution<float>(top - 3, top + 1), random);
+  args.blocks = weights.blocks.as_stack();
+  args.exponents = weights.exponents.as_stack();
+  pack_mxfp4(args);
+  return weights;
+}
+
+void save_weights(const std::filesystem::path& folder, const std::string& name, const std::string& scales_name,
+                  const Array& w, const Array& scales, const Mxfp4& unpacked) {
+  (unpacked.is_present() ? unpacked.blocks : w).save(folder / (name + ".npy"));
+  (unpacked.is_present() ? unpacked.exponents : scales).save(folder / (scales_name + ".npy"));
 }
 
 void set_integer(Array& array, int64_t index, int64_t value) {
@@ -119,7 +149,7 @@ float Array::at(int64_t row, int64_t col) const {
   const std::byte* element = &bytes_[(row * cols_ + col) * width];
   uint32_t bits = 0;
   for (int byte = 0; byte < width; ++byte) bits |= std::to_integer<uint32_t>(element[byte]) << 8 * byte;
-  if (type_ == GEMM8_INT32) return static_cast<float>(bits);
+  if (type_ == GEMM8_INT32 || type_ == GEMM8_UINT8) return static_cast<float>(bits);
   return type_ == GEMM8_FLOAT32 ? std::bit_cast<float>(bits) : values_of(type_)[bits];
 }
 
@@ -136,6 +166,7 @@ void Array::save(const std::filesystem::path& path) const {
   }
   const bool widened = type_ == GEMM8_FLOAT8_E4M3 || type_ == GEMM8_BFLOAT16;
   const std::string type = type_ == GEMM8_INT8      ? "|i1"
+                           : type_ == GEMM8_UINT8   ? "|u1"
                            : type_ == GEMM8_FLOAT16 ? "<f2"
                            : type_ == GEMM8_INT32   ? "<i4"
                                                     : "<f4";
@@ -173,6 +204,14 @@ float rounded_to(gemm8_type type, float value) {
   return rounded != 0 && std::ilogb(rounded) > format.bias() ? value * INFINITY : rounded;
 }
 
+float Mxfp4::at(int64_t row, int64_t col) const {
+  static constexpr std::array<float, 8> kMagnitudes{0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+  const int bits = static_cast<int>(blocks.at(row, col / 2)) >> col % 2 * 4;
+  const float magnitude =
+      std::ldexp(kMagnitudes[bits % 8], static_cast<int>(exponents.at(row, col / kMxfp4Group)) - 127);
+  return (bits & 8) != 0 ? -magnitude : magnitude;
+}
+
 Operands::Operands(const gemm8_product_args& layout)
     : a(layout.a),
       w(layout.w),
@@ -181,9 +220,17 @@ Operands::Operands(const gemm8_product_args& layout)
       bias(layout.bias),
       out(layout.out) {
   std::mt19937_64 random(a.bytes().size());
-  for (Array* codes : {&a, &w}) fill(*codes, std::normal_distribution<float>(0, 74), random);
-  for (Array* scale : {&scale_a, &scale_w}) fill(*scale, std::uniform_real_distribution<float>(0.005F, 0.02F), random);
-  fill(bias, std::normal_distribution<float>(0, 16), random);
+  const auto draw = [&](Array& codes, Array& scales) {
+    fill(codes, std::normal_distribution<float>(0, 74), random);
+    fill(scales, std::uniform_real_distribution<float>(0.005F, 0.02F), random);
+  };
+  draw(a, scale_a);
+  if (w.type() == GEMM8_UINT8) {
+    unpacked = draw_mxfp4(w, scale_w, random);
+  } else {
+    draw(w, scale_w);
+  }
+  fill(bias, std::normal_distribution<float>(0, unpacked.is_present() ? 1 : 16), random);
 }
 
 Operands::Operands(const gemm8_grouped_args& layout) : Operands(without_offsets(layout)) {
@@ -194,9 +241,8 @@ Operands::Operands(const gemm8_grouped_args& layout) : Operands(without_offsets(
 
 void Operands::save(const std::filesystem::path& folder) const {
   a.save(folder / "a.npy");
-  w.save(folder / "w.npy");
   scale_a.save(folder / "scale_a.npy");
-  scale_w.save(folder / "scale_w.npy");
+  save_weights(folder, "w", "scale_w", w, scale_w, unpacked);
   bias.save(folder / "bias.npy");
   offsets.save(folder / "offsets.npy");
   out.save(folder / "out.npy");
@@ -220,6 +266,11 @@ LayerOperands::LayerOperands(const gemm8_expert_args& layout)
   for (Array* values : {&x, &bias13, &bias2}) fill(*values, std::normal_distribution<float>(), random);
   fill(scale_x, std::uniform_real_distribution<float>(0.03F, 0.04F), random);
   fill(topk_weights, std::uniform_real_distribution<float>(0.1F, 1), random);
+  if (w13.type() == GEMM8_UINT8) {
+    unpacked13 = draw_mxfp4(w13, scale13, random);
+    unpacked2 = draw_mxfp4(w2, scale2, random);
+    return;
+  }
   for (const auto& [codes, scales] : {std::pair{&w13, &scale13}, {&w2, &scale2}}) {
     const float mean = 1 / (kCodeDeviation * std::sqrt(static_cast<float>(codes->cols())));
     fill(*codes, std::normal_distribution<float>(0, kCodeDeviation), random);
@@ -242,11 +293,9 @@ void LayerOperands::route(uint64_t seed) {
 void LayerOperands::save(const std::filesystem::path& folder) const {
   x.save(folder / "x.npy");
   scale_x.save(folder / "scale_x.npy");
-  w13.save(folder / "w13.npy");
-  scale13.save(folder / "scale13.npy");
+  save_weights(folder, "w13", "scale13", w13, scale13, unpacked13);
   bias13.save(folder / "bias13.npy");
-  w2.save(folder / "w2.npy");
-  scale2.save(folder / "scale2.npy");
+  save_weights(folder, "w2", "scale2", w2, scale2, unpacked2);
   bias2.save(folder / "bias2.npy");
   topk_ids.save(folder / "topk_ids.npy");
   topk_weights.save(folder / "topk_weights.npy");

@@ -22,6 +22,9 @@ class Array {
 
   float at(int64_t row, int64_t col) const;
 
+  // The tensor of a stack, in this memory.
+  gemm8_tensor as_stack() { return tensor(bytes_.data(), type_, cpu(), {shape_[0], shape_[1], shape_[2]}); }
+
   // Copies: of some rows, and of one of `count` equal runs of rows.
   Array rows_from(int64_t first, int64_t count) const;
   Array part(int64_t index, int64_t count) const { return rows_from(index * (rows_ / count), rows_ / count); }
@@ -41,6 +44,16 @@ class Array {
 // The value of a float type that is nearest to `value`, ties to even.
 float rounded_to(gemm8_type type, float value);
 
+// A stack of MXFP4 weights as checkpoints hold them, which is what the reference reads and a dump has.
+struct Mxfp4 {
+  bool is_present() const { return blocks.type() != GEMM8_ABSENT; }
+  int64_t cols() const { return 2 * blocks.cols(); }
+  float at(int64_t row, int64_t col) const;  // with its exponent applied
+
+  Array blocks{gemm8_tensor{}};
+  Array exponents{gemm8_tensor{}};
+};
+
 struct Operands {
   // Seeded random inputs: normal FP8, INT8 over its whole range, and scales that bring both near one.
   explicit Operands(const gemm8_product_args& layout);
@@ -50,6 +63,7 @@ struct Operands {
 
   Array a, w, scale_a, scale_w, bias, out;  // one that the call lacks has no bytes
   Array offsets{gemm8_tensor{}};
+  Mxfp4 unpacked;  // if `w` is packed
 };
 
 struct LayerOperands {
@@ -61,8 +75,11 @@ struct LayerOperands {
 
   void save(const std::filesystem::path& folder) const;
 
+  int64_t inner() const { return unpacked2.is_present() ? unpacked2.cols() : w2.cols(); }
+
   int64_t experts;
   Array x, scale_x, w13, scale13, bias13, w2, scale2, bias2, topk_ids, topk_weights, out;
+  Mxfp4 unpacked13, unpacked2;  // if the weights are packed
 };
 
 }  // namespace gemm8::cli

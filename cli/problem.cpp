@@ -12,6 +12,16 @@ gemm8_tensor stack(int64_t count, gemm8_tensor one) {
                        : tensor(nullptr, one.type, one.device, {count, one.sizes[0], one.sizes[1]});
 }
 
+Granularities cells_of(const Problem& problem) {
+  return problem.is_mxfp4() ? Granularities{kGroup, kRow} : kScales.at(problem.scales);
+}
+
+// MXFP4 weights reach an operator as gemm8_pack_mxfp4 leaves them.
+void pack_sides(gemm8_tensor& w) {
+  if (w.type != GEMM8_UINT8) return;
+  w = tensor(nullptr, w.type, w.device, {w.sizes[0], (w.sizes[1] + 31) / 32, 33 * w.sizes[2] / 2});
+}
+
 // Floats of the result's type. One scale for all tokens is static.
 void take_floats(gemm8_type type, gemm8_tensor& x, gemm8_scales& scales) {
   x.type = type;
@@ -29,10 +39,10 @@ gemm8_norm norm_of(const gemm8_tensor& x) {
 
 ProductArgs Problem::args(gemm8_device device) const {
   ProductArgs args;
-  args.a = tensor(nullptr, kInputs.at(input), device, {m, k});
+  args.a = tensor(nullptr, is_mxfp4() ? GEMM8_FLOAT8_E4M3 : kInputs.at(input), device, {m, k});
   args.w = tensor(nullptr, kInputs.at(input), device, {n, k});
-  args.scale_a = gemm8::scales(nullptr, kScales.at(scales).a, args.a);
-  args.scale_w = gemm8::scales(nullptr, kScales.at(scales).w, args.w);
+  args.scale_a = gemm8::scales(nullptr, cells_of(*this).a, args.a);
+  args.scale_w = gemm8::scales(nullptr, cells_of(*this).w, args.w);
   if (bias) args.bias = tensor(nullptr, kOutputs.at(output), device, {n});
   args.out = tensor(nullptr, kOutputs.at(output), device, {m, n});
   if (linear) take_floats(args.out.type, args.a, args.scale_a);
@@ -48,8 +58,9 @@ GroupedArgs Problem::grouped_args(gemm8_device device) const {
   GroupedArgs all;
   all.a = stack(batch, one.a);
   all.w = stack(batch + groups, one.w);
-  all.scale_a = gemm8::scales(nullptr, kScales.at(scales).a, all.a);
-  all.scale_w = gemm8::scales(nullptr, kScales.at(scales).w, all.w);
+  all.scale_a = gemm8::scales(nullptr, cells_of(*this).a, all.a);
+  all.scale_w = gemm8::scales(nullptr, cells_of(*this).w, all.w);
+  pack_sides(all.w);
   if (groups > 0) all.offsets = tensor(nullptr, GEMM8_INT32, device, {groups});
   if (bias) all.bias = stack(batch + groups, one.bias);
   all.out = stack(batch, one.out);
@@ -60,7 +71,7 @@ GroupedArgs Problem::grouped_args(gemm8_device device) const {
 
 ExpertArgs Problem::layer_args(gemm8_device device) const {
   const ProductArgs one = args(device);
-  const Cell cell_w = kScales.at(scales).w;
+  const Cell cell_w = cells_of(*this).w;
   const int64_t first_rows = gated ? 2 * n : n;
   ExpertArgs layer;
   layer.gating = gated ? GEMM8_GATE_HALVES : GEMM8_UNGATED;
@@ -73,6 +84,8 @@ ExpertArgs Problem::layer_args(gemm8_device device) const {
   layer.w2 = stack(experts, tensor(nullptr, one.w.type, device, {k, n}));
   layer.scale13 = gemm8::scales(nullptr, cell_w, layer.w13);
   layer.scale2 = gemm8::scales(nullptr, cell_w, layer.w2);
+  pack_sides(layer.w13);
+  pack_sides(layer.w2);
   if (bias) {
     layer.bias13 = stack(experts, tensor(nullptr, one.out.type, device, {first_rows}));
     layer.bias2 = stack(experts, tensor(nullptr, one.out.type, device, {k}));
@@ -99,6 +112,13 @@ void Problem::check_operator() const {
     throw Error(GEMM8_BAD_VALUE,
                 "--top-k is " + std::to_string(top_k) + ": expected at most --experts, " + std::to_string(experts));
   }
+  if (is_mxfp4() && groups == 0 && experts == 0) {
+    throw Error(GEMM8_BAD_VALUE, "--input is mxfp4, which only experts may be: expected --experts or --groups");
+  }
+  if (is_mxfp4() && (k % kMxfp4Group != 0 || (experts > 0 && n % kMxfp4Group != 0))) {
+    throw Error(GEMM8_BAD_VALUE, "the problem is " + shape() + ": with mxfp4, expected " +
+                                     (experts > 0 ? "N and K to be multiples" : "K to be a multiple") + " of 32");
+  }
 }
 
 const char* Problem::operator_name() const {
@@ -124,7 +144,7 @@ std::string Problem::summary() const {
   if (groups > 0) kind = std::to_string(groups) + " groups, ";
   if (batch > 0) kind = "a batch of " + std::to_string(batch) + ", ";
   if (experts > 0) kind = std::to_string(top_k) + " of " + std::to_string(experts) + " experts, ";
-  return kind + input + " to " + output + ", " + scales + " scales" + (bias ? ", bias" : "") +
+  return kind + input + " to " + output + ", " + scales_name() + " scales" + (bias ? ", bias" : "") +
          (norm ? ", residual and norm" : "") + (fast_accum ? ", fast_accum" : "") +
          (constant_weight ? ", constant_weight" : "") + (batch_invariant ? ", batch_invariant" : "");
 }

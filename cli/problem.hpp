@@ -7,13 +7,16 @@
 
 namespace gemm8::cli {
 
+inline constexpr int64_t kMxfp4Group = 32;  // weights that share an exponent
+
 struct Granularities {
   Cell a;
   Cell w;
 };
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization): the parser takes its choices as maps
-inline const std::map<std::string, gemm8_type> kInputs{{"fp8", GEMM8_FLOAT8_E4M3}, {"int8", GEMM8_INT8}};
+inline const std::map<std::string, gemm8_type> kInputs{
+    {"fp8", GEMM8_FLOAT8_E4M3}, {"int8", GEMM8_INT8}, {"mxfp4", GEMM8_UINT8}};
 inline const std::map<std::string, gemm8_type> kOutputs{{"bf16", GEMM8_BFLOAT16},   {"fp16", GEMM8_FLOAT16},
                                                         {"fp32", GEMM8_FLOAT32},    {"bfloat16", GEMM8_BFLOAT16},
                                                         {"float16", GEMM8_FLOAT16}, {"float32", GEMM8_FLOAT32}};
@@ -28,7 +31,7 @@ struct Problem {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
-  std::string input = "fp8";
+  std::string input = "fp8";  // "mxfp4" is the weights' type alone, and has scales of its own
   std::string output = "bf16";
   std::string scales = "token-channel";
   bool bias = false;
@@ -62,6 +65,8 @@ struct Problem {
   }
 
   void check_operator() const;
+  bool is_mxfp4() const { return input == "mxfp4"; }
+  std::string scales_name() const { return is_mxfp4() ? "group" : scales; }
   bool is_layer() const { return experts > 0 || mlp; }
   bool is_dense() const { return !is_layer() && groups == 0 && batch == 0; }
   const char* operator_name() const;

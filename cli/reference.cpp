@@ -11,7 +11,8 @@ namespace {
 constexpr double kMaxTerms = 1 << 29;  // about a second
 constexpr int64_t kGroupSize = 128;
 
-std::vector<float> row_of(const Array& array, int64_t row) {
+template <class Matrix>
+std::vector<float> row_of(const Matrix& array, int64_t row) {
   std::vector<float> values(array.cols());
   for (int64_t col = 0; col < array.cols(); ++col) values[col] = array.at(row, col);
   return values;
@@ -54,7 +55,8 @@ class Checker {
     rows.reserve(tokens.size());
     for (const int64_t token : tokens) rows.push_back(row_of(operands_.a, group.first + token));
     for (const int64_t channel : spread(n, outputs / static_cast<double>(tokens.size()))) {
-      const std::vector<float> weights = row_of(operands_.w, group.index * n + channel);
+      const int64_t row = group.index * n + channel;
+      const std::vector<float> weights = is_mxfp4() ? row_of(operands_.unpacked, row) : row_of(operands_.w, row);
       for (size_t index = 0; index < tokens.size(); ++index) {
         compare(group.first + tokens[index], rows[index], channel, weights);
       }
@@ -65,6 +67,7 @@ class Checker {
 
  private:
   bool is_batched() const { return args_.a.rank == 3; }
+  bool is_mxfp4() const { return operands_.unpacked.is_present(); }
 
   void compare(int64_t token, const std::vector<float>& a, int64_t channel, const std::vector<float>& w) {
     const float bias = args_.bias.type != GEMM8_ABSENT ? operands_.bias.at(group_.index, channel) : 0;
@@ -79,7 +82,7 @@ class Checker {
         absolute += std::abs(a[col] * w[col]);
       }
       const float scale = scale_at(scale_a_, args_.scale_a, token - (is_batched() ? group_.first : 0), first) *
-                          scale_at(scale_w_, args_.scale_w, channel, first);
+                          (is_mxfp4() ? 1 : scale_at(scale_w_, args_.scale_w, channel, first));
       expected = verdict_.exact ? rounded_to(args_.out.type, std::fma(static_cast<float>(sum), scale, bias))
                                 : expected + sum * scale;
       magnitude += absolute * scale;

@@ -93,12 +93,14 @@ class Progress {
   double done_ = 0;
 };
 
-Problem sized(Problem problem, const Job& job, int64_t tokens) {
+Problem sized(Problem problem, const TuneOptions& options, const Job& job, int64_t tokens) {
   problem.m = tokens;
   problem.n = job.weight.n;
   problem.k = job.weight.k;
   if (job.weight.experts > 0) {
     problem.linear = false;
+    if (job.weight.mxfp4) problem.input = "mxfp4";
+    if (!options.expert_input.empty()) problem.input = options.expert_input;
     problem.experts = job.weight.experts;
     problem.top_k = job.weight.top_k;
     problem.gated = job.weight.gated;
@@ -120,10 +122,15 @@ int tune(const Problem& kind, const Device& device, const TuneOptions& options) 
     std::fputs(model.report().c_str(), stdout);
   }
   const std::vector<Job> jobs = jobs_of(options, model);
+  std::set<std::string> kinds;
   for (const Job& job : jobs) {
-    sized(kind, job, job.most_tokens).with_args(device.id(), [](const auto& args) { return workspace_bytes(args); });
+    const Problem problem = sized(kind, options, job, job.most_tokens);
+    problem.with_args(device.id(), [](const auto& args) { return workspace_bytes(args); });
+    Problem typed = kind;
+    typed.input = problem.input;
+    kinds.insert(typed.summary());
   }
-  std::printf("%s, on %s\n", kind.summary().c_str(), device.name().c_str());
+  for (const std::string& summary : kinds) std::printf("%s, on %s\n", summary.c_str(), device.name().c_str());
   if (options.dry_run) return 0;
   Plan plan = std::filesystem::exists(kind.plan_path) ? Plan::load(kind.plan_path) : Plan();
   plan.save(kind.plan_path);
@@ -138,7 +145,7 @@ int tune(const Problem& kind, const Device& device, const TuneOptions& options) 
     progress.show(job, job.most_tokens);
     // Downwards, so that each bucket is timed at its top. The plan then has the rest of that bucket.
     for (int64_t tokens = job.most_tokens; tokens >= job.fewest_tokens; --tokens) {
-      const gemm8_tuning result = sized(kind, job, tokens).with_args(device.id(), [&](const auto& args) {
+      const gemm8_tuning result = sized(kind, options, job, tokens).with_args(device.id(), [&](const auto& args) {
         return plan.tune(args, options.budget_seconds);
       });
       if (result.kernel == nullptr) continue;

@@ -66,14 +66,18 @@ class Draw {
     }
   }
 
-  Problem experts() {
+  Problem experts(bool packed) {
     while (true) {
       const int64_t count = multiple(log_uniform(6, 300), 4);
       const int64_t slots = std::min<int64_t>(pick(std::array{2, 4, 6, 8, 8}), count / 2);
       const int64_t m = served(chance(0.4) ? log_uniform(1, 24) : log_uniform(24, 6000));
-      Problem problem{
-          Role::kMoe, pick(kKinds), m, multiple(log_uniform(200, 6000), 128), multiple(log_uniform(1400, 8000), 256),
-          count,      slots};
+      Problem problem{Role::kMoe,
+                      packed ? "mxfp4" : pick(kKinds),
+                      m,
+                      multiple(log_uniform(200, 6000), 128),
+                      multiple(log_uniform(1400, 8000), 256),
+                      count,
+                      slots};
       const int64_t weights = problem.n * problem.k;
       if (3 * weights * count > 1 << 30 || weights * m * slots > int64_t{1} << 37 ||
           is_benchmarked(problem.k, problem.n))

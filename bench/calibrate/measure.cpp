@@ -216,8 +216,8 @@ class Bench {
 int main(int argc, char** argv) try {
   using calibrate::kSubjects;
   const std::string_view subject = argc == 4 ? argv[1] : "";
-  if (std::ranges::count(kSubjects, subject) == 0) {
-    std::cerr << "usage: " << argv[0] << " gemm|layer|experts SECONDS SEED > samples\n";
+  if (std::ranges::count(kSubjects, subject) == 0 && subject != "mxfp4") {
+    std::cerr << "usage: " << argv[0] << " gemm|layer|experts|mxfp4 SECONDS SEED > samples\n";
     return 2;
   }
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(std::stod(argv[2]));
@@ -227,7 +227,9 @@ int main(int argc, char** argv) try {
   calibrate::write_card(std::cout, bench.card);
   while (std::chrono::steady_clock::now() < end) {
     if (subject == "layer") bench.measure(draw.layer());
-    bench.measure(subject == "gemm" ? draw.gemm() : subject == "layer" ? draw.linear() : draw.experts());
+    bench.measure(subject == "gemm"    ? draw.gemm()
+                  : subject == "layer" ? draw.linear()
+                                       : draw.experts(subject == "mxfp4"));
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

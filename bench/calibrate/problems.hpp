@@ -25,14 +25,17 @@ inline GemmProblem gemm_of(const Problem& problem, const Memory& memory) {
   const int64_t n = role == Role::kGateUp || role == Role::kMoe ? 2 * hidden : hidden;
   const Type type = kind.starts_with("int8") ? Type::kInt8 : Type::kFp8;
   const bool blocks = kind == "fp8-block";
+  const bool packed = kind == "mxfp4";
   Parts vectors(memory.scales);
   GemmProblem gemm;
   gemm.a = {memory.codes, type, m, k, round_up(k, 16), 1};
   gemm.w = {memory.weight, type, n, k, k, 1};
+  if (packed) gemm.w = {memory.weight, Type::kMxfp4, n, k, k / mxfp4::kGroup * mxfp4::kPatchBytes, 1};
   gemm.out = {memory.results, Type::kBFloat16, m, n, n, 1};
   gemm.scale_w = {vectors.take<float>(1 << 16), Granularity::kRow, 1, 0};
   if (blocks) gemm.scale_w = {gemm.scale_w.data, Granularity::kBlock, ceil_div(k, kScaleBlock), 1};
-  gemm.scale_a = vectors.scales(gemm.a, blocks || kind.ends_with("+group") ? Granularity::kGroup : Granularity::kRow);
+  gemm.scale_a =
+      vectors.scales(gemm.a, blocks || packed || kind.ends_with("+group") ? Granularity::kGroup : Granularity::kRow);
   if (kind == "fp8-static") gemm.scale_a = gemm.scale_w = {gemm.scale_w.data};
   if (!blocks && role == Role::kGemm) gemm.bias = {memory.floats, Type::kBFloat16, 1};
   if (kind == "int8-asymmetric") gemm.zero_points = gemm.weight_sums = {memory.floats, Type::kInt32, 1};

@@ -27,7 +27,8 @@ inline constexpr std::array<std::string_view, 8> kRoles{"gemm", "qkv",    "outpu
 // For a gate_up and a moe, n counts hidden values.
 struct Problem {
   Role role = Role::kGemm;
-  std::string kind;  // fp8, fp8-fast, fp8-static, fp8-block, int8 or int8-asymmetric; "+group" for such activations
+  // It is fp8, fp8-fast, fp8-static, fp8-block, int8, int8-asymmetric or mxfp4, with "+group" for such activations.
+  std::string kind;
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;

@@ -67,10 +67,11 @@ Part part_of(const char* type, std::string name, Subject subject, Costs& costs) 
 // In the model's order.
 inline std::vector<Part> parts_of(sm90::CostModel& model) {
   const std::array<std::string, sm90::kFamilies> families{"SwapAB", "Cooperative", "Pingpong"};
-  const std::array<std::string, sm90::kGroupedKinds> kinds{"SwapAB16", "SwapAB32", "Promoted", "Direct", "Pingpong"};
+  const std::array<std::string, sm90::kGroupedKinds> kinds{"SwapAB16", "SwapAB32",   "Promoted", "Direct",
+                                                           "Pingpong", "Mxfp4Short", "Mxfp4Tall"};
   const std::array<std::string, 2> places{"a norm", "an activation"};
   std::vector<Part> parts;
-  parts.reserve(families.size() + places.size() + kinds.size() + 2);
+  parts.reserve(families.size() + places.size() + kinds.size() + 3);
   for (size_t i = 0; i < families.size(); ++i)
     parts.push_back(part_of("Costs", families[i], Subject::kGemm, model.alone[i]));
   for (size_t i = 0; i < places.size(); ++i) {
@@ -81,6 +82,7 @@ inline std::vector<Part> parts_of(sm90::CostModel& model) {
   }
   parts.push_back(part_of("FusedCosts", "Fused", Subject::kLayer, model.fused));
   parts.push_back(part_of("ExpertCosts", "Expert", Subject::kExperts, model.experts));
+  parts.push_back(part_of("ExpertCosts", "MXFP4 expert", Subject::kExperts, model.mxfp4_experts));
   return parts;
 }
 

@@ -53,7 +53,8 @@ enum {
   GEMM8_FLOAT8_E4M3 = 4,
   GEMM8_INT8 = 5,
   GEMM8_INT32 = 6,
-  GEMM8_INT64 = 7
+  GEMM8_INT64 = 7,
+  GEMM8_UINT8 = 8
 };
 
 enum { GEMM8_CPU = 1, GEMM8_CUDA = 2 };
@@ -155,6 +156,26 @@ typedef struct gemm8_dequantize_args {
 
 GEMM8_API gemm8_status gemm8_dequantize(const gemm8_dequantize_args* args);
 
+/* ---- MXFP4 weights ---- */
+
+/* Packs a stack of MXFP4 weights as checkpoints hold them. A byte of `blocks` is two e2m1 values, the first in its low
+ * half, and each 32 of a row are scaled by 2^(exponent - 127). An exponent of 255 is NaN. A weight keeps its value if
+ * its exponent is within 11 of its row's largest, and is else off by under 2^-12 of the largest value that the row can
+ * hold.
+ *
+ * gemm8_grouped_mm and gemm8_moe take `w` as a weight, with `scale` as its row scales, and multiply it by float8_e4m3
+ * activations. Its layout may change with any release, so it must not be stored. */
+typedef struct gemm8_pack_args {
+  size_t size;
+  gemm8_queue queue;
+  gemm8_tensor blocks;    /* [E, R, K / 2] uint8, with K a multiple of 32 */
+  gemm8_tensor exponents; /* [E, R, K / 32] uint8 */
+  gemm8_tensor w;     /* result: [E, ceil(R / 32), 33 K / 2] uint8, whose rows are contiguous and start on 16 bytes */
+  gemm8_tensor scale; /* result: [E, R, 1] float32 */
+} gemm8_pack_args;
+
+GEMM8_API gemm8_status gemm8_pack_mxfp4(const gemm8_pack_args* args);
+
 /* ---- Products ---- */
 
 typedef struct gemm8_plan gemm8_plan;
@@ -243,7 +264,7 @@ typedef struct gemm8_grouped_args {
   size_t size;
   gemm8_queue queue;
   gemm8_tensor a; /* codes of w's type: [M, K], or batched [E, M, K] */
-  gemm8_tensor w; /* [E, N, K] float8_e4m3, or int8 with K <= 131071 */
+  gemm8_tensor w; /* [E, N, K] float8_e4m3, or int8 with K <= 131071; or, unless batched, packed MXFP4 */
   gemm8_scales scale_a;
   gemm8_scales scale_w;
   gemm8_tensor offsets; /* grouped only: [E] int32 */
@@ -315,7 +336,7 @@ typedef struct gemm8_expert_args {
   gemm8_queue queue;
   gemm8_tensor x;       /* [T, H] floats, or codes of the weights' type */
   gemm8_scales scale_x; /* as gemm8_linear's or gemm8_scaled_mm's scale_a; if dynamic, by row or by group */
-  gemm8_tensor w13;     /* [E, 2 I, H] float8_e4m3 or int8, or ungated [E, I, H] */
+  gemm8_tensor w13;     /* [E, 2 I, H], or ungated [E, I, H]: float8_e4m3, int8, or for gemm8_moe packed MXFP4 */
   gemm8_scales scale13;
   gemm8_tensor bias13; /* optional: a float for each row of w13 */
   gemm8_tensor w2;     /* [E, H, I] of w13's type */

@@ -81,6 +81,7 @@ struct Sized : Struct {
 
 using QuantizeArgs = Sized<gemm8_quantize_args>;
 using DequantizeArgs = Sized<gemm8_dequantize_args>;
+using PackArgs = Sized<gemm8_pack_args>;
 using ProductArgs = Sized<gemm8_product_args>;
 using GroupedArgs = Sized<gemm8_grouped_args>;
 using ExpertArgs = Sized<gemm8_expert_args>;
@@ -88,6 +89,7 @@ using EmbeddingArgs = Sized<gemm8_embedding_args>;
 
 inline void quantize(const gemm8_quantize_args& args) { check(gemm8_quantize(&args)); }
 inline void dequantize(const gemm8_dequantize_args& args) { check(gemm8_dequantize(&args)); }
+inline void pack_mxfp4(const gemm8_pack_args& args) { check(gemm8_pack_mxfp4(&args)); }
 inline void scaled_mm(const gemm8_product_args& args) { check(gemm8_scaled_mm(&args)); }
 inline void linear(const gemm8_product_args& args) { check(gemm8_linear(&args)); }
 inline void grouped_mm(const gemm8_grouped_args& args) { check(gemm8_grouped_mm(&args)); }

@@ -1,5 +1,5 @@
 gemm8_part(gemm8_api boundary.cpp call.cpp experts.cpp gemm.cpp grouped.cpp library.cpp lookup.cpp norm.cpp operands.cpp
-           overlap.cpp plans.cpp quantize.cpp routing.cpp stacks.cpp)
+           overlap.cpp packing.cpp plans.cpp quantize.cpp routing.cpp stacks.cpp)
 target_link_libraries(gemm8_api PRIVATE nlohmann_json::nlohmann_json)
 
 if(GEMM8_CUDA)

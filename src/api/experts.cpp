@@ -44,14 +44,15 @@ Activation read_activation(const gemm8_expert_args& args) {
 
 void read_experts(const gemm8_expert_args& args, const NamedMatrix& x, bool routed, Operands& operands,
                   ExpertLayer& layer) {
+  const Weights kind = routed ? Weights::kExperts : Weights::kMatrix;
   const int parts = layer.activation.gated() ? 2 : 1;
   const auto [w13, first] =
-      read_weights(operands, {"w13", "scale13", "bias13"}, args.w13, args.scale13, args.bias13, routed, &x);
+      read_weights(operands, {"w13", "scale13", "bias13"}, args.w13, args.scale13, args.bias13, kind, &x);
   if (w13.cols != x.cols || w13.rows == 0 || w13.rows % parts != 0) {
     fail(GEMM8_BAD_VALUE, w13, ", but ", x, ": expected [", routed ? "E, " : "", parts == 2 ? "2 I, " : "I, ", x.cols,
          "] with I of at least 1");
   }
-  const auto [w2, second] = read_weights(operands, {"w2", "scale2", "bias2"}, args.w2, args.scale2, args.bias2, routed);
+  const auto [w2, second] = read_weights(operands, {"w2", "scale2", "bias2"}, args.w2, args.scale2, args.bias2, kind);
   expect_type_of(w2, w13);
   if (w2.count != w13.count || w2.rows != w13.cols || w2.cols != w13.rows / parts) {
     fail(GEMM8_BAD_VALUE, w2, ", but ", w13, ": expected [", routed ? concat(w13.count, ", ") : "", w13.cols, ", ",
@@ -68,9 +69,10 @@ ExpertLayer read_layer(const gemm8_expert_args& args, Operands& operands, bool r
   layer.x = x;
   layer.activation = read_activation(args);
   read_experts(args, x, routed, operands, layer);
+  const bool packed = layer.w13.w.type == Type::kMxfp4;
   layer.dynamic = is_float(x.type) && !is_present(args.scale_x.values);
   if (layer.dynamic) {
-    layer.scale_x.granularity = dynamic_granularity("scale_x", args.scale_x, layer.w13.scales);
+    layer.scale_x.granularity = dynamic_granularity("scale_x", args.scale_x, packed || layer.w13.scales.block_scaled());
     expect_scales_within_rows("scale_x is", layer.scale_x.granularity,
                               ", so tokens would depend on each other: expected");
   } else {
@@ -87,7 +89,7 @@ ExpertLayer read_layer(const gemm8_expert_args& args, Operands& operands, bool r
   layer.out = operands.matrix_like("out", args.out, kFloats, x, Access::kWrite);
 
   const bool block_scaled =
-      layer.scale_x.block_scaled() || layer.w13.scales.block_scaled() || layer.w2.scales.block_scaled();
+      packed || layer.scale_x.block_scaled() || layer.w13.scales.block_scaled() || layer.w2.scales.block_scaled();
   set_options(layer, args.options, layer.w13.w.type, block_scaled, operands.device());
   // Even with exact sums, kernels may differ in how finely they quantize the hidden values.
   layer.batch_invariant = (args.options & GEMM8_BATCH_INVARIANT) != 0;

@@ -24,15 +24,15 @@ void read_asymmetry(const gemm8_product_args& args, const NamedMatrix& a, const 
 GemmProblem read_gemm(const gemm8_product_args& args, TypeSet a_types, Operands& operands, Quantization& input) {
   const NamedMatrix a = operands.matrix("a", args.a, a_types);
   const auto [w, weights] =
-      read_weights(operands, {"w", "scale_w", "bias"}, args.w, args.scale_w, args.bias, false, &a);
+      read_weights(operands, {"w", "scale_w", "bias"}, args.w, args.scale_w, args.bias, Weights::kMatrix, &a);
   if (a.cols != w.cols) fail(GEMM8_BAD_VALUE, a, ", but ", w, ": expected [M, K] and [N, K] with the same K");
   GemmProblem gemm;
   weights.select(0, gemm);
   input.x = gemm.a = a;
   input.dynamic = is_float(a.type) && !is_present(args.scale_a.values);
-  input.scales = gemm.scale_a = input.dynamic
-                                    ? Scales{nullptr, dynamic_granularity("scale_a", args.scale_a, gemm.scale_w)}
-                                    : operands.scales("scale_a", args.scale_a, a);
+  input.scales = gemm.scale_a =
+      input.dynamic ? Scales{nullptr, dynamic_granularity("scale_a", args.scale_a, gemm.scale_w.block_scaled())}
+                    : operands.scales("scale_a", args.scale_a, a);
   operands.limits(args.limits, input);
   if (is_present(args.zero_points) || is_present(args.weight_sums)) {
     read_asymmetry(args, a, w, operands, gemm, input.dynamic);

@@ -19,7 +19,8 @@ void check_offsets(const GroupedGemm& problem) {
 
 GroupedGemm read_grouped(const gemm8_grouped_args& args, Operands& operands, bool batched) {
   const NamedStack a = operands.stack("a", args.a, kCodes, batched);
-  const auto [w, weights] = read_weights(operands, {"w", "scale_w", "bias"}, args.w, args.scale_w, args.bias, true, &a);
+  const auto [w, weights] = read_weights(operands, {"w", "scale_w", "bias"}, args.w, args.scale_w, args.bias,
+                                         batched ? Weights::kBatch : Weights::kExperts, &a);
   if (a.cols != w.cols || (batched && a.count != w.count)) {
     fail(GEMM8_BAD_VALUE, a, ", but ", w, ": expected ", batched ? "[B, M, K] and [B, N, K]" : "[M, K] and [E, N, K]");
   }

@@ -88,9 +88,9 @@ Granularity granularity_of(const char* name, const gemm8_scales& scales) {
        ": expected GEMM8_WHOLE x GEMM8_WHOLE, 1 x GEMM8_WHOLE, 1 x 128 or 128 x 128");
 }
 
-Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w) {
+Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, bool block_scaled_weight) {
   if (scales.cell_rows != 0 || scales.cell_cols != 0 || scales.layout != 0) return granularity_of(name, scales);
-  return scale_w.block_scaled() ? Granularity::kGroup : Granularity::kRow;
+  return block_scaled_weight ? Granularity::kGroup : Granularity::kRow;
 }
 
 void expect_scales_within_rows(const char* name, Granularity granularity, const char* reason, gemm8_status status) {

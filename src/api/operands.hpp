@@ -58,7 +58,7 @@ struct Shape {
 
 Granularity granularity_of(const char* name, const gemm8_scales& scales);
 // Of the scales that a call computes: the stated cell, else the one that suits the weight's scales.
-Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, const Scales& scale_w);
+Granularity dynamic_granularity(const char* name, const gemm8_scales& scales, bool block_scaled_weight);
 Shape grid_of(Granularity granularity, const Matrix& matrix);
 
 // Dynamic scales must keep to one row each, for the reason given.

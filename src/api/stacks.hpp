@@ -17,12 +17,15 @@ struct NamedWeights {
   WeightStack stack;
 };
 
-// With `stacked`, the weight and its scales have rank 3 and the bias rank 2. Else they are one matrix's. If the
-// `activation` holds codes, they are of the weight's type.
+// All but a matrix have rank 3, as their scales do, and a bias of rank 2. Experts may also be packed MXFP4.
+enum class Weights { kMatrix, kBatch, kExperts };
+
+// If the `activation` holds codes, they are those that the weight is multiplied by.
 NamedWeights read_weights(Operands& operands, const WeightNames& names, const gemm8_tensor& w,
-                          const gemm8_scales& scales, const gemm8_tensor& bias, bool stacked,
+                          const gemm8_scales& scales, const gemm8_tensor& bias, Weights kind,
                           const NamedMatrix* activation = nullptr);
 
+void expect_packed_layout(const NamedStack& packed);
 void expect_type_of(const NamedMatrix& matrix, const NamedMatrix& other);
 
 }  // namespace gemm8::impl

@@ -59,7 +59,7 @@ class RoutedExperts final : public Around<ExpertLayer> {
     Quantization& input = steps.logits.input;
     ExpertLayer& experts = steps.experts;
     if (layer.norm.is_present()) {
-      experts.x = input.codes = parts.matrix(layer.w13.w.type, layer.tokens(), layer.hidden(), 16);
+      experts.x = input.codes = parts.matrix(layer.codes(), layer.tokens(), layer.hidden(), 16);
       if (layer.dynamic) experts.scale_x = input.scales = parts.scales_by_token(input.codes, input.scales.granularity);
       experts.dynamic = false;
       experts.norm = {};

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "core/kernel.hpp"
+#include "core/packing.hpp"
 
 namespace gemm8::impl {
 
@@ -37,6 +38,7 @@ class Backend {
   virtual void router_logits(const RouterLogits& problem, const Context& context) const = 0;
   virtual void top_k(const TopK& problem, const Context& context) const = 0;
   virtual void look_up(const Lookup& problem, const Context& context) const = 0;
+  virtual void pack(const Packing& problem, const Context& context) const = 0;
 
   // The rest serves the tuner and the check of ids: no operator allocates or waits.
   virtual bool is_capturing(void* stream) const = 0;

@@ -67,6 +67,7 @@ enum class Scoring : int32_t { kSoftmax, kSigmoid };
 inline constexpr int kMostRoutedExperts = 1024;
 inline constexpr int kMostRoutedSlots = 32;  // top_k and the shared experts together
 inline constexpr int kMostExpertGroups = 32;
+inline constexpr float kLeastScoreSum = 1e-20F;  // is added to the sum, as DeepSeek does, so that zeros stay zeros
 
 // Picks a token's experts. A key is the expert's logit, or with a correction bias its score plus that. A group's key is
 // its highest, or with a correction bias the sum of its two highest. The top_k highest keys within the top_groups
@@ -165,6 +166,7 @@ struct ExpertLayer {
   GEMM8_HOST_DEVICE int64_t tokens() const { return x.rows; }
   GEMM8_HOST_DEVICE int64_t hidden() const { return x.cols; }
   GEMM8_HOST_DEVICE int64_t inner() const { return w2.w.cols; }
+  GEMM8_HOST_DEVICE Type codes() const { return codes_for(w13.w.type); }
   GEMM8_HOST_DEVICE bool is_mlp() const { return routing.ids.type == Type::kAbsent; }
 };
 

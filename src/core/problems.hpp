@@ -3,6 +3,7 @@
 #pragma once
 
 #include "numeric/activation.hpp"
+#include "numeric/mxfp4.hpp"
 #include "numeric/rules.hpp"
 
 namespace gemm8::impl {
@@ -23,6 +24,8 @@ struct Vector {
 
 // A side of one element has no stride to speak of. The API sets col_stride to 1 for one column, and row_stride to the
 // columns rounded up to 16 for one row, so that neither makes a matrix look unaligned.
+//
+// A kMxfp4 matrix has its weights' sides. It is aligned, and its row_stride counts bytes from strip to strip.
 struct Matrix {
   void* data = nullptr;
   Type type = Type::kAbsent;
@@ -35,6 +38,14 @@ struct Matrix {
   GEMM8_HOST_DEVICE float at(int64_t row, int64_t col) const { return load_as_float(data, type, offset(row, col)); }
   GEMM8_HOST_DEVICE void set(int64_t row, int64_t col, float value) const {
     store_from_float(data, type, offset(row, col), value);
+  }
+
+  // A matrix of the bytes of packed MXFP4, with a row for each strip. Any other is stored as it is.
+  GEMM8_HOST_DEVICE Matrix stored() const {
+    if (type != Type::kMxfp4) return *this;
+    return {
+        data, Type::kUint8, ceil_div(rows, mxfp4::kStripRows), cols / mxfp4::kGroup * mxfp4::kPatchBytes, row_stride,
+        1};
   }
 
   // Whether rows are contiguous, ascend without overlap, and each starts on a multiple of `bytes`.
@@ -85,7 +96,9 @@ struct GemmProblem {
   GEMM8_HOST_DEVICE int64_t m() const { return a.rows; }
   GEMM8_HOST_DEVICE int64_t n() const { return w.rows; }
   GEMM8_HOST_DEVICE int64_t k() const { return w.cols; }
-  GEMM8_HOST_DEVICE bool block_scaled() const { return scale_a.block_scaled() || scale_w.block_scaled(); }
+  GEMM8_HOST_DEVICE bool block_scaled() const {
+    return scale_a.block_scaled() || scale_w.block_scaled() || w.type == Type::kMxfp4;
+  }
   GEMM8_HOST_DEVICE bool has_zero_points() const { return zero_points.type != Type::kAbsent; }
   GEMM8_HOST_DEVICE float bias_at(int64_t channel) const { return bias.data != nullptr ? bias.at(channel) : 0.0F; }
 };

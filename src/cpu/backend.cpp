@@ -11,6 +11,7 @@
 #include "core/error.hpp"
 #include "cpu/common/experts.hpp"
 #include "cpu/common/spans.hpp"
+#include "cpu/common/threads.hpp"
 #include "cpu/portable/product.hpp"
 #include "cpu/x86/instruction_sets.hpp"
 
@@ -73,6 +74,13 @@ class CpuBackend final : public Backend {
 
   void top_k(const TopK& problem, const Context& /*context*/) const override { cpu::top_k(problem); }
   void look_up(const Lookup& problem, const Context& /*context*/) const override { cpu::look_up(problem, *spans_); }
+
+  void pack(const Packing& problem, const Context& /*context*/) const override {
+    constexpr double kBytesPerMicrosecond = 300;
+    cpu::parallel_for(problem.tasks(),
+                      static_cast<double>(2 * problem.tasks() * problem.blocks.cols) / kBytesPerMicrosecond,
+                      [&](int64_t task) { problem.run(task, 0, 1, std::identity{}); });
+  }
 
   bool is_capturing(void* /*stream*/) const override { return false; }
 

@@ -149,6 +149,7 @@ class CudaBackend final : public Backend {
   }
   void top_k(const TopK& problem, const Context& context) const override { gpu::top_k(problem, context); }
   void look_up(const Lookup& problem, const Context& context) const override { gpu::look_up(problem, context); }
+  void pack(const Packing& problem, const Context& context) const override { gpu::pack(problem, context); }
 
   bool is_capturing(void* stream) const override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

@@ -9,16 +9,19 @@
 
 namespace gemm8::impl {
 
-// The values are the C ABI's.
-enum class Type : int32_t { kAbsent, kFloat32, kFloat16, kBFloat16, kFp8, kInt8, kInt32, kInt64 };
+// The values are the C ABI's, to which packed MXFP4 weights are kUint8.
+enum class Type : int32_t { kAbsent, kFloat32, kFloat16, kBFloat16, kFp8, kInt8, kInt32, kInt64, kUint8, kMxfp4 };
 
 GEMM8_HOST_DEVICE constexpr int bytes_of(Type type) {
-  if (type == Type::kFp8 || type == Type::kInt8) return 1;
+  if (type == Type::kFp8 || type == Type::kInt8 || type >= Type::kUint8) return 1;
   if (type == Type::kFloat16 || type == Type::kBFloat16) return 2;
   return type == Type::kInt64 ? 8 : 4;
 }
 
 GEMM8_HOST_DEVICE constexpr bool is_code(Type type) { return type == Type::kFp8 || type == Type::kInt8; }
+
+// The codes that a weight is multiplied by.
+GEMM8_HOST_DEVICE constexpr Type codes_for(Type weight) { return weight == Type::kMxfp4 ? Type::kFp8 : weight; }
 
 GEMM8_HOST_DEVICE constexpr bool is_float(Type type) {
   return type == Type::kFloat32 || type == Type::kFloat16 || type == Type::kBFloat16;

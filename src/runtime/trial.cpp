@@ -12,8 +12,9 @@ constexpr float kCodeDeviation = 32;
 constexpr int kRoutings = 32;
 constexpr int kProbes = 32;
 
-// The offsets of the lowest and highest elements of `count` matrices.
-std::pair<int64_t, int64_t> extent_of(const Matrix& matrix, int64_t count, int64_t stride) {
+// The offsets of the lowest and highest elements of `count` matrices, or of packed ones' bytes.
+std::pair<int64_t, int64_t> extent_of(const Matrix& given, int64_t count, int64_t stride) {
+  const Matrix matrix = given.stored();
   std::pair<int64_t, int64_t> extent;
   for (const int64_t reach :
        {matrix.offset(matrix.rows - 1, 0), matrix.offset(0, matrix.cols - 1), (count - 1) * stride}) {
@@ -50,7 +51,8 @@ void Trial<Problem>::randomize(Matrix& matrix, float mean, float deviation, Stac
   std::mt19937 random(bit_cast<uint32_t>(mean) ^ bit_cast<uint32_t>(deviation));  // the same for a weight's copies
   std::normal_distribution<float> normal(mean, deviation);
   for (int64_t index = 0; index < std::ssize(pattern) / element_bytes; ++index) {
-    store_from_float(pattern.data(), matrix.type, index, normal(random));
+    // Any bytes do for packed weights.
+    store_from_float(pattern.data(), codes_for(matrix.type), index, normal(random));
   }
 
   const auto repeat = [&](std::byte* data, int64_t filled, int64_t total) {

@@ -41,8 +41,8 @@ INSTANTIATE_TEST_SUITE_P(, CommandCheck,
                                            Problem{5, 33, 300, "fp8", "bf16", "channel", true}),
                          [](const auto& test) { return test.param.input + "_" + test.param.output; });
 
-TEST(CommandLayerCheck, PassesTheLibraryAndFailsOtherRouting) {
-  ExpertArgs args = Problem{.m = 5, .n = 48, .k = 64, .experts = 6, .top_k = 2}.layer_args(cpu());
+void expect_only_its_own_routing_to_pass(const Problem& problem) {
+  ExpertArgs args = problem.layer_args(cpu());
   LayerOperands host(args);
   host.route(0);
   std::vector<std::byte> workspace(workspace_bytes(args));
@@ -61,6 +61,32 @@ TEST(CommandLayerCheck, PassesTheLibraryAndFailsOtherRouting) {
   EXPECT_EQ(verify(host, args).mismatches, 0);
   host.route(1);
   EXPECT_GE(verify(host, args).mismatches, 3);
+}
+
+TEST(CommandLayerCheck, PassesTheLibraryAndFailsOtherRouting) {
+  expect_only_its_own_routing_to_pass({.m = 5, .n = 48, .k = 64, .experts = 6, .top_k = 2});
+  expect_only_its_own_routing_to_pass({.m = 5, .n = 96, .k = 64, .input = "mxfp4", .experts = 6, .top_k = 2});
+}
+
+TEST(CommandMxfp4Check, PassesTheLibraryAndFailsOneOtherExponent) {
+  GroupedArgs args = Problem{.m = 6, .n = 33, .k = 96, .input = "mxfp4", .groups = 2}.grouped_args(cpu());
+  Operands host(args);
+  std::vector<std::byte> workspace(workspace_bytes(args));
+  args.queue = {nullptr, workspace.data(), workspace.size()};
+  for (const auto& [tensor, array] : {std::pair{&args.a, &host.a},
+                                      {&args.w, &host.w},
+                                      {&args.scale_a.values, &host.scale_a},
+                                      {&args.scale_w.values, &host.scale_w},
+                                      {&args.offsets, &host.offsets},
+                                      {&args.out, &host.out}}) {
+    tensor->data = array->bytes().data();
+  }
+  grouped_mm(args);
+  EXPECT_EQ(verify(host, args).mismatches, 0);
+  host.unpacked.exponents.bytes().back() = std::byte{127};
+  const Verdict wrong = verify(host, args);
+  EXPECT_EQ(wrong.mismatches, 3);
+  EXPECT_TRUE(wrong.first_mismatch.starts_with("out[3, 32] is ")) << wrong.first_mismatch;
 }
 
 }  // namespace

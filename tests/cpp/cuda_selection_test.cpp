@@ -180,6 +180,25 @@ impl::ExpertLayer layer_of(int64_t m, int64_t experts, int64_t inner, Type type,
   return layer;
 }
 
+void pack(impl::Matrix& w, impl::Scales& scales, int64_t& stride) {
+  w.type = Type::kMxfp4;
+  w.row_stride = 33 * w.cols / 2;
+  scales = {nullptr, Granularity::kRow, 1, 0};
+  stride = impl::ceil_div(w.rows, 32) * w.row_stride;
+}
+
+impl::ExpertLayer mxfp4_layer(int64_t m, int64_t inner) {
+  impl::ExpertLayer layer = layer_of(m, 64, inner, Type::kFp8, true);
+  for (impl::WeightStack* stack : {&layer.w13, &layer.w2}) pack(stack->w, stack->scales, stack->w_stride);
+  return layer;
+}
+
+impl::GroupedGemm grouped_of(int64_t m, int64_t n, int64_t k, bool packed) {
+  impl::GroupedGemm grouped{product_of(m, n, k, Type::kFp8, true), 64, {.w = n * k}, {nullptr, Type::kInt32, 1}};
+  if (packed) pack(grouped.first.w, grouped.first.scale_w, grouped.strides.w);
+  return grouped;
+}
+
 // With the library's own tables. Without a GPU, cuBLASLt declines.
 template <class Problem>
 std::string first_of(const impl::TableFor<Problem>& table, const Problem& problem, const Hardware& hardware) {
@@ -210,11 +229,66 @@ TEST_P(CudaSelection, ExpertsAndGroupsTakeTheFamilyForTheirSize) {
     const impl::ExpertLayer layer = layer_of(m, 64, 1024, Type::kFp8, true);
     expect(first_of(impl::composed_tables(impl::cuda_backend()).experts, layer, GetParam()), family);
     if (m == 1) continue;
-    const impl::GroupedGemm grouped{product_of(4 * int64_t{m}, 2048, 3072, Type::kFp8, true),
-                                    64,
-                                    {.w = int64_t{2048} * 3072},
-                                    {nullptr, Type::kInt32, 1}};
+    const impl::GroupedGemm grouped = grouped_of(4 * int64_t{m}, 2048, 3072, false);
     expect(first_of(impl::cuda_backend().grouped_kernels(), grouped, GetParam()), family);
+  }
+}
+
+TEST_P(CudaSelection, Mxfp4TakesTheFamilyAndTheTileForItsSize) {
+  const auto& layers = impl::composed_tables(impl::cuda_backend()).experts;
+  const auto& products = impl::cuda_backend().grouped_kernels();
+  const auto expect = [](const std::string& name, int least_tokens, int most_tokens) {
+    ASSERT_TRUE(name.starts_with(is_hopper() ? "sm90.swap_ab.mxfp4." : "sm80.")) << name;
+    const int tokens = std::stoi(name.substr(name.rfind('x') + 1));
+    EXPECT_TRUE(!is_hopper() || (tokens >= least_tokens && tokens <= most_tokens)) << name;
+  };
+  for (const int64_t side : {1024, 2880}) {
+    const std::string one = first_of(layers, mxfp4_layer(1, side), GetParam());
+    EXPECT_TRUE(one.starts_with(is_hopper() ? "sm90.unsorted.mxfp4" : "sm80.")) << one;
+    expect(first_of(layers, mxfp4_layer(128, side), GetParam()), 8, 32);
+    expect(first_of(layers, mxfp4_layer(8192, side), GetParam()), 64, 256);
+    expect(first_of(products, grouped_of(512, side, side, true), GetParam()), 8, 32);
+    expect(first_of(products, grouped_of(32768, side, side, true), GetParam()), 64, 256);
+  }
+  EXPECT_TRUE(first_of(products, grouped_of(512, 1001, 32, true), GetParam()).starts_with("sm80."));
+}
+
+// Hopper's kernels say in their names whether they read MXFP4, and every one that says so takes this problem.
+template <class Problem>
+void expect_kernels_of_format(const impl::TableFor<Problem>& table, const Problem& problem, bool packed,
+                              const Hardware& hardware) {
+  for (const auto& row : impl::rank(problem, table, hardware)) {
+    const std::string& name = row.kernel->name();
+    if (name.find(".mxfp4") != std::string::npos) {
+      EXPECT_EQ(row.declined == nullptr, packed && hardware.capability == 90) << name;
+    } else if (packed) {
+      EXPECT_EQ(row.declined == nullptr, name.starts_with("sm80.")) << name;
+    }
+  }
+}
+
+TEST_P(CudaSelection, Mxfp4AndEightBitKernelsDeclineEachOthersWeights) {
+  for (const bool packed : {false, true}) {
+    expect_kernels_of_format(impl::composed_tables(impl::cuda_backend()).experts,
+                             packed ? mxfp4_layer(2, 1024) : layer_of(2, 64, 1024, Type::kFp8, true), packed,
+                             GetParam());
+    expect_kernels_of_format(impl::cuda_backend().grouped_kernels(), grouped_of(512, 2048, 3072, packed), packed,
+                             GetParam());
+  }
+}
+
+TEST_P(CudaSelection, BatchInvarianceLeavesMxfp4OneFamily) {
+  for (const int64_t m : {1, 128, 8192}) {
+    impl::ExpertLayer layer = mxfp4_layer(m, 2880);
+    layer.batch_invariant = true;
+    int accepting = 0;
+    for (const auto& row : impl::rank(layer, impl::composed_tables(impl::cuda_backend()).experts, GetParam())) {
+      if (row.declined != nullptr) continue;
+      ++accepting;
+      const std::string& name = row.kernel->name();
+      EXPECT_TRUE(name.starts_with(is_hopper() ? "sm90.swap_ab.mxfp4." : "sm80.")) << name << " for " << m;
+    }
+    EXPECT_GT(accepting, 0) << m;
   }
 }
 

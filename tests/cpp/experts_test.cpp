@@ -145,28 +145,38 @@ TEST_P(Experts, NothingToDo) {
   ExpertRun(*this, {.tokens = 3, .experts = 0, .hidden = 20, .inner = 16}).check({});  // gives zeros
 }
 
-TEST_P(Experts, BatchInvariantTokensKeepTheirBits) {
-  const ExpertCase plain{.tokens = 300,
-                         .experts = 4,
-                         .top_k = 2,
-                         .hidden = 384,
-                         .inner = 256,
-                         .out = GEMM8_FLOAT32,
-                         .options = GEMM8_BATCH_INVARIANT};
-  for (const ExpertCase& layer : in_each_scheme(plain)) {
-    ExpertRun whole(*this, layer);
-    whole.check({});
-    for (const auto& [first, tokens] : {std::pair{0, 1}, {299, 1}, {7, 13}, {100, 70}}) {
-      ExpertCase part = layer;
-      part.first_token = first, part.tokens = tokens;
-      ExpertRun run(*this, part);
-      for (const std::string& kernel : run.kernels()) {
-        run.check(kernel, false);
-        EXPECT_EQ(differences(run.result(), whole.result(), first), "")
-            << kernel << ", " << tokens << " tokens, " << layer.cell13.name << " scales";
-      }
+const ExpertCase kInvariant{.tokens = 300,
+                            .experts = 4,
+                            .top_k = 2,
+                            .hidden = 384,
+                            .inner = 256,
+                            .out = GEMM8_FLOAT32,
+                            .options = GEMM8_BATCH_INVARIANT};
+
+void expect_invariant_tokens(DeviceTest& test, const ExpertCase& layer) {
+  ExpertRun whole(test, layer);
+  whole.check({});
+  for (const auto& [first, tokens] : {std::pair{0, 1}, {299, 1}, {7, 13}, {100, 70}}) {
+    ExpertCase part = layer;
+    part.first_token = first, part.tokens = tokens;
+    ExpertRun run(test, part);
+    for (const std::string& kernel : run.kernels()) {
+      run.check(kernel, false);
+      EXPECT_EQ(differences(run.result(), whole.result(), first), "")
+          << kernel << ", " << tokens << " tokens, " << layer.cell13.name << " scales";
     }
   }
+}
+
+TEST_P(Experts, BatchInvariantTokensKeepTheirBits) {
+  for (const ExpertCase& layer : in_each_scheme(kInvariant)) expect_invariant_tokens(*this, layer);
+}
+
+TEST_P(Experts, BatchInvariantMxfp4TokensKeepTheirBits) {
+  ExpertCase layer = with_mxfp4(kInvariant);
+  expect_invariant_tokens(*this, layer);
+  layer.hidden = 288, layer.inner = 160, layer.bias13 = layer.bias2 = GEMM8_BFLOAT16;
+  expect_invariant_tokens(*this, layer);
 }
 
 // The other tests of layers are worth only as much as their statistical oracle notices.
@@ -202,7 +212,7 @@ TEST_P(Experts, TheOracleNoticesADroppedBlockOrASwappedScale) {
 // The input's and the hidden codes with their scales, a 16-bit row for each slot, and 32 MiB.
 TEST_P(Experts, WorkspaceIsBounded) {
   for (const auto& [experts, top_k, hidden, inner] : {std::array<int64_t, 4>{256, 8, 7168, 256}, {8, 2, 4096, 14336}}) {
-    for (const Cell cell : {kPerRow, kPerBlock}) {
+    for (const auto& [cell, packed] : {std::pair{kPerRow, false}, {kPerBlock, false}, {kPerRow, true}}) {
       size_t most = 0;
       for (int64_t tokens = 1; tokens < 20000; tokens += 1 + tokens / 3) {
         ExpertArgs args;
@@ -211,6 +221,9 @@ TEST_P(Experts, WorkspaceIsBounded) {
         args.w2 = tensor(nullptr, GEMM8_FLOAT8_E4M3, device(), {experts, hidden, inner});
         args.scale13 = scales(nullptr, {cell.rows, cell.cols}, args.w13);
         args.scale2 = scales(nullptr, {cell.rows, cell.cols}, args.w2);
+        for (gemm8_tensor* w : {&args.w13, &args.w2}) {
+          if (packed) *w = tensor(nullptr, kMxfp4, device(), {experts, w->sizes[1] / 32, 33 * w->sizes[2] / 2});
+        }
         args.topk_ids = tensor(nullptr, GEMM8_INT32, device(), {tokens, top_k});
         args.topk_weights = tensor(nullptr, GEMM8_FLOAT32, device(), {tokens, top_k});
         for (const gemm8_candidate& candidate : candidates(args)) most = std::max(most, candidate.workspace_bytes);

@@ -297,6 +297,11 @@ TEST_P(FusedRouter, TiesGoToTheLowestIdAndNanIsAboveEverything) {
                        .router = {Logits::kFromWeight}});
 }
 
+// A tenth of such logits are minus infinity, whose sigmoid is zero.
+TEST_P(FusedRouter, ScoresThatAreAllZeroStayZeroWhenRenormalized) {
+  check_router(*this, {.tokens = 100, .experts = 1, .top_k = 1, .router = {.logits = Logits::kTied, .sigmoid = true}});
+}
+
 TEST_P(FusedRouter, SharedExpertsShardsAndPadding) {
   for (const Logits logits : {Logits::kOrdinary, Logits::kFromWeight}) {
     for (const int64_t tokens : {1, 3, 16, 150}) {

@@ -91,33 +91,33 @@ TEST_P(Grouped, NothingToMultiply) {
 }
 
 // The operands do not depend on the ends, so the first group's rows are the same product at any size of the group.
-TEST_P(Grouped, BatchInvariantRowsKeepTheirBits) {
-  for (const auto& [cell_a, cell_w] : {std::pair{kPerRow, kPerRow}, {kPerGroup, kPerBlock}}) {
-    GroupedCase problem{.m = 300,
-                        .n = 128,
-                        .k = 640,
-                        .ends = {290, 300},
-                        .cell_a = cell_a,
-                        .cell_w = cell_w,
-                        .out = GEMM8_FLOAT32,
-                        .options = GEMM8_BATCH_INVARIANT,
-                        .whole = false};
-    GroupedRun most(*this, problem);
-    most.check({});
-    for (const int32_t rows : {1, 40}) {
-      problem.ends[0] = rows;
-      GroupedRun run(*this, problem);
-      for (const std::string& kernel : run.kernels()) {
-        run.check(kernel, false);
-        int64_t different = 0;
-        for (int64_t index = 0; index < rows * problem.n; ++index) {
-          const auto [row, col] = std::div(index, problem.n);
-          different += run.result().bits(row, col) != most.result().bits(row, col) ? 1 : 0;
-        }
-        EXPECT_EQ(different, 0) << kernel << ", " << rows << " rows, " << cell_w.name << " scales";
+void expect_invariant_rows(DeviceTest& test, GroupedCase problem) {
+  problem.m = 300, problem.ends = {290, 300};
+  problem.out = GEMM8_FLOAT32, problem.options = GEMM8_BATCH_INVARIANT, problem.whole = false;
+  GroupedRun most(test, problem);
+  most.check({});
+  for (const int32_t rows : {1, 40}) {
+    problem.ends[0] = rows;
+    GroupedRun run(test, problem);
+    for (const std::string& kernel : run.kernels()) {
+      run.check(kernel, false);
+      int64_t different = 0;
+      for (int64_t index = 0; index < rows * problem.n; ++index) {
+        const auto [row, col] = std::div(index, problem.n);
+        different += run.result().bits(row, col) != most.result().bits(row, col) ? 1 : 0;
       }
+      EXPECT_EQ(different, 0) << kernel << ", " << rows << " rows, " << problem.cell_w.name << " scales";
     }
   }
+}
+
+TEST_P(Grouped, BatchInvariantRowsKeepTheirBits) {
+  expect_invariant_rows(*this, {.n = 128, .k = 640});
+  expect_invariant_rows(*this, {.n = 128, .k = 640, .cell_a = kPerGroup, .cell_w = kPerBlock});
+}
+
+TEST_P(Grouped, BatchInvariantMxfp4RowsKeepTheirBits) {
+  for (const int64_t n : {128, 67}) expect_invariant_rows(*this, with_mxfp4({.n = n, .k = 672}));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 // what the same call gives alone, and nothing may be written before then.
 #include "cuda/device/dependency.cuh"
 #include "support/scene.cuh"
+#include "support/stacks.hpp"
 
 namespace gemm8::test {
 namespace {
@@ -153,6 +154,66 @@ TEST_P(Overlap, QuantizersWait) {
     check_quantizer(*this, rows, cols, kPerRow, true, GEMM8_PRODUCER_NONE);
     check_quantizer(*this, rows, cols, kPerTensor, true, GEMM8_PRODUCER_RMS_NORM);
   }
+}
+
+// Any bytes are packed weights.
+void add_packed(Scene& scene, Scene::Region region, int64_t count, int64_t rows, int64_t cols, gemm8_tensor& w,
+                gemm8_scales& scales) {
+  w = as_stack(scene.add(region, kMxfp4, count * rows / 32, 33 * cols / 2), count, rows / 32, rows / 32);
+  scales = scene.add_scales(region, kPerRow, count * rows, cols);
+  scales.values = as_stack(scales.values, count, rows, rows);
+}
+
+template <class Args>
+void check_kernels(DeviceTest& test, const Scene& scene, Args args, gemm8_status (*call)(const Args*),
+                   const std::string& problem) {
+  for (const gemm8_candidate& candidate : candidates(args)) {
+    if (candidate.declined != nullptr || !is_selected(candidate.name)) continue;
+    args.kernel = candidate.name;
+    test.check(candidate.name, problem + " options=" + std::to_string(args.options), [&] {
+      return run_behind_late_writer(scene, [&](gemm8_queue queue) { return args.queue = queue, call(&args); });
+    });
+  }
+}
+
+// A scene's ids and offsets are from 1 to 15.
+TEST_P(Overlap, EveryMxfp4KernelWaits) {
+  for (const uint64_t options : {0, +GEMM8_CONSTANT_WEIGHT}) {
+    const Scene::Region weights = options != 0 ? Scene::kConstants : Scene::kInputs;
+    Scene scene;
+    ExpertArgs layer;
+    layer.x = scene.add(Scene::kInputs, GEMM8_BFLOAT16, 6, 288);
+    add_packed(scene, weights, 16, 320, 288, layer.w13, layer.scale13);
+    add_packed(scene, weights, 16, 288, 160, layer.w2, layer.scale2);
+    layer.topk_ids = scene.add(Scene::kInputs, GEMM8_INT64, 6, 2);
+    layer.topk_weights = scene.add(Scene::kInputs, GEMM8_FLOAT32, 6, 2);
+    layer.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, 6, 288);
+    GroupedArgs grouped;
+    grouped.a = scene.add(Scene::kInputs, GEMM8_FLOAT8_E4M3, 16, 288);
+    grouped.scale_a = scene.add_scales(Scene::kInputs, kPerGroup, 16, 288);
+    add_packed(scene, weights, 1, 320, 288, grouped.w, grouped.scale_w);
+    grouped.offsets = as_vector(scene.add(Scene::kInputs, GEMM8_INT32, 1, 1));
+    grouped.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, 16, 320);
+    layer.options = grouped.options = options;
+    scene.upload();
+    check_kernels<gemm8_expert_args>(*this, scene, layer, gemm8_moe, "moe");
+    check_kernels<gemm8_grouped_args>(*this, scene, grouped, gemm8_grouped_mm, "grouped_mm");
+  }
+}
+
+TEST_P(Overlap, PackingMxfp4Waits) {
+  Scene scene;
+  PackArgs args;
+  args.blocks = as_stack(scene.add(Scene::kInputs, GEMM8_UINT8, 128, 144), 2, 64, 64);
+  args.exponents = as_stack(scene.add(Scene::kInputs, GEMM8_UINT8, 128, 9), 2, 64, 64);
+  gemm8_scales scales{};
+  add_packed(scene, Scene::kResults, 2, 64, 288, args.w, scales);
+  args.scale = scales.values;
+  scene.upload();
+  check("pack_mxfp4", "2x64x288", [&] {
+    return run_behind_late_writer(scene,
+                                  [&](gemm8_queue queue) { return args.queue = queue, gemm8_pack_mxfp4(&args); });
+  });
 }
 
 TEST_P(Overlap, LookupsWait) {

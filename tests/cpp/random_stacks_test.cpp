@@ -13,12 +13,16 @@ constexpr int kKernelsPerProblem = 2;
 
 class Draw : public Random {
  public:
-  explicit Draw(uint64_t seed) : Random(seed), plain(one_in(2)) {}
+  explicit Draw(uint64_t seed, bool mxfp4 = false) : Random(seed), plain(one_in(2)), mxfp4(mxfp4) {}
 
   int64_t side(int64_t longest) {
     const int64_t step = plain ? pick({128, 128, 64, 16}) : pick({16, 16, 8, 1});
     return ((one_in(3) ? size_up_to(longest) : between(1, longest)) + step - 1) / step * step;
   }
+  // A side that a product sums over.
+  int64_t depth(int64_t longest) { return mxfp4 ? (side(longest) + 31) / 32 * 32 : side(longest); }
+  // Half of MXFP4's problems have many rows, for its tall tiles.
+  int64_t rows(int64_t most) { return mxfp4 && one_in(2) ? between(1, most) : size_up_to(most); }
   Layout layout() {
     if (plain) return one_in(8) ? Layout::kPadded : Layout::kDense;
     return one_in(3) ? pick(kResultLayouts) : Layout::kDense;
@@ -35,6 +39,7 @@ class Draw : public Random {
   NormCase norm() { return {pick(kNormStarts), one_in(4) ? 1.0 : 0.0, layout()}; }
 
   bool plain;
+  bool mxfp4;
 };
 
 void draw_router(Draw& draw, ExpertCase& layer) {
@@ -75,18 +80,25 @@ LinearCase draw_linear(Draw& draw) {
 
 ExpertCase draw_layer(Draw& draw) {
   ExpertCase layer = draw.pick(in_each_scheme({}));
-  layer.hidden = draw.side(512);
-  layer.inner = draw.side(320);
+  layer.hidden = draw.depth(512);
+  layer.inner = draw.depth(320);
+  if (draw.mxfp4) {
+    layer = with_mxfp4(layer);
+    if (draw.one_in(8)) layer.hidden = draw.pick({1056, 1440, 2880}), layer.inner = draw.depth(128);
+    if (draw.one_in(4) && layer.hidden > 512) std::swap(layer.hidden, layer.inner);
+  }
   // The limits keep the oracle to milliseconds.
   const int64_t size = layer.hidden * layer.inner;
   layer.experts = draw.size_up_to(std::clamp<int64_t>((1 << 19) / size, 2, 300));
-  layer.top_k = draw.one_in(8) ? 0 : draw.size_up_to(10);
-  layer.tokens = draw.size_up_to(std::min<int64_t>((1 << 25) / size / std::max<int64_t>(layer.top_k, 1), 700));
+  layer.top_k = !draw.mxfp4 && draw.one_in(8) ? 0 : draw.size_up_to(10);
+  layer.tokens = draw.rows(std::min<int64_t>((1 << 25) / size / std::max<int64_t>(layer.top_k, 1), 700));
   layer.input = draw.pick({Input::kDynamic, Input::kDynamic, Input::kStatic, Input::kCodes});
   if (!draw.plain && draw.one_in(2)) {
-    layer.type = draw.pick(kCodeTypes);
-    layer.cell13 = draw.pick(kCells);
-    layer.cell2 = draw.pick(kCells);
+    if (!draw.mxfp4) {
+      layer.type = draw.pick(kCodeTypes);
+      layer.cell13 = draw.pick(kCells);
+      layer.cell2 = draw.pick(kCells);
+    }
     layer.cell_x = layer.input == Input::kDynamic ? draw.pick({kPerRow, kPerGroup}) : draw.pick(kCells);
   } else if (layer.input != Input::kDynamic && draw.one_in(2)) {
     layer.cell_x = kPerTensor;
@@ -125,10 +137,10 @@ ExpertCase draw_layer(Draw& draw) {
 GroupedCase draw_grouped(Draw& draw) {
   GroupedCase problem;
   problem.n = draw.side(400);
-  problem.k = draw.side(500);
+  problem.k = draw.mxfp4 && draw.one_in(12) ? 2880 : draw.depth(500);
   const int64_t groups = draw.size_up_to(std::clamp<int64_t>((1 << 18) / (problem.n * problem.k), 3, 100));
-  problem.batch = draw.one_in(3) ? groups : 0;
-  problem.m = draw.size_up_to(600 / std::max<int64_t>(problem.batch, 1));
+  problem.batch = !draw.mxfp4 && draw.one_in(3) ? groups : 0;
+  problem.m = draw.rows(600 / std::max<int64_t>(problem.batch, 1));
   for (int64_t group = 0; group < groups && problem.batch == 0; ++group) {
     problem.ends.push_back(static_cast<int32_t>(draw.one_in(4) ? problem.m / 2 : draw.between(0, problem.m)));
   }
@@ -141,6 +153,10 @@ GroupedCase draw_grouped(Draw& draw) {
   problem.cell_a = draw.plain ? draw.pick({kPerTensor, kPerRow, kPerRow}) : draw.pick(kCells);
   problem.cell_w = draw.plain ? draw.pick({kPerTensor, kPerRow, kPerRow}) : draw.pick(kCells);
   if (draw.one_in(3)) problem.cell_a = kPerGroup, problem.cell_w = kPerBlock;
+  if (draw.mxfp4) {
+    problem = with_mxfp4(problem);
+    if (draw.one_in(3)) problem.cell_a = draw.pick(kCells);
+  }
   problem.out = draw.pick(kFloatTypes);
   problem.bias = draw.bias();
   problem.options = draw.options();
@@ -194,6 +210,24 @@ TEST_P(RandomStacks, GroupedProducts) {
     GroupedCase problem = draw_grouped(draw);
     problem.seed = seed;
     check_some(GroupedRun(*this, problem), draw);
+  });
+}
+
+TEST_P(RandomStacks, Mxfp4Layers) {
+  for_random_seeds(1, [&](uint64_t seed) {
+    Draw draw(seed, true);
+    ExpertCase layer = draw_layer(draw);
+    layer.seed = seed;
+    ExpertRun(*this, layer).check_all();
+  });
+}
+
+TEST_P(RandomStacks, Mxfp4GroupedProducts) {
+  for_random_seeds(0.5, [&](uint64_t seed) {
+    Draw draw(seed, true);
+    GroupedCase problem = draw_grouped(draw);
+    problem.seed = seed;
+    GroupedRun(*this, problem).check_all();
   });
 }
 

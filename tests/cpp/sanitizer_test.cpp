@@ -158,6 +158,46 @@ TEST_P(Sanitizer, GroupedProducts) {
   }
 }
 
+// Their weights are packed on the device too.
+TEST_P(Sanitizer, Mxfp4Layers) {
+  const ExactAllocations exact;
+  const ExpertCase few{.tokens = 3,
+                       .experts = 3,
+                       .top_k = 2,
+                       .hidden = 288,
+                       .inner = 160,
+                       .options = GEMM8_CONSTANT_WEIGHT,
+                       .ids = Ids::kGarbage};
+  std::vector<ExpertCase> layers(4, with_mxfp4(few));
+  layers[1].tokens = 150, layers[1].experts = 2, layers[1].ids = Ids::kSkewed;
+  layers[2].formula.gating = GEMM8_GATE_INTERLEAVED, layers[2].bias13 = layers[2].bias2 = GEMM8_BFLOAT16;
+  layers[2].norm = {Start::kResidual}, layers[2].router = {Logits::kFromWeight};
+  layers[3].formula.gating = GEMM8_UNGATED, layers[3].hidden = layers[3].inner = 32, layers[3].input = Input::kCodes;
+  for (const ExpertCase& layer : layers) {
+    std::set<std::string> seen;
+    check_unseen(ExpertRun(*this, layer), "", seen);
+  }
+}
+
+TEST_P(Sanitizer, Mxfp4GroupedProducts) {
+  const ExactAllocations exact;
+  for (const GroupedCase& problem :
+       std::vector<GroupedCase>{{.m = 200, .n = 300, .k = 288, .ends = {0, 3, 150, 200}, .bias = GEMM8_BFLOAT16},
+                                {.m = 20, .n = 4, .k = 32, .ends = {15, -3, 1000, 7}},
+                                {.m = 13, .n = 67, .k = 160, .ends = {4, 13}}}) {
+    std::set<std::string> seen;
+    check_unseen(GroupedRun(*this, with_mxfp4(problem)), "", seen);
+  }
+}
+
+TEST_P(Sanitizer, Mxfp4BlocksOfSeveralTiles) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has blocks";
+  const ExactAllocations exact;
+  std::set<std::string> seen;
+  check_unseen(ExpertRun(*this, with_mxfp4({.tokens = 300, .experts = 400, .top_k = 2, .hidden = 32, .inner = 32})), "",
+               seen);
+}
+
 TEST_P(Sanitizer, Quantizers) {
   const ExactAllocations exact;
   for (const int64_t cols : {131, 4104, 40008}) {

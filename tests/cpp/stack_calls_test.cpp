@@ -24,6 +24,14 @@ void expect_refusals_of(StackRun<Args>& run, const std::string& name, gemm8_stat
   EXPECT_EQ(out.image(), Tensor(out.type(), out.rows(), out.cols()).image());
 }
 
+// Describes a packed pair as the checkpoint's bytes and exponents that it was made from.
+void unpack(gemm8_tensor& w, gemm8_scales& scales) {
+  const int64_t rows = scales.values.sizes[1];
+  const int64_t k = 2 * w.sizes[2] / 33;
+  w = tensor(w.data, GEMM8_UINT8, w.device, {w.sizes[0], rows, k / 2});
+  scales = {tensor(scales.values.data, GEMM8_UINT8, w.device, {w.sizes[0], rows, k / 32}), 1, 32};
+}
+
 TEST_P(StackCalls, MoeRefuses) {
   ExpertRun run(*this, kLayer);
   expect_refusals_of<gemm8_expert_args>(
@@ -180,6 +188,53 @@ TEST_P(StackCalls, GroupedAndBatchedRefuse) {
         "out has shape [3, 8, 16] and strides [127, 16, 1], so elements overlap"}});
 }
 
+TEST_P(StackCalls, Mxfp4LayersRefuse) {
+  ExpertRun run(*this, with_mxfp4({.tokens = 5, .experts = 3, .top_k = 2, .hidden = 64, .inner = 32}));
+  expect_refusals_of<gemm8_expert_args>(
+      run, "moe", gemm8_moe,
+      {{[](auto& p) { unpack(p.w13, p.scale13); }, GEMM8_BAD_VALUE,
+        "w13 is [3, 64, 32] of uint8: expected it and scale13 to be the results of pack_mxfp4"},
+       {[](auto& p) { unpack(p.w2, p.scale2); }, GEMM8_BAD_VALUE, "w2 is [3, 64, 16] of uint8: expected it and scale2"},
+       {[](auto& p) { p.w13.sizes[2] = 528; }, GEMM8_BAD_VALUE, "w13 is [3, 64, 32], but x is [5, 64]"},
+       {[](auto& p) { p.w2.strides[1] += 8; }, GEMM8_BAD_VALUE, "w2 is [3, 2, 528] of packed weights"},
+       {[](auto& p) { p.x.type = GEMM8_INT8; }, GEMM8_BAD_TYPE,
+        "x has type int8, but w13 is MXFP4: expected float8_e4m3fn"},
+       {[](auto& p) { p.w2.type = GEMM8_FLOAT8_E4M3, p.w2.sizes[1] = 64, p.w2.sizes[2] = 32, p.w2.strides[1] = 0; },
+        GEMM8_BAD_TYPE, "w2 has type float8_e4m3fn, but w13 has mxfp4"},
+       {[](auto& p) { p.w13.type = GEMM8_INT8, p.w13.sizes[1] = p.w13.sizes[2] = 64, p.w13.strides[1] = 0; },
+        GEMM8_BAD_TYPE, "w2 has type mxfp4, but w13 has int8"},
+       {[](auto& p) { p.out.data = static_cast<char*>(p.w2.data) + 2500; }, GEMM8_BAD_VALUE, "out overlaps w2"}});
+  EXPECT_TRUE(refused(gemm8_mlp(&run.args), GEMM8_BAD_TYPE, "mlp: w13 has type uint8: expected float8_e4m3fn or int8"));
+}
+
+TEST_P(StackCalls, Mxfp4ProductsRefuse) {
+  GroupedRun run(*this, with_mxfp4({.m = 8, .n = 40, .k = 64, .ends = {2, 2, 8}}));
+  const std::string unpacked = "w is [3, 2, 1056] of uint8: expected it and scale_w to be the results of pack_mxfp4";
+  const std::string misaligned =
+      "w is [3, 2, 1056] of packed weights: expected its rows to be contiguous, and to start on 16 bytes";
+  expect_refusals_of<gemm8_grouped_args>(
+      run, "grouped_mm", gemm8_grouped_mm,
+      {{[](auto& p) { unpack(p.w, p.scale_w); }, GEMM8_BAD_VALUE, "w is [3, 40, 32] of uint8: expected it and scale_w"},
+       {[](auto& p) { p.scale_w.values.sizes[1] = 32; }, GEMM8_BAD_VALUE, unpacked},
+       {[](auto& p) { p.scale_w.cell_cols = 128; }, GEMM8_BAD_VALUE, unpacked},
+       {[](auto& p) { p.scale_w.values.sizes[0] = 2; }, GEMM8_BAD_VALUE, "scale_w is [2, 40, 1], but w is [3, 40, 64]"},
+       {[](auto& p) { p.w.data = static_cast<char*>(p.w.data) - 8; }, GEMM8_BAD_VALUE, misaligned},
+       {[](auto& p) { p.w.strides[0] -= 8; }, GEMM8_BAD_VALUE, misaligned},
+       {[](auto& p) { p.w.strides[1] -= 8; }, GEMM8_BAD_VALUE, misaligned},
+       {[](auto& p) { p.w.strides[2] = 0; }, GEMM8_BAD_VALUE, misaligned},
+       {[](auto& p) { p.w.type = GEMM8_UINT8 + 1; }, GEMM8_BAD_TYPE, "w has type "},
+       {[](auto& p) { p.a.sizes[1] = 32; }, GEMM8_BAD_VALUE, "a is [8, 32], but w is [3, 40, 64]"},
+       {[](auto& p) { p.a.type = GEMM8_INT8; }, GEMM8_BAD_TYPE,
+        "a has type int8, but w is MXFP4: expected float8_e4m3fn"}});
+
+  GroupedRun batched(*this, {.m = 8, .n = 40, .k = 64, .batch = 3});
+  batched.args.w = run.args.w;
+  EXPECT_TRUE(refused(gemm8_batched_mm(&batched.args), GEMM8_BAD_TYPE, "batched_mm: w has type uint8"));
+  SmallProduct dense(device(), 8, 40, 64, GEMM8_FLOAT8_E4M3);
+  dense.args.w.type = GEMM8_UINT8;
+  EXPECT_TRUE(refused(gemm8_scaled_mm(&dense.args), GEMM8_BAD_TYPE, "scaled_mm: w has type uint8"));
+}
+
 template <class Run>
 void expect_tuning(Run&& run, Plan& plan) {
   run.args.plan = plan.get();
@@ -231,6 +286,24 @@ TEST_P(StackCalls, TuningEntersEachProblem) {
   dense.args.out.type = GEMM8_BFLOAT16;
   dense.args.plan = plan.get();
   EXPECT_EQ(candidates(dense.args)[0].chosen, GEMM8_CHOSEN_BY_ESTIMATE);
+}
+
+// The FP8 problems have the same sides and row scales, so only the weights' type tells their entries apart.
+TEST_P(StackCalls, TuningEntersMxfp4ProblemsApartFromFp8) {
+  Plan plan;
+  const WeightLayout spaced{Layout::kPadded, Layout::kEveryOther, Layout::kDense, 1};
+  for (const int64_t tokens : {2, 200}) {
+    ExpertCase layer{.tokens = tokens, .experts = 4, .top_k = 2, .hidden = 288, .inner = 96, .cell_x = kPerGroup};
+    if (tokens == 2) layer.layout13 = layer.layout2 = spaced;
+    expect_tuning(ExpertRun(*this, layer), plan);
+    expect_tuning(ExpertRun(*this, with_mxfp4(layer)), plan);
+  }
+  for (const int64_t n : {5, 264}) {
+    const GroupedCase problem{.m = 90, .n = n, .k = 160, .ends = {2, 2, 90}, .cell_a = kPerGroup};
+    expect_tuning(GroupedRun(*this, problem), plan);
+    expect_tuning(GroupedRun(*this, with_mxfp4(problem)), plan);
+  }
+  EXPECT_NE(plan.serialize().find("mxfp4"), std::string::npos);
 }
 
 }  // namespace

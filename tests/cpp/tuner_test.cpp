@@ -47,6 +47,7 @@ class Tuner : public ::testing::Test, public impl::Backend {
   void router_logits(const impl::RouterLogits& /*problem*/, const Context& /*context*/) const override {}
   void top_k(const impl::TopK& /*problem*/, const Context& /*context*/) const override {}
   void look_up(const impl::Lookup& /*problem*/, const Context& /*context*/) const override {}
+  void pack(const impl::Packing& /*problem*/, const Context& /*context*/) const override {}
   bool is_capturing(void* /*stream*/) const override { return capturing_; }
   impl::Buffer allocate(size_t bytes) const override { return impl::cpu_backend().allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes, void* /*stream*/) const override { std::memcpy(to, from, bytes); }

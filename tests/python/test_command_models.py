@@ -1,7 +1,6 @@
 """gemm8 tune --config: which shapes it finds in a model, and what it says of the rest."""
 
 import json
-import re
 import shutil
 import struct
 from pathlib import Path
@@ -9,37 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from command_support import run, tune
+from command_support import listing, run, shapes, tune, write
 
 import gemm8
 
 LLAMA = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 8, "num_key_value_heads": 2}
 EXPERTS = LLAMA | {"num_experts": 6, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
-
-
-def write(folder, config, **shards):
-    """A checkpoint whose safetensors files end after their headers. A shard maps names to a type and sizes."""
-    (folder / "config.json").write_text(json.dumps(config))
-    for shard, tensors in shards.items():
-        header = json.dumps({name: {"dtype": kind, "shape": sizes} for name, (kind, *sizes) in tensors.items()})
-        (folder / f"{shard}.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode())
-    if len(shards) > 1:
-        files = {name: f"{shard}.safetensors" for shard, tensors in shards.items() for name in tensors}
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
-
-
-def listing(folder, *options, status=0):
-    plan = folder / "plan.json"
-    result = run("tune", "--config", folder, "--plan", plan, "--device", "cpu", "--dry-run", *options, status=status)
-    assert not plan.exists()
-    return result.stdout + result.stderr
-
-
-def shapes(folder, *options):
-    """Each weight's NxK, with an expert layer's counts after it."""
-    lines = re.findall(r"^  (\d+x\d+) [^:\n]*(:.*)?$", listing(folder, *options), re.MULTILINE)
-    return {"".join(line) for line in lines}
 
 
 # The default configurations have the sizes of DeepSeek-V3, GLM-5, Qwen3-Next-80B and Qwen3.5-35B.
@@ -160,7 +134,7 @@ def test_expert_parallel_ranks_hold_whole_experts(tmp_path):
     found = shapes(tmp_path, "--ranks", 2, "--expert-ranks", 4)
     assert {shape for shape in found if ":" in shape} == {"48x64: 1 of 6, top 4", "48x64: 2 of 6, top 4"}
     assert "expected at least --expert-ranks" in listing(tmp_path, "--expert-ranks", 7, status=2)
-    assert "no 8-bit experts" in listing(write(tmp_path, LLAMA), "--expert-ranks", 2, status=2)
+    assert "no 8-bit or MXFP4 experts" in listing(write(tmp_path, LLAMA), "--expert-ranks", 2, status=2)
 
 
 def test_an_expert_parallel_plan_has_the_call_that_a_rank_makes(tmp_path):
@@ -230,6 +204,11 @@ def compressed(kind, weights, inputs, bits=8):
     return {"quant_method": "compressed-tensors", "config_groups": {"attention": {"weights": None}, "g": group}}
 
 
+def quark(dtype, weights, inputs):
+    layers = {"weight": {"dtype": dtype, "qscheme": weights}, "input_tensors": {"dtype": dtype, "qscheme": inputs}}
+    return {"quant_method": "quark", "global_quant_config": layers}
+
+
 @pytest.mark.parametrize(
     "scheme, options, words",
     [
@@ -239,6 +218,10 @@ def compressed(kind, weights, inputs, bits=8):
         (compressed("int", "group", None, 4), ["--scales", "token"], "fp8 to float16, token scales"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, [], "fp8 to float16, tensor scales"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, [], "fp8 to float16, block scales"),
+        ({"quant_method": "blockwise_int8", "weight_block_size": [128, 128]}, [], "int8 to float16, block scales"),
+        (quark("int8", "per_channel", "per_channel"), [], "int8 to float16, token-channel scales"),
+        (quark("fp8_e4m3", "per_tensor", "per_tensor"), [], "fp8 to float16, tensor scales"),
+        (quark("fp8_e4m3", "per_block", "per_group"), [], "fp8 to float16, block scales"),
     ],
 )
 def test_tune_takes_the_scheme_and_type_from_the_checkpoint(tmp_path, scheme, options, words):

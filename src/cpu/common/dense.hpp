@@ -1,4 +1,5 @@
 // Dense products whose number of rows is learned only at the launch, after the workspace has been reserved.
+// An MXFP4 weight is widened to FP8 there, a panel of rows at a time.
 #pragma once
 
 #include "core/kernel.hpp"
@@ -9,9 +10,7 @@ class Dense {
  public:
   explicit Dense(const KernelTable& table) : table_(table) {}
 
-  double estimate(const GemmProblem& gemm, const Hardware& hardware) const {
-    return fastest(gemm, hardware).estimate(gemm, hardware);
-  }
+  double estimate(const GemmProblem& gemm, const Hardware& hardware) const;
 
   // Enough for `run` on any of the product's rows.
   size_t workspace_bytes(const GemmProblem& gemm, const Hardware& hardware) const;
@@ -21,6 +20,7 @@ class Dense {
 
  private:
   const Kernel& fastest(const GemmProblem& gemm, const Hardware& hardware) const;
+  void run_panels(const GemmProblem& gemm, int64_t first, int64_t end, const Context& context) const;
 
   const KernelTable& table_;
 };

@@ -33,7 +33,7 @@ void for_each_piece(int64_t rows, int64_t cols, double microseconds, const Work&
 class Buffers {
  public:
   Buffers(const ExpertLayer& layer, std::byte* memory) : parts_(memory) {
-    const Type codes = layer.w13.w.type;
+    const Type codes = layer.codes();
     const int64_t slots = layer.tokens() * layer.routing.slots();
     const int64_t row_bytes = layer.hidden() + layer.inner() + 4 * layer.w13.w.rows;
     // The hidden codes of all slots are never held at once, which leaves their room to wide experts' batches.

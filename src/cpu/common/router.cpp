@@ -59,7 +59,7 @@ std::span<int32_t> pick_groups(const Router& router, std::span<int32_t> experts,
 void route(const TopK& problem, int64_t token) {
   const Router& router = problem.router;
   const int64_t count = router.experts();
-  PerExpert keys;
+  PerExpert keys{};
   PerExpert scores;
   for (int64_t expert = 0; expert < count; ++expert) keys[expert] = router.logits.at(token, expert);
   score(router, std::span(keys).first(count), scores);
@@ -82,8 +82,9 @@ void route(const TopK& problem, int64_t token) {
         padding  ? -1
         : shared ? static_cast<int32_t>(count + slot - router.top_k)
                  : ids[slot];
-    problem.weights.set(token, slot,
-                        shared ? 1 : scores[ids[slot]] / (router.renormalize ? sum : 1) * router.scaling_factor);
+    problem.weights.set(
+        token, slot,
+        shared ? 1 : scores[ids[slot]] / (router.renormalize ? sum + kLeastScoreSum : 1) * router.scaling_factor);
   }
 }
 

@@ -38,7 +38,7 @@ class TopKSearch {
     }
     const float logit = corrects() && real_ ? router_.logits.at(token_, id) : value_of(key);
     float weight = lane_ < top_k ? score(logit) : 0;
-    if (router_.renormalize) weight /= sum(weight) + 1e-20F;
+    if (router_.renormalize) weight /= sum(weight) + kLeastScoreSum;
     if (padding != 0) return {-1, 0};
     return lane_ < top_k ? Slot{id, weight * router_.scaling_factor} : Slot{experts_ + lane_ - top_k, 1};
   }

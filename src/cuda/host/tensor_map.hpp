@@ -7,7 +7,7 @@
 
 namespace gemm8::impl::gpu {
 
-// A matrix, or so many of them at a distance. Zero matrices make a map of two sides.
+// A matrix, or so many of them at a distance. Zero matrices make a map of two sides, and packed MXFP4 one of four.
 struct Stack {
   const Matrix& first;
   int64_t count;

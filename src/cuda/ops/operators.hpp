@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.hpp"
+#include "core/packing.hpp"
 
 namespace gemm8::impl::gpu {
 
@@ -15,6 +16,7 @@ void router_logits(const RouterLogits& problem, const Context& context);
 void top_k(const TopK& problem, const Context& context);
 
 void look_up(const Lookup& problem, const Context& context);
+void pack(const Packing& problem, const Context& context);
 
 // `to` has aligned rows, which are filled up to a multiple of 16 bytes.
 void copy_codes(const Matrix& from, const Matrix& to, const Context& context);

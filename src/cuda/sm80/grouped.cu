@@ -1,14 +1,16 @@
 // A block makes one tile of one group, with the dense kernel's pipeline and mainloop. It takes any layout: aligned rows
-// come by cp.async, and all others by the byte.
+// come by cp.async, and all others by the byte. MXFP4 weights are widened on their way to shared memory.
 //
 // For an expert layer's first GEMM, a block runs the mainloop twice: on the tile's first 128 rows, whose results it
 // keeps in registers, and on its second. In the epilogue a warp has one token's 128 channels, four to a lane.
+#include "cuda/device/accesses.cuh"
 #include "cuda/device/dependency.cuh"
 #include "cuda/device/hidden.cuh"
 #include "cuda/host/launch.hpp"
 #include "cuda/sm80/accumulator.cuh"
 #include "cuda/sm80/grouped.hpp"
 #include "numeric/epilogue.hpp"
+#include "numeric/mxfp4.hpp"
 
 namespace gemm8::impl::sm80 {
 namespace {
@@ -72,6 +74,20 @@ class GatheringLoader {
   const uint8_t* rows_[kTurns];
 };
 
+// The same for `count` rows of MXFP4 from `first` on, which starts a strip.
+template <class S>
+__device__ __forceinline__ void widen_stage(const Matrix& w, int first, int count, int step, uint32_t stage) {
+  for (int index = static_cast<int>(threadIdx.x); index < count * (kScaleBlock / 16); index += S::kThreads) {
+    const int row = index / (kScaleBlock / 16);
+    const int chunk = index % (kScaleBlock / 16);
+    const int col = step * kScaleBlock + 16 * chunk;
+    const auto* strip = static_cast<const uint8_t*>(w.data) + w.offset((first + row) / mxfp4::kStripRows, 0);
+    std::array<uint32_t, 4> codes{};
+    if (col < w.cols) codes = mxfp4::widen_piece(strip, row % mxfp4::kStripRows, col);
+    gpu::accesses::store_shared(stage + row * kScaleBlock + 16 * (chunk ^ row % 8), impl::bit_cast<float4>(codes));
+  }
+}
+
 // What a block multiplies in one run of the mainloop.
 struct Operands {
   const GemmProblem& gemm;
@@ -118,7 +134,11 @@ __device__ __forceinline__ void mainloop(const Operands& in, typename S::Shared&
       __syncthreads();
     }
     if (next < steps) {
-      weights.load(gemm.w, next, stage);
+      if (!std::is_same_v<typename S::Partial, int32_t> && gemm.w.type == Type::kMxfp4) {
+        widen_stage<S>(gemm.w, in.first_channel, in.channels, next, ring + stage * S::kStageBytes);
+      } else {
+        weights.load(gemm.w, next, stage);
+      }
       tokens.load(gemm.a, next, stage);
       if (scale != nullptr) copy_async(&shared.scales[stage][0][own], scale + next * scale_step);
     }

@@ -135,7 +135,8 @@ void add_kernels(GroupedKernelTable& table) {
 
 void add_kernels(ExpertKernelTable& table) {
   for (size_t index = 0, faster = table.size(); index < GroupedTiles::kAll.size(); ++index) {
-    table.push_back(std::make_unique<ExpertEntry>("experts", index, table, faster, GroupedTiles::kAll[index].tokens));
+    table.push_back(std::make_unique<ExpertEntry>("experts", index, table, faster,
+                                                  gpu::TokenTiles{GroupedTiles::kAll[index].tokens}));
   }
 }
 

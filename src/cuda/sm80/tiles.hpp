@@ -17,7 +17,7 @@ enum class Sums {
 };
 
 GEMM8_HOST_DEVICE Sums sums_of(const GemmProblem& gemm) {
-  if (gemm.w.type == Type::kFp8) return Sums::kFp8Cells;
+  if (codes_for(gemm.w.type) == Type::kFp8) return Sums::kFp8Cells;
   return gemm.block_scaled() ? Sums::kInt8Cells : Sums::kExact;
 }
 

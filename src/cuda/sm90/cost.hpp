@@ -74,8 +74,8 @@ struct GroupedCosts {
   double split_cta_us = 0;      // for each CTA that a multiprocessor starts and ends
   double overlap_exponent = 1;
 };
-enum class GroupedKind { kSwapAB16, kSwapAB32, kPromoted, kDirect, kPingpong };
-inline constexpr size_t kGroupedKinds = 5;
+enum class GroupedKind { kSwapAB16, kSwapAB32, kPromoted, kDirect, kPingpong, kMxfp4Short, kMxfp4Tall };
+inline constexpr size_t kGroupedKinds = 7;
 
 // What a dense kernel in a layer takes more than the plain one of the same tile, alone.
 struct FusedCosts {
@@ -113,6 +113,9 @@ struct CostModel {
   std::array<GroupedCosts, kGroupedKinds> grouped;
   FusedCosts fused;
   ExpertCosts experts;
+  ExpertCosts mxfp4_experts;
+
+  const ExpertCosts& experts_of(Type format) const { return format == Type::kMxfp4 ? mxfp4_experts : experts; }
 };
 
 // With more tokens, a GEMM's neighbours hardly matter.

@@ -24,8 +24,13 @@ double expected_tile_rows(const GroupSizes& sizes, int64_t height) {
 
 GroupedKind kind_of(const Variant& variant) {
   const Config& config = variant.config;
+  if (config.widens()) return config.trades_registers() ? GroupedKind::kMxfp4Tall : GroupedKind::kMxfp4Short;
   if (config.swapped()) return variant.is_half_size() ? GroupedKind::kSwapAB16 : GroupedKind::kSwapAB32;
   return config.pingpong() ? GroupedKind::kPingpong : config.direct() ? GroupedKind::kDirect : GroupedKind::kPromoted;
+}
+
+double bytes_per_weight(const Matrix& w) {
+  return w.type == Type::kMxfp4 ? 1.0 * mxfp4::kPatchBytes / (mxfp4::kStripRows * mxfp4::kGroup) : 1;
 }
 
 }  // namespace
@@ -39,13 +44,17 @@ double grouped_microseconds(const Variant& variant, const GemmProblem& gemm, con
   const double load = units / variant.resident_clusters(hardware);
   const double waves = sizes.equal || load < 2 ? std::ceil(load) : load + 0.5;
   const double stages = config.passes() * std::ceil(static_cast<double>(gemm.k()) / kBlockK / variant.split);
+  // A tile of MXFP4 leaves out its empty pieces, and on average half of its last is empty.
+  const double filled = static_cast<double>(sizes.tokens) / tile_rows + 16;
+  const double columns =
+      config.pieces() > 1 && config.widens() ? std::clamp<double>(filled, 32, config.width) : config.width;
   const double stage_us =
-      costs.stage_us + (variant.multicast > 1 ? 0 : costs.unicast_us) + costs.columns_us * config.width / 128;
+      costs.stage_us + (variant.multicast > 1 ? 0 : costs.unicast_us) + costs.columns_us * columns / 128;
   const double work = waves * (stages * stage_us + costs.tile_us);
 
   const double touched = expected_tile_rows(sizes, kMaxSide);
   const double reads = touched + costs.reread_share * (tile_rows - touched);
-  const double memory = reads * static_cast<double>(gemm.n() * gemm.k()) *
+  const double memory = reads * static_cast<double>(gemm.n() * gemm.k()) * bytes_per_weight(gemm.w) *
                         (1 + costs.token_share * static_cast<double>(sizes.tokens) / tile_rows / 16) /
                         (costs.bandwidth_factor * hardware.memory_bytes_per_us);
   const double split =
@@ -55,13 +64,13 @@ double grouped_microseconds(const Variant& variant, const GemmProblem& gemm, con
 
 // The first GEMM may be bound by its busiest multiprocessor.
 double unsorted_microseconds(const ExpertLayer& layer, int split, const Hardware& hardware, const CostModel& model) {
-  const ExpertCosts& costs = model.experts;
+  const ExpertCosts& costs = model.experts_of(layer.w13.w.type);
   const auto slots = static_cast<double>(layer.tokens() * layer.routing.slots());
   const auto experts = static_cast<double>(layer.routing.experts);
   const double missed = std::max(1 - static_cast<double>(layer.routing.slots()) / experts, 0.0);
   const double touched = experts * (1 - std::pow(missed, layer.tokens()));
-  const double row_us = std::lerp(touched, slots, costs.reread_share) * static_cast<double>(layer.hidden()) /
-                        (costs.bandwidth_factor * hardware.memory_bytes_per_us);
+  const double row_us = std::lerp(touched, slots, costs.reread_share) * static_cast<double>(layer.hidden()) *
+                        bytes_per_weight(layer.w13.w) / (costs.bandwidth_factor * hardware.memory_bytes_per_us);
   const double load =
       slots * static_cast<double>(ceil_div(layer.w13.w.rows, 2 * kScaleBlock)) / hardware.clusters[split];
   const double streamed = static_cast<double>(layer.hidden()) / 256 / split;  // by a CTA, in 64 KB

@@ -14,7 +14,7 @@ constexpr int kEarlyBoxes = 512;  // 8 MB, which memory delivers while the table
 class ExpertEntry final : public gpu::SortedExperts {
  public:
   ExpertEntry(const Variant& first, const std::vector<Variant>& seconds, const CostModel& costs)
-      : SortedExperts(first.name(), first.cluster_tokens()), first_(first), costs_(costs) {
+      : SortedExperts(first.name(), {first.cluster_tokens(), first.config.widens()}), first_(first), costs_(costs) {
     std::ranges::copy_if(seconds, std::back_inserter(seconds_), [&](const Variant& second) {
       return second.cluster_tokens() == first.cluster_tokens() && second.config.block_scaled() &&
              second.config.format == first.config.format;
@@ -30,7 +30,7 @@ class ExpertEntry final : public gpu::SortedExperts {
   }
 
   double estimate_gemms(const Gemms& gemms, const Hardware& hardware) const override {
-    return costs_.experts.sorting_us +
+    return costs_.experts_of(first_.config.format).sorting_us +
            grouped_microseconds(first_, gemms.first.first, sizes_of(gemms), hardware, costs_) +
            best_second(gemms, hardware).us;
   }
@@ -43,7 +43,7 @@ class ExpertEntry final : public gpu::SortedExperts {
     first.scale_mask = scale_mask_for(gemms.layer.w13.scales, first.hidden.second_half);
     first.token_of_row = buffers.token_of_row;
     first.routing = gemms.layer.routing;
-    first.early_boxes = kEarlyBoxes;
+    first.early_boxes = kEarlyBoxes * (first_.config.widens() ? 2 : 1);
     sm90::launch(first_, first, context);
 
     const Variant& variant = *best_second(gemms, context.hardware).variant;

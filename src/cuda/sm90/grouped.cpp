@@ -1,5 +1,6 @@
 #include "cuda/sm90/grouped.hpp"
 
+#include "core/workspace.hpp"
 #include "cuda/ops/experts/stages.hpp"
 #include "cuda/sm90/kernels.hpp"
 
@@ -29,12 +30,19 @@ class GroupedEntry final : public GroupedKernel {
   }
 
   size_t workspace_bytes(const GroupedGemm& gemm, const Hardware& /*hardware*/) const override {
-    return gemm.batched() ? 0 : gpu::table_bytes(gpu::table_for(gemm, variant_.cluster_tokens()));
+    Parts parts(nullptr);
+    activation_of(gemm.first, parts);
+    return parts.bytes() + (gemm.batched() ? 0 : gpu::table_bytes(gpu::table_for(gemm, variant_.cluster_tokens())));
   }
 
-  void launch(const GroupedGemm& gemm, const Context& context) const override {
+  void launch(const GroupedGemm& given, const Context& context) const override {
+    Parts parts(context.workspace);
+    GroupedGemm gemm = given;
+    gemm.first.a = activation_of(given.first, parts);
+    if (variant_.config.widens()) gpu::shuffle_codes(given.first.a, gemm.first.a, context);
     const gpu::BandTable table =
-        gemm.batched() ? gpu::BandTable{} : gpu::table_for(gemm, variant_.cluster_tokens(), context.workspace);
+        gemm.batched() ? gpu::BandTable{}
+                       : gpu::table_for(gemm, variant_.cluster_tokens(), context.workspace + parts.bytes());
     GroupedParameters p{};
     describe(p, variant_, gemm, sizes_of(gemm), table, context.hardware);
     p.table_is_ready = gemm.batched() && gemm.first.constant_weight;
@@ -43,6 +51,10 @@ class GroupedEntry final : public GroupedKernel {
   }
 
  private:
+  Matrix activation_of(const GemmProblem& gemm, Parts& parts) const {
+    return variant_.config.widens() ? parts.matrix(gemm.a.type, gemm.m(), gemm.k(), kBlockK) : gemm.a;
+  }
+
   static GroupSizes sizes_of(const GroupedGemm& gemm) {
     return {gemm.first.m() * (gemm.batched() ? gemm.groups : 1), gemm.groups, gemm.batched()};
   }
@@ -64,9 +76,10 @@ const char* declines_grouped(const Variant& variant, const GroupedGemm& gemm, co
                        : !stacks_for_tma(first.a, gemm.strides.a)) {
     return "needs aligned rows of the activation";
   }
+  if (config.widens() && !config.activates() && !takes_quads(gemm)) return "needs aligned quads of the result";
   // A first GEMM's two mainloops round differently, so under batch_invariant only the block-scaled one runs. Swap-AB
   // applies all scales with every stage, so it is like the others only where the weight's scales are by block.
-  if (first.batch_invariant &&
+  if (first.batch_invariant && !config.widens() &&
       (config.swapped() ? !first.scale_w.block_scaled() : config.activates() && config.direct())) {
     return "would give other bits than the other kernels";
   }
@@ -83,10 +96,11 @@ void describe(GroupedParameters& p, const Variant& variant, const GroupedGemm& g
   schedule.tile = {config.tokens(), config.activates() ? kScaleBlock : config.channels(), variant.multicast,
                    variant.split};
   schedule.clusters = variant.split > 1 ? units : std::min(units, variant.resident_clusters(hardware));
-  schedule.pair = pair_if(!config.swapped() && schedule.clusters % 2 == 0, schedule, hardware);
+  schedule.pair = pair_if(config.trades_registers() && schedule.clusters % 2 == 0, schedule, hardware);
   // Where most groups fit one tile, L2 should keep the results. A first GEMM gains nothing by that.
-  const bool small_groups = !config.swapped() && !config.activates() && sizes.tokens <= kSmallGroupRows * sizes.groups;
-  schedule.reads_once = config.swapped() || small_groups;
+  const bool is_tall = config.trades_registers();
+  const bool small_groups = is_tall && !config.activates() && sizes.tokens <= kSmallGroupRows * sizes.groups;
+  schedule.reads_once = !is_tall || small_groups;
   fit_stages(schedule, config, kMaxStages,
              variant.is_half_size() ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
   schedule.lead = config.claims_late() ? 0 : schedule.stages + 1;  // it cannot know sooner which tile is its last

@@ -14,18 +14,19 @@ void describe(CommonParameters<TileScheduler>& p, const Config& config, const Sc
   const GroupStrides& strides = gemm.strides;
   const int64_t groups = config.grouped() ? gemm.groups : 0;
   const Matrix& out = gemm.first.out;
-  const int quad_bytes = 4 * bytes_of(out.type);
   p.schedule = schedule;
   p.layout = layout_of(config, schedule);
   p.stores_by_tma = !config.swapped() && suits_tma(out) && strides.out % 8 == 0 &&
                     (strides.out == 0 || strides.out >= out.rows * out.row_stride);
-  p.stores_quads = out.has_aligned_rows(quad_bytes) && out.cols % 4 == 0 && strides.out % 4 == 0;
+  p.stores_quads = takes_quads(gemm);
   p.scale_mask = scale_mask_for(gemm.first.scale_w, 8);
   p.weight_policy = schedule.reads_once ? kEvictFirst : kEvictNormal;
   p.gemm = gemm.first;
 
   if (config.activation == ActivationLoader::kTma) {  // a group's last tile may need only one warpgroup's rows
-    p.activation = map_of({gemm.first.a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
+    Matrix a = gemm.first.a;
+    if (config.widens()) a.cols = round_up(a.cols, kBlockK);  // it is shuffled
+    p.activation = map_of({a, groups, strides.a}, config.grouped() ? 64 : tile.tokens, kBlockK);
   }
   if (!config.realigns()) {
     p.weight = map_of({gemm.first.w, groups, strides.w},

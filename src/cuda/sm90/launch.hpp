@@ -12,9 +12,16 @@ inline int scale_mask_for(const Scales& scales, int64_t tile_granule) {
   return (scales.row_stride == 0 || scales.granularity == Granularity::kBlock) && tile_granule % 8 == 0 ? 7 : 0;
 }
 
-// TMA wants each side's stride to span the sides before it.
+// A tensor map wants each side's stride to span the sides before it.
 inline bool stacks_for_tma(const Matrix& matrix, int64_t stride) {
-  return matrix.has_aligned_rows() && stride % 16 == 0 && (stride == 0 || stride >= matrix.rows * matrix.row_stride);
+  return matrix.has_aligned_rows() && stride % 16 == 0 &&
+         (stride == 0 || stride >= matrix.stored().rows * matrix.row_stride);
+}
+
+// Whether four channels of a token can be written at once.
+inline bool takes_quads(const GroupedGemm& gemm) {
+  const Matrix& out = gemm.first.out;
+  return out.has_aligned_rows(4 * bytes_of(out.type)) && out.cols % 4 == 0 && gemm.strides.out % 4 == 0;
 }
 
 // Fills in the tensor maps, the layout and the GEMM. A dense GEMM is one group. L2 fetches the weight 128 or 256 bytes

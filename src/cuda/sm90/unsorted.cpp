@@ -15,15 +15,14 @@ constexpr int kMostCells = 128;  // of 128 hidden codes, in one CTA of the secon
 class UnsortedEntry final : public ExpertKernel {
  public:
   UnsortedEntry(Type format, int split, const CostModel& costs)
-      : KernelFor(
-            concat("sm90.unsorted.", format == Type::kFp8 ? "fp8" : "int8", split > 1 ? concat(".split", split) : "")),
+      : KernelFor(concat("sm90.unsorted.", format_name(format), split > 1 ? concat(".split", split) : "")),
         format_(format),
         split_(split),
         costs_(costs) {}
 
   const char* declines(const ExpertLayer& layer, const Hardware& hardware) const override {
     if (hardware.capability != 90) return "needs compute capability 9.0";
-    if (layer.w13.w.type != format_) return "is for the other 8-bit format";
+    if (layer.w13.w.type != format_) return "is for another format of weights";
     if (layer.batch_invariant) return "would give other bits than the other kernels";
     if (layer.routing.slots() > kMostUnsortedSlots || rows_of(layer) > kMostRows) return "is for few slots";
     if (layer.router.logits.cols > kMostUnsortedExperts) return "the router has too many experts";
@@ -47,12 +46,12 @@ class UnsortedEntry final : public ExpertKernel {
   bool takes_logits() const override { return true; }
 
   size_t workspace_bytes(const ExpertLayer& layer, const Hardware& /*hardware*/) const override {
-    return gpu::lay_out(layer, 1).bytes;
+    return gpu::lay_out(layer, {1}).bytes;
   }
 
   void launch(const ExpertLayer& given, const Context& context) const override {
     ExpertLayer layer = given;
-    const gpu::ExpertBuffers buffers = gpu::lay_out(layer, 1, context.workspace);
+    const gpu::ExpertBuffers buffers = gpu::lay_out(layer, {1}, context.workspace);
     if (layer.router.is_present()) {  // the space for sorting is free
       const int64_t slots = layer.routing.slots();
       layer.routing.ids = {buffers.token_of_row, Type::kInt32, layer.tokens(), slots, slots, 1};
@@ -64,7 +63,7 @@ class UnsortedEntry final : public ExpertKernel {
     first.a = layer.x;
     first.scale_a = layer.scale_x;
     first.hidden = buffers.output;
-    first.scale_mask = scale_mask_for(layer.w13.scales, first.hidden.second_half);
+    first.scale_mask = scale_mask(layer.w13, first.hidden.second_half);
     first.out = buffers.hidden;
 
     UnsortedParameters second = parameters(layer, layer.w2, second_split(layer, context.hardware));
@@ -72,7 +71,7 @@ class UnsortedEntry final : public ExpertKernel {
     second.rows = Divisor(layer.tokens());
     second.a = buffers.hidden;
     second.scale_a = buffers.output.scales;
-    second.scale_mask = scale_mask_for(layer.w2.scales, kScaleBlock);
+    second.scale_mask = scale_mask(layer.w2, kScaleBlock);
     second.out = layer.out;
     start(first, true, context);
     start(second, false, context);
@@ -82,6 +81,10 @@ class UnsortedEntry final : public ExpertKernel {
   static int64_t rows_of(const ExpertLayer& layer) { return layer.tokens() * layer.routing.slots(); }
   static int64_t second_steps(const ExpertLayer& layer) {
     return layer.routing.slots() * ceil_div(layer.inner(), kBlockK);
+  }
+
+  static int scale_mask(const WeightStack& stack, int64_t granule) {
+    return stack.w.type == Type::kMxfp4 ? 0 : scale_mask_for(stack.scales, granule);
   }
 
   // The least that occupies most multiprocessors.
@@ -107,11 +110,12 @@ class UnsortedEntry final : public ExpertKernel {
   void start(UnsortedParameters& p, bool gated, const Context& context) const {
     constexpr int kOtherColumnsBytes = 1024;  // which wgmma reads after the last codes
     const int rest = static_cast<int>(sizeof(UnsortedHeader)) + p.cells * (kScaleBlock + 4) + kOtherColumnsBytes;
-    p.stages = std::min(kUnsortedStages, (half_multiprocessor_bytes(context.hardware) - rest) / kUnsortedStageBytes);
+    const int stage_bytes = unsorted_stage_bytes(format_);
+    p.stages = std::min(kUnsortedStages, (half_multiprocessor_bytes(context.hardware) - rest) / stage_bytes);
     const int64_t ctas =
         p.rows.value() * ceil_div(gated ? gpu::hidden_channels(p.stack.w) : p.out.cols, kScaleBlock) * p.split;
     gpu::launch_untyped(unsorted_kernel(format_, gated),
-                        {dim3(ctas), kUnsortedThreads, p.stages * kUnsortedStageBytes + rest, dim3(p.split)}, context,
+                        {dim3(ctas), unsorted_threads(gated), p.stages * stage_bytes + rest, dim3(p.split)}, context,
                         &p);
   }
 
@@ -123,7 +127,7 @@ class UnsortedEntry final : public ExpertKernel {
 }  // namespace
 
 void add_unsorted_kernels(ExpertKernelTable& table, const CostModel& costs) {
-  for (const Type format : {Type::kFp8, Type::kInt8}) {
+  for (const Type format : {Type::kFp8, Type::kInt8, Type::kMxfp4}) {
     for (const int split : {1, 2, 3, 4, 5, 6, 8})
       table.push_back(std::make_unique<UnsortedEntry>(format, split, costs));
   }

@@ -7,7 +7,7 @@ namespace {
 
 // The more sums a tile has, the fewer CTAs it pays to add them up across.
 int most_splits(const Config& config) {
-  if (config.grouped()) return config.swapped() && config.width <= 16 ? kMaxCluster : 1;
+  if (config.grouped()) return config.swapped() && config.width <= 16 && !config.widens() ? kMaxCluster : 1;
   if (config.swapped()) return config.width <= 64 ? kMaxCluster : 2;
   return config.pingpong() || config.activates() ? 1 : config.width <= 128 ? 4 : 2;
 }
@@ -16,12 +16,12 @@ int most_splits(const Config& config) {
 
 std::string Variant::name() const {
   constexpr std::array<const char*, kFamilies> kNames{"swap_ab", "cooperative", "pingpong"};
-  const bool integer = config.format == Type::kInt8;
-  return concat("sm90.", kNames.at(static_cast<size_t>(config.family)), integer ? ".int8" : ".fp8",
-                config.accumulation == Accumulation::kGroupScaled ? "-group"
-                : config.block_scaled()                           ? "-block"
-                                                                  : "",
-                config.direct() && !integer ? "-fast" : "", ".", config.height(), "x", config.width,
+  return concat("sm90.", kNames.at(static_cast<size_t>(config.family)), ".", format_name(config.format),
+                config.widens()                                     ? ""
+                : config.accumulation == Accumulation::kGroupScaled ? "-group"
+                : config.block_scaled()                             ? "-block"
+                                                                    : "",
+                config.direct() && config.format == Type::kFp8 ? "-fast" : "", ".", config.height(), "x", config.width,
                 config.realigns() ? ".unaligned" : "", config.quantizes() ? ".quantizing" : "",
                 split > 1 ? concat(".split", split) : "", multicast > 1 ? ".multicast" : "",
                 config.activates() && !config.grouped() ? ".mlp" : "");
@@ -29,7 +29,7 @@ std::string Variant::name() const {
 
 const char* Variant::declines(const GemmProblem& gemm, const Hardware& hardware) const {
   if (hardware.capability != 90) return "needs compute capability 9.0";
-  if (gemm.w.type != config.format) return "is for the other 8-bit format";
+  if (gemm.w.type != config.format) return "is for another format of weights";
   if (gemm.k() == 0) return "K is zero";
   const bool takes_any_scales = config.grouped() && config.block_scaled() &&
                                 (config.activates() || (config.swapped() && config.format == Type::kFp8));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.hpp"
+#include "core/names.hpp"
 #include "cuda/sm90/instances/list.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -11,6 +12,8 @@ inline int64_t tiled_channels(const GemmProblem& gemm) {
   return is_code(gemm.out.type) ? ceil_div(gemm.n(), 2) : gemm.n();
 }
 
+inline const char* format_name(Type format) { return format == Type::kFp8 ? "fp8" : name_of(format); }
+
 // A cluster splits K or multicasts, never both.
 struct Variant : Instance {
   int split = 1;      // CTAs that share a tile's K
@@ -19,11 +22,13 @@ struct Variant : Instance {
   int cluster_tokens() const { return config.tokens() * multicast; }
 
   // These three are for grouped kernels. An expert layer's first GEMM leaves the other half of a multiprocessor to its
-  // second.
+  // second, unless it needs the stages: MXFP4's consumers hold one more.
   int64_t tile_cols(const GemmProblem& gemm) const {
     return ceil_div(tiled_channels(gemm), config.activates() ? kScaleBlock : config.channels());
   }
-  bool is_half_size() const { return config.swapped() && config.width <= 16; }
+  bool is_half_size() const {
+    return config.swapped() && config.width <= 16 && !(config.widens() && config.activates());
+  }
   int resident_clusters(const Hardware& hardware) const {
     return hardware.clusters[split * multicast] * (is_half_size() && (!config.activates() || split > 1) ? 2 : 1);
   }

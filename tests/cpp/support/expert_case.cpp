@@ -80,6 +80,11 @@ std::vector<ExpertCase> in_each_scheme(const ExpertCase& layer) {
   return layers;
 }
 
+ExpertCase with_mxfp4(ExpertCase layer) {
+  layer.type = kMxfp4, layer.cell_x = kPerGroup, layer.cell13 = layer.cell2 = kPerExponent;
+  return layer;
+}
+
 ExpertRun::ExpertRun(DeviceTest& test, const ExpertCase& layer)
     : StackRun(test, describe(layer), layer.top_k > 0 ? gemm8_moe : gemm8_mlp,
                Tensor(layer.out, layer.tokens, layer.hidden, layer.layout_out)) {
@@ -111,7 +116,7 @@ ExpertRun::ExpertRun(DeviceTest& test, const ExpertCase& layer)
   operands_.slots.assign(layer.tokens, std::vector<Slot>(routed ? 0 : 1, {0, 1}));
   if (routed) layer.router.logits == Logits::kNone ? make_routing(layer) : make_router(layer, x);
 
-  const bool truncates = DeviceTest::on_gpu() && layer.type == GEMM8_FLOAT8_E4M3;
+  const bool truncates = DeviceTest::on_gpu() && layer.type != GEMM8_INT8;
   expected_ = ExpectedLayer(operands_, !truncates                                ? 0x1p-18
                                        : (layer.options & GEMM8_FAST_ACCUM) != 0 ? 0x1p-8
                                                                                  : 0x1p-10);
@@ -119,7 +124,7 @@ ExpertRun::ExpertRun(DeviceTest& test, const ExpertCase& layer)
 
 void ExpertRun::check_all_and_unfused() {
   gemm8_expert_args second = args;
-  norm_.unfuse(second.x, second.scale_x, second.norm, args.w13.type, operands_.scale_x.cell);
+  norm_.unfuse(second.x, second.scale_x, second.norm, operands_.x.codes.type(), operands_.scale_x.cell);
   const bool routed = args.w13.rank == 3;
   const std::vector<gemm8_candidate> others = candidates(second);
   for (const std::string& kernel : kernels()) {
@@ -156,8 +161,8 @@ Expected ExpertRun::make_input(const ExpertCase& layer) {
         [&](int64_t row, int64_t col) { return (0.25 + Random(layer.seed, first + row, col).uniform()) / 16; });
   }
   const bool codes = layer.input == Input::kCodes;
-  operands_.x =
-      LooseCodes(values, grid, layer.input == Input::kDynamic, layer.type, codes ? layer.layout_x : Layout::kDense);
+  operands_.x = LooseCodes(values, grid, layer.input == Input::kDynamic, activations_for(layer.type),
+                           codes ? layer.layout_x : Layout::kDense);
   args.x = (codes ? operands_.x.codes : x_).input_on(device);
   args.scale_x = grid.described(layer.input == Input::kDynamic ? gemm8_tensor{} : grid.values.input_on(device));
   return values;

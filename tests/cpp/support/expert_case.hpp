@@ -81,6 +81,9 @@ inline constexpr Formula kFormulas[] = {
 // The four schemes that checkpoints come in: FP8 by block, channel and tensor, and INT8 by channel.
 std::vector<ExpertCase> in_each_scheme(const ExpertCase& layer);
 
+// The layer with MXFP4 weights, and activations by group.
+ExpertCase with_mxfp4(ExpertCase layer);
+
 class ExpertRun : public StackRun<gemm8_expert_args> {
  public:
   ExpertRun(DeviceTest& test, const ExpertCase& layer);

@@ -24,15 +24,15 @@ float dot(const float* left, const float* right, int64_t length) {
 }
 
 std::vector<float> real_values(const Weights& weights, int64_t expert) {
-  const int64_t rows = weights.codes.rows();
-  const int64_t cols = weights.codes.cols();
+  const int64_t rows = weights.rows();
+  const int64_t cols = weights.cols();
   std::vector<float> values(rows * cols);
 #pragma omp parallel for if (rows * cols > kManyProducts / 4)
   for (int64_t row = 0; row < rows; ++row) {
     double scale = 0;
     for (int64_t col = 0; col < cols; ++col) {
-      if (col % 128 == 0) scale = weights.scale(expert, row, col);
-      values[row * cols + col] = static_cast<float>(weights.codes.at(expert, row, col) * scale);
+      if (col % kPerExponent.cols == 0) scale = weights.scale(expert, row, col);
+      values[row * cols + col] = static_cast<float>(weights.code(expert, row, col) * scale);
     }
   }
   return values;
@@ -116,7 +116,7 @@ void ExpectedLayer::add_expert(const LayerOperands& layer, int64_t expert, doubl
   }
   if (uses.empty()) return;
 
-  const int64_t inner = layer.w2.codes.cols();
+  const int64_t inner = layer.w2.cols();
   const std::vector<float> w13 = real_values(layer.w13, expert);
   const std::vector<float> w2 = real_values(layer.w2, expert);
   std::vector<float> w2_squared(w2.size());
@@ -124,8 +124,8 @@ void ExpectedLayer::add_expert(const LayerOperands& layer, int64_t expert, doubl
   const Formula& formula = layer.formula;
   const bool interleaved = formula.gating == GEMM8_GATE_INTERLEAVED;
   const gemm8_type codes = layer.x.codes.type();
-  std::vector<double> mean_squares(layer.w13.codes.rows());
-  for (int64_t row = 0; row < layer.w13.codes.rows(); ++row) {
+  std::vector<double> mean_squares(layer.w13.rows());
+  for (int64_t row = 0; row < layer.w13.rows(); ++row) {
     mean_squares[row] = dot(&w13[row * hidden_], &w13[row * hidden_], hidden_) / static_cast<double>(hidden_);
   }
 

@@ -18,14 +18,15 @@ struct Format {
 };
 
 const Format& format_of(gemm8_type type) {
-  static constexpr std::array<Format, 8> kFormats{{{"none", 1},
+  static constexpr std::array<Format, 9> kFormats{{{"none", 1},
                                                    {"fp32", 4},
                                                    {"fp16", 2, 10, -14, 65504},
                                                    {"bf16", 2, 7, -126, 0x1.FEp127},
                                                    {"fp8", 1, 3, -6, 448},
                                                    {"int8", 1},
                                                    {"int32", 4},
-                                                   {"int64", 8}}};
+                                                   {"int64", 8},
+                                                   {"mxfp4", 1}}};
   return kFormats.at(type);
 }
 
@@ -71,10 +72,17 @@ double decode(gemm8_type type, uint64_t bits) {
   }
 }
 
+double decode_e2m1(uint64_t bits) {
+  static constexpr std::array<double, 16> kValues{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return kValues[bits % 16];
+}
+
+double decode_e8m0(uint64_t bits) { return bits == 255 ? NAN : power_of_two(static_cast<int>(bits) - 127); }
+
 double round_to(gemm8_type type, double value) {
   if (type == GEMM8_FLOAT32) return static_cast<float>(value);
   if (type == GEMM8_INT8) return std::isnan(value) ? 0 : std::rint(std::clamp(value, -128.0, 127.0)) + 0.0;
-  if (type == GEMM8_INT32 || type == GEMM8_INT64 || std::isnan(value)) return value;
+  if (type == GEMM8_INT32 || type == GEMM8_INT64 || type == GEMM8_UINT8 || std::isnan(value)) return value;
   const Format& format = format_of(type);
   const double step = power_of_two(exponent_in(format, value) - format.fraction_bits);
   const double rounded = std::rint(value / step) * step;

@@ -31,16 +31,25 @@ double tolerance(const GroupedCase& problem) {
   return (problem.options & GEMM8_FAST_ACCUM) != 0 ? 0x1p-7 : 0x1p-9;
 }
 
-// Rows of one matrix of a stack, as a dense product's operand.
+// Rows of one matrix of a stack, as a dense product's operand. MXFP4's cells are finer than a product's, so it
+// becomes its real values.
 std::pair<Tensor, Grid> slice(const Weights& stack, int64_t index, int64_t first, int64_t rows) {
-  Tensor codes(stack.codes.type(), rows, stack.codes.cols());
-  codes.fill([&](int64_t row, int64_t col) { return stack.codes.at(index, first + row, col); });
+  const bool real = stack.is_mxfp4();
+  Tensor codes(real ? GEMM8_FLOAT32 : stack.codes.type(), rows, stack.cols());
+  codes.fill([&](int64_t row, int64_t col) {
+    return stack.code(index, first + row, col) * (real ? stack.scale(index, first + row, col) : 1);
+  });
   Grid grid(stack.cell.block_scaled() ? kPerGroup : kPerRow, rows, codes.cols());
-  grid.values.fill([&](int64_t row, int64_t col) { return stack.scale(index, first + row, col * 128); });
+  grid.values.fill([&](int64_t row, int64_t col) { return real ? 1 : stack.scale(index, first + row, col * 128); });
   return {std::move(codes), std::move(grid)};
 }
 
 }  // namespace
+
+GroupedCase with_mxfp4(GroupedCase problem) {
+  problem.type = kMxfp4, problem.cell_a = kPerGroup, problem.cell_w = kPerExponent;
+  return problem;
+}
 
 GroupedRun::GroupedRun(DeviceTest& test, const GroupedCase& problem)
     : StackRun(test, describe(problem), problem.batch > 0 ? gemm8_batched_mm : gemm8_grouped_mm,
@@ -49,8 +58,8 @@ GroupedRun::GroupedRun(DeviceTest& test, const GroupedCase& problem)
   const gemm8_device device = DeviceTest::device();
   const bool batched = problem.batch > 0;
   const int64_t groups = batched ? problem.batch : std::ssize(problem.ends);
-  a_ = Weights(problem.type, problem.cell_a, GEMM8_ABSENT, batched ? groups : 1, problem.m, problem.k, problem.whole,
-               problem.layout_a, 2 * problem.seed);
+  a_ = Weights(activations_for(problem.type), problem.cell_a, GEMM8_ABSENT, batched ? groups : 1, problem.m, problem.k,
+               problem.whole, problem.layout_a, 2 * problem.seed);
   w_ = Weights(problem.type, problem.cell_w, problem.bias, groups, problem.n, problem.k, problem.whole,
                problem.layout_w, 2 * problem.seed + 1);
   a_.upload(device, batched, args.a, args.scale_a, args.bias);

@@ -17,7 +17,7 @@ struct GroupedCase {
   gemm8_type out = GEMM8_BFLOAT16;
   gemm8_type bias = GEMM8_ABSENT;
   uint64_t options = 0;
-  bool whole = true;  // FP8 codes of -3 .. 3, so that one lost term shows
+  bool whole = true;  // values of few bits, so that one lost term shows
 
   WeightLayout layout_a;
   WeightLayout layout_w;
@@ -26,6 +26,9 @@ struct GroupedCase {
 
   uint64_t seed = 0;
 };
+
+// The product with MXFP4 weights, and activations by group.
+GroupedCase with_mxfp4(GroupedCase problem);
 
 class GroupedRun : public StackRun<gemm8_grouped_args> {
  public:

@@ -21,6 +21,7 @@ inline constexpr Cell kPerRow{"row", 1, GEMM8_WHOLE};
 inline constexpr Cell kPerGroup{"group", 1, 128};
 inline constexpr Cell kPerBlock{"block", 128, 128};
 inline constexpr Cell kCells[] = {kPerTensor, kPerRow, kPerGroup, kPerBlock};
+inline constexpr Cell kPerExponent{"1x32", 1, 32};  // of MXFP4 weights before they are packed
 
 // The scales over a matrix of `rows` x `cols`.
 struct Grid {

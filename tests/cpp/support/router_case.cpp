@@ -83,7 +83,7 @@ Picks route(const RouterCase& router, int64_t top_k, const std::vector<Key>& log
   double sum = 0;
   for (const int64_t id : ids) sum += scores[id];
   for (const int64_t id : ids) {
-    picks.winners.emplace_back(id, router.scaling_factor * scores[id] / (router.renormalize ? sum : 1));
+    picks.winners.emplace_back(id, router.scaling_factor * scores[id] / (router.renormalize ? sum + 1e-20 : 1));
   }
   for (const int64_t id : counted(router.experts, router.shared_experts)) picks.winners.emplace_back(id, 1);
   return picks;

@@ -8,6 +8,9 @@
 
 namespace gemm8::test {
 
+// A stack of `count` matrices with `rows` each, which start `pitch` rows apart in `matrix`.
+gemm8_tensor as_stack(gemm8_tensor matrix, int64_t count, int64_t rows, int64_t pitch);
+
 // Matrices of one shape, one below the other in a tensor of any layout, with `gap` rows of poison after each.
 class Stack {
  public:
@@ -19,16 +22,25 @@ class Stack {
         all_(type, count > 0 ? count * pitch_ - gap : 0, cols, layout) {}
 
   gemm8_type type() const { return all_.type(); }
+  int64_t count() const { return count_; }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return all_.cols(); }
   bool repeats_one_row() const { return all_.repeats_one_row(); }
   double at(int64_t index, int64_t row, int64_t col) const { return all_.at(index * pitch_ + row, col); }
+  uint64_t bits(int64_t index, int64_t row, int64_t col) const { return all_.bits(index * pitch_ + row, col); }
+  void set_bits(int64_t index, int64_t row, int64_t col, uint64_t bits) {
+    all_.set_bits(index * pitch_ + row, col, bits);
+  }
 
   // Each element is one of a few thousand that `value` draws, which is much faster than encoding them all.
   void fill(uint64_t seed, const std::function<double(Random&)>& value);
 
   // Of rank 3; or, without `stacked`, the first matrix.
   gemm8_tensor input_on(gemm8_device device, bool stacked = true);
+  gemm8_tensor result_on(gemm8_device device) { return as_stack(all_.result_on(device), count_, rows_, pitch_); }
+
+  // All the matrices and their gaps, as they are on the device.
+  const Tensor& downloaded() { return all_.download(), all_; }
 
  private:
   int64_t count_ = 0;
@@ -36,9 +48,6 @@ class Stack {
   int64_t pitch_ = 0;
   Tensor all_;
 };
-
-// The same matrices, `count` of them with `rows` each, given their tensor.
-gemm8_tensor as_stack(gemm8_tensor matrix, int64_t count, int64_t rows, int64_t pitch);
 
 struct WeightLayout {
   Layout codes = Layout::kDense;
@@ -50,15 +59,23 @@ std::string describe(const char* name, const WeightLayout& layout);
 std::string describe(const char* name, Layout layout);
 std::string describe_options(uint64_t options);
 
-// Random codes, with scales that keep a product's results about as large as its inputs.
+// Random codes, with scales that keep a product's results about as large as its inputs. MXFP4's codes and
+// scales are a checkpoint's bytes and exponents, which the oracle reads. The library gets what it packs from them.
 struct Weights {
   Weights() = default;
-  // With `whole`, FP8 codes are whole numbers whose sums even a short accumulator holds.
+  // With `whole`, FP8 and MXFP4 values have so few bits that even a short accumulator holds their sums.
   Weights(gemm8_type type, Cell cell, gemm8_type bias_type, int64_t count, int64_t rows, int64_t cols, bool whole,
           const WeightLayout& layout, uint64_t seed);
 
+  bool is_mxfp4() const { return codes.type() == kMxfp4; }
+  int64_t rows() const { return codes.rows(); }
+  int64_t cols() const { return codes.cols() * (is_mxfp4() ? 2 : 1); }
+  double code(int64_t index, int64_t row, int64_t col) const {
+    return is_mxfp4() ? decode_e2m1(codes.bits(index, row, col / 2) >> col % 2 * 4) : codes.at(index, row, col);
+  }
   double scale(int64_t index, int64_t row, int64_t col) const {
-    return scales.at(index, cell.row_of(row), cell.col_of(col));
+    const uint64_t bits = scales.bits(index, cell.row_of(row), cell.col_of(col));
+    return is_mxfp4() ? decode_e8m0(bits) : decode(scales.type(), bits);
   }
   double bias_at(int64_t index, int64_t row) const { return bias.type() == GEMM8_ABSENT ? 0 : bias.at(index, 0, row); }
   void upload(gemm8_device device, bool stacked, gemm8_tensor& to_codes, gemm8_scales& to_scales,
@@ -68,6 +85,12 @@ struct Weights {
   Stack codes;
   Stack scales;
   Stack bias;  // one row each, or absent
+  Stack packed;
+  Stack packed_scales;
+
+ private:
+  void draw_codes(bool whole, uint64_t seed);
+  void draw_mxfp4(bool whole, const WeightLayout& layout, uint64_t seed);
 };
 
 template <class Args>

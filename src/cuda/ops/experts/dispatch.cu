@@ -1,6 +1,7 @@
 // The kernels that come before a grouped GEMM: they turn ids or offsets into a table of tiles.
 //
-// An expert layer's one launch has two kinds of block. The first few sort the slots by expert, and the rest quantize x.
+// An expert layer's one launch has two kinds of block. The first few sort the slots by expert, and the rest quantize x,
+// or shuffle its codes.
 // Each sorting block counts all slots, so that none waits for another and the workspace needs no clearing. It then
 // places its own share of them.
 #include <cub/block/block_scan.cuh>
@@ -52,6 +53,7 @@ struct Dispatch {
   Quantization quantization;
   Divisor team_warps{1};  // that take one token
   int teams;              // in a block
+  Divisor pieces{1};      // of 16 codes, in a shuffled row
 };
 
 // Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight.
@@ -147,7 +149,7 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
 }
 
 // A team of whole warps holds a token in its registers.
-template <Type kType>
+template <Type kType, bool kShuffles>
 __device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
   const Quantization& problem = p.quantization;
   const auto [team, warp] = p.team_warps.split(threadIdx.x / 32);
@@ -163,12 +165,14 @@ __device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
   let_next_kernel_start();
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) fragments[i].load(problem.x, spots[i]);
+  const auto encode = [&](int i, const Quotient& quotient) {
+    if constexpr (kShuffles) return fragments[i].encode_shuffled(quotient, problem.codes, spots[i]);
+    fragments[i].encode(quotient, problem.codes, spots[i]);
+  };
 
   if (!needs_whole_rows(problem)) {
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      fragments[i].encode(Quotient(fragments[i].cell_scale(problem, spots[i])), problem.codes, spots[i]);
-    }
+    for (int i = 0; i < kFragments; ++i) encode(i, Quotient(fragments[i].cell_scale(problem, spots[i])));
     return;
   }
   const uint32_t of_warp = across_warps(lanes_max(max(fragments[0].largest(), fragments[1].largest()), 32));
@@ -177,13 +181,33 @@ __device__ __forceinline__ void quantize_tokens(const Dispatch& p) {
   if (warp == 0 && lane == 0 && token < problem.x.rows) problem.scales.at(token) = scale;
   const Quotient quotient(scale);
 #pragma unroll
-  for (int i = 0; i < kFragments; ++i) fragments[i].encode(quotient, problem.codes, spots[i]);
+  for (int i = 0; i < kFragments; ++i) encode(i, quotient);
 }
 
-template <Type kType>
+// From the codes in `quantization.x`, which may be the result's own memory.
+__device__ __forceinline__ void shuffle_tokens(const Dispatch& p) {
+  const Matrix& from = p.quantization.x;
+  const Matrix& to = p.quantization.codes;
+  const auto [token, piece] = p.pieces.split(int64_t{blockIdx.x - p.sorters} * kThreads + threadIdx.x);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  uint4 codes{};
+  if (token < from.rows && 16 * piece < from.cols) {
+    codes = static_cast<const uint4*>(advanced(from.data, from.type, token * from.row_stride))[piece];
+  }
+  __syncwarp();
+  if (token < from.rows) store_shuffled(advanced(to.data, to.type, token * to.row_stride), 16 * piece, codes);
+}
+
+template <Type kType, bool kShuffles>
 __global__ void __launch_bounds__(kThreads, kType == Type::kFloat32 ? 2 : 3)
     dispatch_kernel(const __grid_constant__ Dispatch p) {
-  blockIdx.x < p.sorters ? sort_slots(p) : quantize_tokens<kType>(p);
+  if (blockIdx.x < p.sorters) return sort_slots(p);
+  if constexpr (kType == Type::kFp8) {
+    shuffle_tokens(p);
+  } else {
+    quantize_tokens<kType, kShuffles>(p);
+  }
 }
 
 struct Offsets {
@@ -224,7 +248,21 @@ bool has_dense_ids(const Routing& routing) {
          (map.type == Type::kAbsent || (map.type == Type::kInt32 && map.stride == 1));
 }
 
+void sort_and_shuffle(Dispatch& p, const Matrix& from, const Matrix& to, const Context& context) {
+  p.quantization.x = from;
+  p.quantization.codes = to;
+  p.pieces = Divisor(to.row_stride / 16);
+  const dim3 blocks(p.sorters + ceil_div(from.rows * p.pieces.value(), kThreads));
+  launch(dispatch_kernel<Type::kFp8, true>, {.blocks = blocks, .threads = kThreads, .among_gemms = is_small(from)},
+         context, p);
+}
+
 }  // namespace
+
+void shuffle_codes(const Matrix& from, const Matrix& to, const Context& context) {
+  Dispatch p{};
+  sort_and_shuffle(p, from, to, context);
+}
 
 void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context) {
   Dispatch p{};
@@ -254,7 +292,13 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
     p.teams = static_cast<int>(std::min(kThreads / 32 / team_warps, wanted));
     quantizers = ceil_div(layer.tokens(), p.teams);
   }
-  const auto kernel = with_float_type(layer.x.type, [](auto type) { return dispatch_kernel<type()>; });
+  if (buffers.shuffled && quantizers == 0) {
+    const bool ready = is_code(layer.x.type) && layer.x.has_aligned_rows();
+    return sort_and_shuffle(p, ready ? layer.x : buffers.codes, buffers.codes, context);
+  }
+  const auto kernel = with_float_type(layer.x.type, [&](auto type) {
+    return buffers.shuffled ? dispatch_kernel<type(), true> : dispatch_kernel<type(), false>;
+  });
   launch(kernel, {.blocks = dim3(p.sorters + quantizers), .threads = kThreads, .among_gemms = is_small(layer.x)},
          context, p);
 }

@@ -27,13 +27,15 @@ GroupedGemm gemm_of(const ExpertLayer& layer, const Matrix& a, const Scales& sca
 
 }  // namespace
 
-ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace) {
-  const Type format = layer.w13.w.type;
+ExpertBuffers lay_out(const ExpertLayer& layer, TokenTiles tiles, std::byte* workspace) {
+  const Type format = layer.codes();
   const int64_t rows = layer.tokens() * layer.routing.slots();
   Parts parts(workspace);
   ExpertBuffers buffers{};
-  const bool ready = is_code(layer.x.type) && layer.x.has_aligned_rows();
-  buffers.codes = ready ? layer.x : parts.matrix(format, layer.tokens(), layer.hidden(), 16);
+  const bool ready = is_code(layer.x.type) && layer.x.has_aligned_rows() && !tiles.shuffled;
+  buffers.codes =
+      ready ? layer.x : parts.matrix(format, layer.tokens(), layer.hidden(), tiles.shuffled ? kScaleBlock : 16);
+  buffers.shuffled = tiles.shuffled;
   buffers.code_scales = layer.scale_x;
   if (layer.dynamic) buffers.code_scales = parts.scales_by_token(buffers.codes, layer.scale_x.granularity);
   buffers.hidden = parts.matrix(format, rows, layer.inner(), kScaleBlock);
@@ -42,32 +44,32 @@ ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* w
   buffers.results = parts.matrix(Type::kBFloat16, rows, layer.hidden(), 16);
   buffers.token_of_row = parts.take<int>(rows);
   buffers.row_of_slot = parts.take<int>(rows);
-  buffers.table = take_table(parts, rows, layer.routing.experts, cluster_tokens);
+  buffers.table = take_table(parts, rows, layer.routing.experts, tiles.rows);
   buffers.bytes = parts.bytes();
   return buffers;
 }
 
-SortedExperts::Gemms::Gemms(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace)
+SortedExperts::Gemms::Gemms(const ExpertLayer& layer, TokenTiles tiles, std::byte* workspace)
     : layer(layer),
-      buffers(lay_out(layer, cluster_tokens, workspace)),
+      buffers(lay_out(layer, tiles, workspace)),
       first(gemm_of(layer, buffers.codes, buffers.code_scales, layer.w13, buffers.hidden)),
       second(gemm_of(layer, buffers.hidden, buffers.output.scales, layer.w2, buffers.results)) {}
 
 const char* SortedExperts::declines(const ExpertLayer& layer, const Hardware& hardware) const {
-  return declines_gemms({layer, cluster_tokens_}, hardware);
+  return declines_gemms({layer, tiles_}, hardware);
 }
 
 double SortedExperts::estimate(const ExpertLayer& layer, const Hardware& hardware) const {
   const auto moved = static_cast<double>(layer.hidden() * layer.tokens() * (5 + 2 * layer.routing.slots()));
-  return moved / hardware.memory_bytes_per_us + estimate_gemms({layer, cluster_tokens_}, hardware);
+  return moved / hardware.memory_bytes_per_us + estimate_gemms({layer, tiles_}, hardware);
 }
 
 size_t SortedExperts::workspace_bytes(const ExpertLayer& layer, const Hardware& /*hardware*/) const {
-  return lay_out(layer, cluster_tokens_).bytes;
+  return lay_out(layer, tiles_).bytes;
 }
 
 void SortedExperts::launch(const ExpertLayer& layer, const Context& context) const {
-  const Gemms gemms(layer, cluster_tokens_, context.workspace);
+  const Gemms gemms(layer, tiles_, context.workspace);
   dispatch(layer, gemms.buffers, context);
   launch_gemms(gemms, context);
   combine(layer, gemms.buffers, context);

@@ -26,16 +26,23 @@ struct ExpertBuffers {
   int* token_of_row;
   int* row_of_slot;  // or -1, where the stacks do not hold the slot's expert
   BandTable table;
+  bool shuffled;  // whether `codes` and `hidden` are in the order of shuffle.cuh
   size_t bytes;
 };
 
-// Both GEMMs take tiles of `cluster_tokens` rows. For a query, `workspace` is null.
-ExpertBuffers lay_out(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace = nullptr);
+// What both GEMMs ask of their activation.
+struct TokenTiles {
+  int rows;  // of a cluster's tile
+  bool shuffled = false;
+};
+
+// For a query, `workspace` is null.
+ExpertBuffers lay_out(const ExpertLayer& layer, TokenTiles tiles, std::byte* workspace = nullptr);
 
 // The sequence above, around a family's two GEMMs.
 class SortedExperts : public ExpertKernel {
  public:
-  SortedExperts(std::string name, int cluster_tokens) : KernelFor(std::move(name)), cluster_tokens_(cluster_tokens) {}
+  SortedExperts(std::string name, TokenTiles tiles) : KernelFor(std::move(name)), tiles_(tiles) {}
 
   const char* declines(const ExpertLayer& layer, const Hardware& hardware) const final;
   double estimate(const ExpertLayer& layer, const Hardware& hardware) const final;
@@ -45,7 +52,7 @@ class SortedExperts : public ExpertKernel {
  protected:
   // They have no offsets: the table stands for those. The first one's `out` is `hidden`.
   struct Gemms {
-    Gemms(const ExpertLayer& layer, int cluster_tokens, std::byte* workspace = nullptr);
+    Gemms(const ExpertLayer& layer, TokenTiles tiles, std::byte* workspace = nullptr);
 
     const ExpertLayer& layer;
     ExpertBuffers buffers;
@@ -58,11 +65,14 @@ class SortedExperts : public ExpertKernel {
   virtual void launch_gemms(const Gemms& gemms, const Context& context) const = 0;
 
  private:
-  int cluster_tokens_;
+  TokenTiles tiles_;
 };
 
 void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);
 void combine(const ExpertLayer& layer, const ExpertBuffers& buffers, const Context& context);
+
+// Copies aligned rows of codes into the order of shuffle.cuh. The pitch of `to` is its columns rounded up to 128.
+void shuffle_codes(const Matrix& from, const Matrix& to, const Context& context);
 
 // A table for a grouped GEMM's offsets, at the start of a workspace.
 BandTable table_for(const GroupedGemm& gemm, int cluster_tokens, std::byte* workspace = nullptr);

@@ -4,6 +4,7 @@
 
 #include "cuda/device/convert.cuh"
 #include "cuda/device/dependency.cuh"
+#include "cuda/device/shuffle.cuh"
 #include "cuda/ops/quantize/quotient.hpp"
 #include "cuda/ops/quantize/steps.cuh"
 
@@ -169,6 +170,17 @@ class Fragment {
     encode(quotient, codes.type, [&](int i, Bytes<kWidth> vector) {
       char* first = static_cast<char*>(codes.data) + spot.row * codes.row_stride + spot.col;
       if (holds(spot, i)) reinterpret_cast<Bytes<kWidth>*>(first)[i * kGroupLanes] = vector;
+    });
+  }
+
+  // The same in shuffle.cuh's order, with the zeros that end the row's last cell.
+  template <class Scaling>
+  __device__ __forceinline__ void encode_shuffled(const Scaling& quotient, const Matrix& codes,
+                                                  const Spot& spot) const {
+    if (spot.col >= round_up(spot.end, kScaleBlock)) return;
+    encode(quotient, Type::kFp8, [&](int i, Bytes<kWidth> vector) {
+      store_shuffled(static_cast<char*>(codes.data) + spot.row * codes.row_stride, spot.col + i * kGroupLanes * kWidth,
+                     holds(spot, i) ? vector : Bytes<kWidth>{});
     });
   }
 

@@ -14,7 +14,7 @@ struct Add {
   // One for each number of tokens.
   template <int kChannels, int... kTokens>
   void swap_ab() const {
-    (add<Family::kSwapAB, kChannels / 64, kTokens>(), ...);
+    (add<Family::kSwapAB, kChannels / (kFormat == Type::kMxfp4 ? 128 : 64), kTokens>(), ...);
   }
 
   // These have 128 tokens: one for each number of channels.

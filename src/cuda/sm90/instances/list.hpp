@@ -25,11 +25,13 @@ void add_mlp_cooperative(Instances& list);
 void add_grouped_swap_ab(Instances& list);
 void add_experts(Instances& list);
 void add_grouped(Instances& list);
+void add_mxfp4(Instances& list);
 
 inline Instances all_instances() {
   Instances list;
-  for (const auto add : {add_fp8, add_fp8_fast, add_int8, add_block_scaled, add_unaligned, add_quantizing,
-                         add_mlp_swap_ab, add_mlp_cooperative, add_grouped_swap_ab, add_experts, add_grouped}) {
+  for (const auto add :
+       {add_fp8, add_fp8_fast, add_int8, add_block_scaled, add_unaligned, add_quantizing, add_mlp_swap_ab,
+        add_mlp_cooperative, add_grouped_swap_ab, add_experts, add_grouped, add_mxfp4}) {
     add(list);
   }
   return list;

@@ -25,9 +25,8 @@ struct Config : Mainloop, Policies {
   constexpr Needs activation_needs() const { return needs_of(activation, *this); }
   constexpr Needs weight_needs() const { return needs_of(weight, *this); }
   constexpr int loading_warps() const { return weight_needs().warps + activation_needs().warps; }
-  // setmaxnreg, which swap-AB does not need, works on whole warpgroups.
   constexpr int producer_warps() const {
-    return round_up(loading_warps() + needs_of(epilogue, *this).warps, swapped() ? 1 : 4);
+    return round_up(loading_warps() + needs_of(epilogue, *this).warps, trades_registers() ? 4 : 1);
   }
   constexpr int threads() const { return 32 * (consumer_warps() + producer_warps() + weight_needs().more_warps); }
   constexpr int warps_on_a_tile() const { return pingpong() ? 4 : consumer_warps(); }
@@ -47,13 +46,16 @@ struct Config : Mainloop, Policies {
     if (swapped()) return width <= 32 || (width == 64 && warpgroups == 1 && !realigns());
     return accumulation == Accumulation::kPromoted && plain() && width <= 80;
   }
-  // Under swap-AB the two halves of an activated tile go through K one after the other.
-  constexpr int passes() const { return swapped() && activates() ? 2 : 1; }
+  // A tile of MXFP4 is multiplied and promoted in so many pieces of its tokens.
+  constexpr int pieces() const { return ceil_div(width, 32); }
+  // An activated tile has 256 rows of the weight, which may go through K in two halves.
+  constexpr int passes() const { return activates() ? 2 * kScaleBlock / channels() : 1; }
   // Whether a CTA claims its next tile only as the loads of this one end.
-  constexpr bool claims_late() const { return grouped() && activates() && !swapped(); }
+  constexpr bool claims_late() const { return grouped() && activates() && trades_registers(); }
 
   constexpr int staged_scales(Operand operand) const {
-    return !block_scaled() ? 0 : operand == Operand::kWeight ? channels() / scale_span() : tokens();
+    if (!block_scaled()) return 0;
+    return operand == Operand::kActivation ? tokens() : widens() ? 0 : channels() / scale_span();
   }
   constexpr int stage_scale_bytes() const {
     return round_up(4 * (staged_scales(Operand::kWeight) + staged_scales(Operand::kActivation)), 16);
@@ -71,6 +73,8 @@ struct Config : Mainloop, Policies {
   // conflicts.
   constexpr bool sorts_sums() const { return swapped() && (grouped() || activates()); }
   constexpr int sums_pitch() const { return passes() * channels() + 4; }
+  // Two more rows hold the scales and bias, unless those were applied in registers.
+  constexpr int sorted_rows() const { return !widens() ? tokens() + 2 : activates() ? tokens() / pieces() : 0; }
 
   // Whether half of a tile's results wait in registers while the next tile starts, in place of staging space.
   constexpr bool holds_results() const { return !swapped() && direct() && width > 192; }

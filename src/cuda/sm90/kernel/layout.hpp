@@ -48,7 +48,8 @@ struct Layout {
 
 constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
   Layout layout{};
-  layout.activation = (config.persistent() ? config.channels() : schedule.tile.channels) * kBlockK;
+  const int weight_bytes = round_up(stage_bytes_of(config.format, config.channels()), 1024);
+  layout.activation = config.persistent() ? weight_bytes : schedule.tile.channels * kBlockK;
   layout.stage_bytes =
       layout.activation + (config.swapped() ? round_up(schedule.tile.tokens, 8) : config.tokens()) * kBlockK;
   const int stages_end = config.stages_offset() + schedule.stages * layout.stage_bytes;
@@ -61,7 +62,7 @@ constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
   const bool apart = !config.has_one_tile(split) || (config.swapped() && !config.sorts_sums() && part_bytes <= 8192);
   layout.parts = apart ? stages_end : config.stages_offset();
   layout.results = layout.parts + part_bytes;
-  int result_bytes = config.sorts_sums() ? 4 * (config.tokens() + 2) * config.sums_pitch() : 0;
+  int result_bytes = config.sorts_sums() ? 4 * config.sorted_rows() * config.sums_pitch() : 0;
   if (!config.swapped()) {
     layout.results_per_warp = config.holds_results() ? 2 * kSubtileBytes : round_up(32 * config.width, 1024);
     result_bytes = (config.activates() ? 0 : config.shares_staging() ? 4 : 8) * layout.results_per_warp;
@@ -69,7 +70,7 @@ constexpr Layout layout_of(const Config& config, const Schedule& schedule) {
   layout.stage_scales = std::max(stages_end, layout.results + result_bytes);
 
   // wgmma reads its whole shape, however little of it was loaded.
-  const int read_bytes = std::max(config.channels() * kBlockK, layout.activation + config.tokens() * kBlockK);
+  const int read_bytes = std::max(weight_bytes, layout.activation + config.tokens() * kBlockK);
   layout.total = std::max({layout.stage_scales + schedule.stages * config.stage_scale_bytes(),
                            stages_end - layout.stage_bytes + read_bytes, schedule.least_bytes});
   return layout;

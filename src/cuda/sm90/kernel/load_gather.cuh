@@ -36,7 +36,7 @@ class GatherLoader {
   }
 
  private:
-  static constexpr int kRows = kConfig.tokens() / kConfig.activation_needs().warps;  // of a warp
+  static constexpr int kRows = round_up(ceil_div(kConfig.tokens(), kConfig.activation_needs().warps), 8);  // of a warp
   static constexpr int kRuns = ceil_div(kRows, 32);
 
   __device__ __forceinline__ void aim_at(const WorkTile& tile) {
@@ -50,7 +50,8 @@ class GatherLoader {
     }
     rows_left_ = tile.tokens - first_row_ - lane() / 8;
     const int col = tile.k_blocks.first * kBlockK + 16 * (lane() % 8);
-    cols_left_ = static_cast<int>(gemm.k()) - col;
+    cols_left_ =
+        round_up(static_cast<int>(gemm.k()), kConfig.widens() ? kBlockK : 1) - col;  // shuffled rows are padded
     const uint8_t* first = static_cast<const uint8_t*>(gemm.a.data) + offsets.a + (cols_left_ > 0 ? col - kBlockK : 0);
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
@@ -85,7 +86,7 @@ class GatherLoader {
       const uint32_t scales = cta_.stage_scales(state_.stage, !kConfig.swapped()) + 4 * (first_row_ + lane());
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
-        copy_float_if(32 * i + lane() < kRows, scales + 4 * 32 * i, scales_[i]);
+        copy_float_if(32 * i + lane() < min(kRows, kConfig.tokens() - first_row_), scales + 4 * 32 * i, scales_[i]);
         scales_[i] += p_.gemm.scale_a.group_stride;
       }
     }
@@ -118,10 +119,10 @@ __device__ __forceinline__ void prefetch_by_ids(const Cta<kConfig>& cta) {
   const unsigned slot = index / split / rows % slots;
   const int k_block = p.scheduler.k_blocks[index % split].first + 2 * (index / split / rows / slots);
   const int expert = p.routing.expert_of(slot / per_token, slot % per_token);
+  const int row = static_cast<int>(index / split % rows) * kScaleBlock;
   if (expert < 0 || !elect_one()) return;
   for (int step = 0; step < 2; ++step) {
-    prefetch_box<3>(p.weight, {(k_block + step) * kBlockK, static_cast<int>(index / split % rows) * kScaleBlock,
-                               p.strides.w != 0 ? expert : 0});
+    prefetch_box<kConfig.widens() ? 4 : 3>(p.weight, {(k_block + step) * kBlockK, row, p.strides.w != 0 ? expert : 0});
   }
 }
 

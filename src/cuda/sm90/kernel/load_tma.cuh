@@ -71,7 +71,7 @@ class TmaLoader {
   static constexpr bool kPaced = kIsWeight && kUsesTma && !kConfig.persistent();
   static constexpr int kScales = kConfig.staged_scales(kOperand);
   static_assert(kScales < 32 || kScales % 32 == 0, "a lane copies in every round of copy_scales, or in none");
-  static constexpr int kSides = kConfig.grouped() ? 3 : 2;
+  static constexpr int kSides = kIsWeight && kConfig.widens() ? 4 : kConfig.grouped() ? 3 : 2;
 
   // Until the first stage is complete, which shows that the kernels before have ended.
   __device__ __forceinline__ void keep_pace() {
@@ -87,7 +87,9 @@ class TmaLoader {
   __device__ __forceinline__ void issue(int stages) {
     const uint32_t first = cta_.stages() + (kIsWeight ? 0 : p_.layout.activation) + half_ * kBlockK;
     // Of both operands, whoever loads them, and those past an edge too.
-    const int bytes = tokens_ * kBlockK + (kConfig.realigns() ? 0 : p_.layout.activation);
+    const int weight_bytes =
+        kConfig.widens() ? stage_bytes_of(kConfig.format, kConfig.channels()) : p_.layout.activation;
+    const int bytes = tokens_ * kBlockK + (kConfig.realigns() ? 0 : weight_bytes);
     const uint64_t policy = kIsWeight ? p_.weight_policy : kEvictNormal;
 #pragma unroll 1
     for (int step = 0; step < stages; ++step, corner_.col += kBlockK, state_.advance(p_.schedule.stages)) {
@@ -98,8 +100,9 @@ class TmaLoader {
       if (kUsesTma && elect_one()) {
         if (kIsWeight || kConfig.realigns()) arrive_expecting(full, bytes);
         load_box<kSides, kMulticast>(to, map_, corner_, full, policy);
-        if constexpr (kIsWeight && kConfig.activates() && !kConfig.swapped() && !kMulticast) {
-          load_box<kSides>(to + kScaleBlock * kBlockK, map_, corner_.below(p_.hidden.second_half), full, policy);
+        if constexpr (kIsWeight && kConfig.activates() && kConfig.passes() == 1 && !kMulticast) {
+          load_box<kSides>(to + stage_bytes_of(kConfig.format, kScaleBlock), map_, corner_.below(p_.hidden.second_half),
+                           full, policy);
         } else if (!kIsWeight && kConfig.grouped() && tokens_ > 64) {
           load_box<kSides>(to + 64 * kBlockK, map_, corner_.below(64), full, policy);
         }

@@ -95,7 +95,8 @@ struct Cta {
 
   // The scales of wgmma's rows come first, then those of its columns.
   __device__ __forceinline__ uint32_t stage_scales(int stage, bool of_rows = true) const {
-    return base + p.layout.stage_scales + stage * kConfig.stage_scale_bytes() + (of_rows ? 0 : 4 * kConfig.height());
+    constexpr int kOfRows = kConfig.staged_scales(kConfig.swapped() ? Operand::kWeight : Operand::kActivation);
+    return base + p.layout.stage_scales + stage * kConfig.stage_scale_bytes() + (of_rows ? 0 : 4 * kOfRows);
   }
 
   // From group 0's operands to a tile's, in elements.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "numeric/mxfp4.hpp"
 #include "numeric/rules.hpp"
 
 namespace gemm8::impl::sm90 {
@@ -11,6 +12,13 @@ namespace gemm8::impl::sm90 {
 inline constexpr int kBlockK = kScaleBlock;
 inline constexpr int kMaxStages = 24;
 inline constexpr int kMaxCluster = 8;
+
+// Of a k-block of so many rows of a weight.
+constexpr int stage_bytes_of(Type format, int rows) {
+  return format == Type::kMxfp4 ? rows / mxfp4::kStripRows * (kBlockK / mxfp4::kGroup) * mxfp4::kPatchBytes
+                                : rows * kBlockK;
+}
+inline constexpr int kStripBytes = stage_bytes_of(Type::kMxfp4, mxfp4::kStripRows);
 
 // wgmma multiplies 64 rows by up to 256 columns. Swap-AB puts channels on the rows, so that they are full even for one
 // token. The others put 128 tokens there: 64 for each warpgroup if they cooperate, and all for one in ping-pong.
@@ -29,7 +37,7 @@ struct Mainloop {
   Family family;
   Type format;
   Accumulation accumulation;
-  int warpgroups;  // of consumers; a tile has 64 rows for each
+  int warpgroups;  // of consumers
   int width;       // wgmma's columns
 
   constexpr bool swapped() const { return family == Family::kSwapAB; }
@@ -37,7 +45,11 @@ struct Mainloop {
   constexpr bool direct() const { return accumulation == Accumulation::kDirect; }
   constexpr bool block_scaled() const { return accumulation >= Accumulation::kBlockScaled; }
   constexpr bool scales_columns() const { return swapped() || accumulation == Accumulation::kGroupScaled; }
-  constexpr int height() const { return 64 * warpgroups; }
+  // A warpgroup widens MXFP4 in its registers, under swap-AB. It then takes two halves of 64 rows in turn.
+  constexpr bool widens() const { return format == Type::kMxfp4; }
+  // Whether the consumers take registers from a whole warpgroup of producers.
+  constexpr bool trades_registers() const { return !swapped() || (widens() && width > 32); }
+  constexpr int height() const { return 64 * warpgroups * (widens() ? 2 : 1); }
   constexpr int tokens() const { return swapped() ? width : height(); }
   constexpr int channels() const { return swapped() ? height() : width; }
   constexpr int consumer_warps() const { return 4 * warpgroups; }
@@ -64,7 +76,7 @@ enum class ActivationLoader {
 };
 
 constexpr Needs needs_of(ActivationLoader loader, const Mainloop& loop) {
-  const int gathering_warps = loop.swapped() ? 1 : 2;
+  const int gathering_warps = !loop.trades_registers() ? 1 : loop.swapped() ? 3 : 2;
   switch (loader) {
     case ActivationLoader::kTma: return {.warps = 1, .arrivals = loop.block_scaled() ? 32 : 0};
     case ActivationLoader::kGather: return {.warps = gathering_warps, .arrivals = 32 * gathering_warps};
@@ -76,18 +88,20 @@ constexpr Needs needs_of(ActivationLoader loader, const Mainloop& loop) {
 enum class WeightLoader {
   kTma,        // load_tma.cuh
   kUnaligned,  // load_unaligned.cuh: from rows that may start at any byte
+  kMxfp4,      // load_tma.cuh: packed, for mainloop_mxfp4.cuh to widen
 };
 
 // Cache lines of each row that wait to be realigned.
 constexpr int raw_lines(const Mainloop& loop) { return loop.swapped() || loop.width > 96 ? 4 : 8; }
 
-// Under either, one warp copies the block scales, and one arrival announces the bytes that TMA brings.
+// One warp copies any block scales, and one arrival announces the bytes that TMA brings.
 constexpr Needs needs_of(WeightLoader loader, const Mainloop& loop) {
   const int arrivals = 1 + (loop.block_scaled() ? std::min(loop.channels() / loop.scale_span(), 32) : 0);
   switch (loader) {
     case WeightLoader::kTma: return {.warps = 1, .arrivals = arrivals};
     case WeightLoader::kUnaligned:
       return {1, loop.consumer_warps(), arrivals + loop.consumer_warps(), loop.channels() * raw_lines(loop) * kBlockK};
+    case WeightLoader::kMxfp4: return {.warps = 1, .arrivals = 1};
   }
   return {};
 }

@@ -15,7 +15,7 @@ __device__ __forceinline__ void produce(const Cta<kConfig>& cta) {
   }
   if (index == 0) {
     if (!kConfig.realigns() || kConfig.block_scaled()) load_weight(cta);
-  } else if (kConfig.swapped() || index < kConfig.loading_warps()) {
+  } else if (!kConfig.trades_registers() || index < kConfig.loading_warps()) {
     load_activation(cta, index - 1);
   } else if constexpr (!kConfig.swapped()) {
     const int assistant = index - kConfig.loading_warps();

@@ -141,13 +141,14 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Where a box starts. Only a map of three sides has groups.
+// Where a box starts. A map of two sides has no groups. One of four is of packed MXFP4, and counts in patches.
 struct Corner {
   int col;
   int row;
   int group;
 
   __device__ __forceinline__ Corner below(int64_t rows) const { return {col, row + static_cast<int>(rows), group}; }
+  __device__ __forceinline__ Corner in_patches() const { return {col >> 5, row >> 5, group}; }
 };
 
 // A multicast writes the same place, and signals the same barrier, in both CTAs of the cluster.
@@ -163,6 +164,10 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Co
   if constexpr (kSides == 3 && !kMulticast) GEMM8_LOAD_BOX("3d", "{%2, %3, %4}", "", "");
   if constexpr (kSides == 2 && kMulticast) GEMM8_LOAD_BOX("2d", "{%2, %3}", ".multicast::cluster", "%6, ");
   if constexpr (kSides == 3 && kMulticast) GEMM8_LOAD_BOX("3d", "{%2, %3, %4}", ".multicast::cluster", "%6, ");
+  if constexpr (kSides == 4) {
+    at = at.in_patches();
+    GEMM8_LOAD_BOX("4d", "{0, %2, %3, %4}", "", "");
+  }
 #undef GEMM8_LOAD_BOX
 }
 
@@ -170,6 +175,10 @@ template <int kSides>
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) {
   if constexpr (kSides == 2) {
     asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(at.col), "r"(at.row));
+  } else if constexpr (kSides == 4) {
+    at = at.in_patches();
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.col),
+                 "r"(at.row), "r"(at.group));
   } else {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.col), "r"(at.row),
                  "r"(at.group));

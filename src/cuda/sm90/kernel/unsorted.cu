@@ -11,19 +11,24 @@
 //
 //   warps 0-7   consumers: bring the row into shared memory, and multiply 16 channels each
 //   warp 8      loads the weight, and runs the epilogue
+//   warp 9      in the first GEMM: lets the second start
+//
+// Once the weight is on its way, any other access to global memory takes microseconds. So the consumers make all of
+// theirs at once, and the fence has a warp of its own.
 #include "cuda/device/hidden.cuh"
 #include "cuda/device/top_k.cuh"
 #include "cuda/ops/quantize/fragment.cuh"
 #include "cuda/sm90/kernel/pipeline.cuh"
 #include "cuda/sm90/kernel/unsorted.hpp"
-#include "cuda/sm90/kernel/wgmma.cuh"
+#include "cuda/sm90/kernel/widen.cuh"
 
 namespace gemm8::impl::sm90 {
 namespace {
 
-constexpr int kConsumers = kUnsortedThreads - 32;
+constexpr int kConsumers = 256;
+constexpr int kProducerWarp = kConsumers / 32;
 
-template <Type kFormat, bool kGated>
+template <Type kWeights, bool kGated>
 class UnsortedCta {
  public:
   __device__ __forceinline__ explicit UnsortedCta(const UnsortedParameters& p) : p_(p) {
@@ -41,21 +46,16 @@ class UnsortedCta {
       held_ = 0b11;
       steps_ = share_of(rank_);
       asm volatile("" : "+r"(steps_.first), "+r"(steps_.count), "+r"(token_), "+r"(slot_));  // before the wait
-      if (warp_ < kConsumers / 32) {
-        gpu::wait_for_earlier_kernels();
-        stage_token();
-      }
     }
     route();
     if constexpr (kGated) {
-      if (threadIdx.x == 0) gpu::release_to_next_kernel();  // the second GEMM reads the routing before its wait
+      if (warp_ > kProducerWarp) return start_second();
       if (uniform(expert_) < 0) return;
     } else {
       held_ = __ballot_sync(~0U, expert_ >= 0 && lane() < p_.slots.value());
       steps_ = share_of(rank_);
     }
-    if (warp_ < kConsumers / 32) {
-      if (!kGated) stage_hidden();
+    if (warp_ < kProducerWarp) {
       consume();
     } else {
       produce();
@@ -65,7 +65,12 @@ class UnsortedCta {
 
  private:
   using Header = UnsortedHeader;
-  static constexpr int kLead = kGated ? 3 : 8;  // the next kernel may start when this many stages are left to load
+  static constexpr bool kWidens = kWeights == Type::kMxfp4;
+  static constexpr Type kFormat = codes_for(kWeights);
+  static constexpr int kWeightBytes = stage_bytes_of(kWeights, kScaleBlock);
+  static constexpr int kSides = kWidens ? 4 : 3;
+  // The next kernel may start when this many stages are left to load.
+  static constexpr int kLead = kGated ? 3 : kWidens ? 16 : 8;
   using Partial = std::conditional_t<kFormat == Type::kInt8, int32_t, float>;
 
   __device__ __forceinline__ static std::byte* memory() {
@@ -73,7 +78,10 @@ class UnsortedCta {
     return shared_memory;
   }
   __device__ __forceinline__ Header& header() const {
-    return *reinterpret_cast<Header*>(memory() + p_.stages * kUnsortedStageBytes);
+    return *reinterpret_cast<Header*>(memory() + p_.stages * unsorted_stage_bytes(kWeights));
+  }
+  __device__ __forceinline__ uint32_t weight_scale(int stage, int channel) const {
+    return shared_address(memory()) + p_.stages * kWeightBytes + 4 * (stage * kScaleBlock + channel);
   }
   __device__ __forceinline__ uint4* codes() const { return reinterpret_cast<uint4*>(&header() + 1); }
   __device__ __forceinline__ float* code_scales() const { return reinterpret_cast<float*>(codes() + 8 * p_.cells); }
@@ -94,12 +102,15 @@ class UnsortedCta {
   }
 
   __device__ __forceinline__ void start() const {
-    if (warp_ < p_.stages && elect_one()) {
-      init_barrier(full(warp_), 1 + 32);
-      init_barrier(empty(warp_), kConsumers / 32);
+    if (warp_ < kProducerWarp && elect_one()) {
+#pragma unroll 1
+      for (int stage = warp_; stage < p_.stages; stage += kConsumers / 32) {
+        init_barrier(full(stage), 1 + 32);
+        init_barrier(empty(stage), kConsumers / 32);
+      }
       publish_barriers();
     }
-    if (warp_ == kConsumers / 32 && elect_one()) {
+    if (warp_ == kProducerWarp && elect_one()) {
       prefetch_map(p_.weight);
       init_barrier(summed(), 1 + kConsumers);
       publish_barriers();
@@ -111,18 +122,20 @@ class UnsortedCta {
     }
   }
 
-  // With a router, the first GEMM's producer finds the token's top-k. It tells the consumers, and the slot's first CTA
-  // leaves it in the routing for the second GEMM.
+  // In the first GEMM the producer finds the slot's expert, with a router by the token's top-k, and tells the others.
+  // Meanwhile the consumers stage the token.
   __device__ __forceinline__ void route() {
-    if (!kGated || !p_.router.is_present()) {
-      if (kGated) gpu::wait_for_earlier_kernels();
+    if constexpr (!kGated) {
       expert_ = p_.routing.expert_of(token_, slot_);
-    } else if (warp_ < kConsumers / 32) {
-      sync_named(2, kUnsortedThreads);
+    } else if (warp_ != kProducerWarp) {
+      gpu::wait_for_earlier_kernels();
+      warp_ < kProducerWarp ? stage_token() : gpu::release_to_next_kernel();
+      sync_named(2, unsorted_threads(true));
       expert_ = header().expert;
-      if (threadIdx.x != 0 || channel_ != 0 || rank_ != 0) return;
-      static_cast<int32_t*>(p_.routing.ids.data)[row_] = header().id;
-      static_cast<float*>(p_.routing.weights.data)[row_] = header().weight;
+    } else if (!p_.router.is_present()) {
+      gpu::wait_for_earlier_kernels();
+      header().expert = expert_ = p_.routing.expert_of(token_, slot_);
+      arrive_named(2, unsorted_threads(true));
     } else {
       gpu::Slot chosen{};
       gpu::prefetch_for_top_k(p_.router, token_);
@@ -135,8 +148,22 @@ class UnsortedCta {
       header().id = id;
       header().weight = routed_weight_ = __shfl_sync(~0U, chosen.weight, slot_);
       header().expert = expert_ = p_.routing.expert_for(id);
-      arrive_named(2, kUnsortedThreads);
+      arrive_named(2, unsorted_threads(true));
     }
+  }
+
+  // The second GEMM reads the routing before its wait. A slot's first CTA leaves a router's choice there.
+  __device__ __forceinline__ void start_second() const {
+    if (p_.router.is_present() && channel_ == 0 && rank_ == 0) {
+      if (lane() == 0) {
+        static_cast<int32_t*>(p_.routing.ids.data)[row_] = header().id;
+        static_cast<float*>(p_.routing.weights.data)[row_] = header().weight;
+      }
+      __syncwarp();
+      gpu::release_to_next_kernel();
+    }
+    if (uniform(expert_) >= 0) sync_named(3, 64);
+    gpu::let_next_kernel_start();
   }
 
   // ---- The row ----
@@ -151,7 +178,9 @@ class UnsortedCta {
       const float* scale = &p_.scale_a.at(row, k_block);
       gpu::wait_for_earlier_kernels();
       copy_float(shared_address(code_scales() + i / 8), scale);
-      codes()[i] = col < p_.a.cols ? *from : uint4{};
+      const uint4 piece = col < p_.a.cols ? *from : uint4{};
+      if (kWidens) gpu::store_shuffled(codes(), 16 * i, piece);
+      if (!kWidens) codes()[i] = piece;
     }
     wait_for_copies();
   }
@@ -182,7 +211,9 @@ class UnsortedCta {
       const float scale = p_.dynamic ? dynamic_scale(__uint_as_float(largest[i]), kFormat, INFINITY, kDefaultMinScale)
                                      : p_.scale_a.at(token_, cell);
       code_scales()[cell] = scale;
-      fragments[i].encode(gpu::Quotient(scale), {codes(), kFormat}, {0, spots[i].col, p_.cells * kScaleBlock});
+      const gpu::Spot spot{0, spots[i].col, p_.cells * kScaleBlock};
+      if (kWidens) fragments[i].encode_shuffled(gpu::Quotient(scale), {codes(), kFormat}, spot);
+      if (!kWidens) fragments[i].encode(gpu::Quotient(scale), {codes(), kFormat}, spot);
     }
   }
 
@@ -201,13 +232,19 @@ class UnsortedCta {
 
   // ---- The mainloop ----
 
-  // In the second GEMM it also lets the next kernel start, shortly before its last loads.
+  // Whether a step's stage has the weight's scales. MXFP4's are the same for a whole pass.
+  __device__ __forceinline__ bool has_scales(int k_block, int left) const {
+    return !kWidens || k_block == 0 || left == steps_.count;
+  }
+
+  // It also lets the next kernel start, shortly before its last loads.
   __device__ __forceinline__ void produce() const {
     const WeightStack& stack = p_.stack;
     PipelineState state;
     auto [pass, k_block] = p_.k_blocks.split(steps_.first);
     int left = steps_.count;
-    if (!kGated && left <= kLead) gpu::let_next_kernel_start();
+    const int lead = kGated ? min(kLead, left - 1) : kLead;
+    if (left <= lead) gpu::let_next_kernel_start();
     for (; left > 0; ++pass, k_block = 0) {
       const int expert = __shfl_sync(~0U, expert_, kGated ? 0 : slot_of(pass));
       const int row = p_.hidden.weight_row(channel_, kGated ? pass * kScaleBlock : 0);
@@ -219,22 +256,23 @@ class UnsortedCta {
       }
 #pragma unroll 1
       for (; left > 0 && k_block < p_.k_blocks.value(); ++k_block, state.advance(p_.stages)) {
-        const Corner corner{k_block * kBlockK, row, stack.w_stride != 0 ? expert : 0};
+        const uint32_t to = shared_address(memory()) + state.stage * kWeightBytes;
         if (!kGated && steps_.count - left == p_.stages) prefetch(steps_.first + p_.stages, min(left, 2));
         wait_for_phase(empty(state.stage), state.parity ^ 1);
         if (elect_one()) {
-          arrive_expecting(full(state.stage), kUnsortedStageBytes);
-          load_box<3>(shared_address(memory()) + state.stage * kUnsortedStageBytes, p_.weight, corner,
-                      full(state.stage), kEvictFirst);
+          arrive_expecting(full(state.stage), kWeightBytes);
+          load_box<kSides>(to, p_.weight, {k_block * kBlockK, row, stack.w_stride != 0 ? expert : 0}, full(state.stage),
+                           kEvictFirst);
         }
+        if (has_scales(k_block, left)) {
 #pragma unroll
-        for (int i = 0; i < kScaleBlock / 32; ++i) {
-          copy_float_if((lane() & p_.scale_mask) == 0,
-                        shared_address(&header().weight_scales[state.stage][32 * i + lane()]), scales[i]);
-          scales[i] += stack.scales.group_stride;
+          for (int i = 0; i < kScaleBlock / 32; ++i) {
+            copy_float_if((lane() & p_.scale_mask) == 0, weight_scale(state.stage, 32 * i + lane()), scales[i]);
+            scales[i] += stack.scales.group_stride;
+          }
         }
         arrive_when_copied(full(state.stage));
-        if (--left == kLead && !kGated) gpu::let_next_kernel_start();
+        if (--left == lead) kGated ? arrive_named(3, 64) : gpu::let_next_kernel_start();
       }
     }
     if (rank_ != 0) wait_for_copies();
@@ -246,51 +284,128 @@ class UnsortedCta {
     for (int step = first; step < first + count; ++step) {
       const auto [pass, k_block] = p_.k_blocks.split(step);
       const int expert = __shfl_sync(~0U, expert_, slot_of(pass));
-      if (elect_one()) prefetch_box<3>(p_.weight, {k_block * kBlockK, channel_, p_.stack.w_stride != 0 ? expert : 0});
+      if (elect_one())
+        prefetch_box<kSides>(p_.weight, {k_block * kBlockK, channel_, p_.stack.w_stride != 0 ? expert : 0});
     }
   }
 
   // Unswizzled, with 16 bytes from one core matrix to the next, wgmma's first column is a plain run of codes.
+  static constexpr uint64_t kOverlapping = uint64_t{1} << 32 | 1 << 16;
+
   __device__ __forceinline__ static void multiply(Partial (&sums)[8], uint32_t weight, uint32_t codes) {
-    constexpr uint64_t kOverlapping = uint64_t{1} << 32 | 1 << 16;
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int i = 0; i < 4; ++i) wgmma(sums, descriptor(weight + 2 * i), kOverlapping | (codes + 2 * i), i > 0);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  __device__ __forceinline__ void consume() const {
-    const auto over_16 = [](const void* place) { return uniform(shared_address(place) % (1U << 18) / 16); };
+  __device__ __forceinline__ static uint32_t over_16(const void* place) {
+    return uniform(shared_address(place) % (1U << 18) / 16);
+  }
+
+  // The first GEMM's has been staged already.
+  __device__ __forceinline__ void wait_for_row() const {
+    if (!kGated) stage_hidden();
+    fence_before_tma();
+    sync_named(1, kConsumers);
+  }
+
+  __device__ __forceinline__ void release(PipelineState& state) const {
+    __syncwarp();
+    if (lane() == 0) arrive(empty(state.stage));
+    state.advance(p_.stages);
+  }
+
+  __device__ __forceinline__ void consume() const requires(!kWidens) {
     const uint32_t weight = over_16(memory() + warp_ / 4 * 64 * kBlockK);
     const uint32_t first_codes = over_16(codes());
     const int channel = 16 * warp_ + lane() / 4;
-    fence_before_tma();
-    sync_named(1, kConsumers);
     PipelineState state;
+    wait_for_row();
     auto [pass, cell] = kGated ? p_.k_blocks.split(steps_.first) : Place{0, 0};
     int left = steps_.count;
     do {
       float totals[2]{};
 #pragma unroll 1
-      for (; left > 0 && (!kGated || cell < p_.cells); --left, ++cell, state.advance(p_.stages)) {
+      for (; left > 0 && (!kGated || cell < p_.cells); --left, ++cell) {
         Partial sums[8];
-        if (kGated && threadIdx.x == 0 && left <= kLead + p_.stages) gpu::let_next_kernel_start();
         wait_for_phase(full(state.stage), state.parity);
-        multiply(sums, weight + state.stage * (kUnsortedStageBytes / 16), first_codes + cell * (kBlockK / 16));
-        const uint32_t scales = shared_address(&header().weight_scales[state.stage][channel & ~p_.scale_mask]);
+        multiply(sums, weight + state.stage * (kWeightBytes / 16), first_codes + cell * (kBlockK / 16));
+        const uint32_t scales = weight_scale(state.stage, channel & ~p_.scale_mask);
         const float scale = load_float(shared_address(code_scales() + cell));
         const float products[2]{scale * load_float(scales), scale * load_float(scales + 4 * 8)};
         wait_for_wgmma<0>();
         fence_operands(sums);
-        __syncwarp();
-        if (lane() == 0) arrive(empty(state.stage));
+        release(state);
         for (int i = 0; i < 2; ++i) totals[i] = fmaf(static_cast<float>(sums[2 * i]), products[i], totals[i]);
       }
-      for (int i = 0; i < 2 && lane() % 4 == 0; ++i) send(totals[i], &header().sums[rank_ + pass][channel + 8 * i]);
-      ++pass;
+      send(totals, pass++, channel, 8);
       cell = 0;
     } while (kGated && left > 0);
     if (rank_ == 0) arrive(summed());
+  }
+
+  // It widens several steps before it waits for their products, and the second GEMM does so while the first ends. Steps
+  // past a pass's last multiply stale rows, and are dropped.
+  __device__ __forceinline__ void consume() const requires kWidens {
+    constexpr int kTogether = 3;
+    const PackedRows::Source source(shared_address(memory()) + warp_ / 2 * kStripBytes, warp_ % 2);
+    const int channel = warp_ / 2 * mxfp4::kStripRows + lane() / 4 * 4 + warp_ % 2 * 2;
+    const uint32_t first_codes = over_16(codes());
+    PipelineState state;
+    auto [pass, k_block] = p_.k_blocks.split(uniform(steps_.first));
+    int left = uniform(steps_.count);
+    float2 row_scales{};
+    WidenedRows rows[kTogether]{};
+    if (kGated) wait_for_row();
+    do {
+      float totals[2]{};
+      int cell = kGated ? k_block : 0;
+#pragma unroll 1
+      for (int count = kGated ? min(left, p_.cells - cell) : left; count > 0; count -= kTogether, cell += kTogether) {
+        float2 scales[kTogether]{};
+        float sums[kTogether][4];
+        const auto start = [&](int i) {
+          rows[i].multiply(sums[i], kOverlapping | (first_codes + (cell + i) * (kBlockK / 16)));
+        };
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (i < count) {
+            PackedRows packed;
+            wait_for_phase(full(state.stage), state.parity);
+            packed.load(source, state.stage * kWeightBytes);
+            if (has_scales(k_block, left--)) row_scales = load_floats(weight_scale(state.stage, channel));
+            if (++k_block == p_.k_blocks.value()) k_block = 0;
+            scales[i] = row_scales;
+            rows[i].widen(packed);
+            release(state);
+          }
+          if (kGated) start(i);
+        }
+        if (!kGated && cell == 0) wait_for_row();
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          if (!kGated) start(i);
+          const float of_codes = load_float(shared_address(code_scales() + cell + i));
+          scales[i] = {scales[i].x * of_codes, scales[i].y * of_codes};
+        }
+        wait_for_wgmma<0>();
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          fence_operands(sums[i]);
+          if (i >= count) continue;
+          totals[0] = fmaf(sums[i][0], scales[i].x, totals[0]);
+          totals[1] = fmaf(sums[i][2], scales[i].y, totals[1]);
+        }
+      }
+      send(totals, kGated ? pass++ : 0, channel, 1);
+    } while (kGated && left > 0);
+    if (rank_ == 0) arrive(summed());
+  }
+
+  // A thread's two channels lie `apart` from each other.
+  __device__ __forceinline__ void send(const float (&totals)[2], int pass, int channel, int apart) const {
+    for (int i = 0; i < 2 && lane() % 4 == 0; ++i) send(totals[i], &header().sums[rank_ + pass][channel + apart * i]);
   }
 
   // To the same place in the cluster's first CTA.
@@ -381,16 +496,20 @@ class UnsortedCta {
 };
 
 template <Type kFormat, bool kGated>
-__global__ void __launch_bounds__(kUnsortedThreads, 2) unsorted(const __grid_constant__ UnsortedParameters p) {
+__global__ void __launch_bounds__(unsorted_threads(kGated), 2) unsorted(const __grid_constant__ UnsortedParameters p) {
   UnsortedCta<kFormat, kGated>(p).run();
+}
+
+template <Type kFormat>
+const void* kernel_of(bool gated) {
+  return reinterpret_cast<const void*>(gated ? unsorted<kFormat, true> : unsorted<kFormat, false>);
 }
 
 }  // namespace
 
 const void* unsorted_kernel(Type format, bool gated) {
-  const auto fp8 = gated ? unsorted<Type::kFp8, true> : unsorted<Type::kFp8, false>;
-  const auto int8 = gated ? unsorted<Type::kInt8, true> : unsorted<Type::kInt8, false>;
-  return reinterpret_cast<const void*>(format == Type::kFp8 ? fp8 : int8);
+  if (format == Type::kMxfp4) return kernel_of<Type::kMxfp4>(gated);
+  return format == Type::kFp8 ? kernel_of<Type::kFp8>(gated) : kernel_of<Type::kInt8>(gated);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -9,9 +9,11 @@ inline constexpr int kMostUnsortedSlots = 32;     // of a token: a lane takes ea
 inline constexpr int kLongestUnsortedRow = 8192;  // of x: the consumers hold it in their registers
 
 inline constexpr int kMostUnsortedExperts = 384;  // of a router: a warp holds their keys in its registers
-inline constexpr int kUnsortedThreads = 288;
-inline constexpr int kUnsortedStageBytes = kScaleBlock * kBlockK;
-inline constexpr int kUnsortedStages = 6;  // at most
+constexpr int unsorted_threads(bool gated) { return gated ? 320 : 288; }
+inline constexpr int kUnsortedStages = 12;  // at most
+
+// 128 rows of the weight. Their scales lie after all stages' weights.
+constexpr int unsorted_stage_bytes(Type format) { return stage_bytes_of(format, kScaleBlock) + 4 * kScaleBlock; }
 
 // It follows the stages in shared memory. After it come the codes of the CTA's row, and then a scale for each 128.
 struct alignas(128) UnsortedHeader {
@@ -22,8 +24,8 @@ struct alignas(128) UnsortedHeader {
   int expert;
   float weight;
   uint32_t largest[8];  // magnitude that each consumer warp holds of the row
-  alignas(16) float weight_scales[kUnsortedStages][kScaleBlock];
-  float sums[kMaxCluster + 1][kScaleBlock];  // each CTA's; one CTA may have both the gate's and the up projection's
+  alignas(16) float sums[kMaxCluster + 1]
+                        [kScaleBlock];  // each CTA's; one CTA may have both the gate's and the up projection's
 };
 
 struct UnsortedParameters {

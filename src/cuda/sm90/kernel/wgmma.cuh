@@ -75,6 +75,26 @@ GEMM8_WGMMA(192)
 GEMM8_WGMMA(224)
 GEMM8_WGMMA(256)
 
+// The same for FP8 rows in registers: a thread has four codes of each of its two rows, and then the four that lie 16
+// later. The first operand is unused, and keeps the sums' numbers.
+#define GEMM8_SLOTS_8 "%3,%4,%5,%6"
+#define GEMM8_SUMS_8(c) c(d[0]), c(d[1]), c(d[2]), c(d[3])
+// clang-format off
+#define GEMM8_WGMMA_FROM_REGISTERS(width, slots)                                                                  \
+  __device__ __forceinline__ void wgmma(float (&d)[width / 2], const uint32_t (&rows)[4], uint64_t cols, int add) { \
+    [[maybe_unused]] int unused;                                                                                  \
+    asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0;\n"                                                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3"                                   \
+                 " {" GEMM8_SLOTS_##width "}, {" slots "}, %1, p, 1, 1; }"                                        \
+                 : "=r"(unused), "+l"(cols), "+r"(add), GEMM8_SUMS_##width("+f")                                  \
+                 : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]));                                       \
+  }
+// clang-format on
+
+GEMM8_WGMMA_FROM_REGISTERS(8, "%7,%8,%9,%10")
+GEMM8_WGMMA_FROM_REGISTERS(16, "%11,%12,%13,%14")
+GEMM8_WGMMA_FROM_REGISTERS(32, "%19,%20,%21,%22")
+
 // Describes rows of 128 swizzled bytes at a 1024-byte boundary, given their address over 16.
 __device__ __forceinline__ uint64_t descriptor(uint32_t address_over_16) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

@@ -1,7 +1,6 @@
-// A router's kernels: its logits, and their top-k.
+// A router's logits, by three kernels for different numbers of tokens.
 #include "cuda/device/accesses.cuh"
 #include "cuda/device/dependency.cuh"
-#include "cuda/device/top_k.cuh"
 #include "cuda/host/launch.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/ops/quantize/fragment.cuh"
@@ -280,24 +279,6 @@ void launch_logits(const RouterLogits& problem, const Context& context) {
          {.blocks = tiles(16 * side, 8 * side), .threads = 32 * kWarps, .among_gemms = true}, context, problem);
 }
 
-// ---- The top-k ----
-
-constexpr int kTopKWarps = 4;
-
-template <int kHeld>
-__global__ void __launch_bounds__(32 * kTopKWarps) top_k_kernel(const __grid_constant__ TopK p) {
-  let_next_kernel_start();
-  const int64_t token = min(int64_t{blockIdx.x} * kTopKWarps + threadIdx.x / 32, p.ids.rows - 1);
-  const int slot = static_cast<int>(threadIdx.x % 32);
-  prefetch_for_top_k(p.router, token);
-  wait_and_run(gridDim.x <= 256, [&](bool real) {
-    const Slot chosen = TopKSearch<kHeld>(p.router, token, real).run();
-    if (!real || slot >= p.ids.cols) return;
-    static_cast<int32_t*>(p.ids.data)[p.ids.offset(token, slot)] = chosen.id;
-    static_cast<float*>(p.weights.data)[p.weights.offset(token, slot)] = chosen.weight;
-  });
-}
-
 bool has_halves_like(const Matrix& weight, const Matrix& x) {
   return bytes_of(x.type) == 2 && weight.type == x.type && x.cols % 8 == 0 && weight.has_aligned_rows() &&
          x.has_aligned_rows();
@@ -324,15 +305,6 @@ void router_logits(const RouterLogits& problem, const Context& context) {
   if (!has_halves_like(plain.weight, plain.input.x)) return launch_logits<Type::kFloat32>(plain, context);
   plain.weight.type == Type::kBFloat16 ? launch_logits<Type::kBFloat16>(plain, context)
                                        : launch_logits<Type::kFloat16>(plain, context);
-}
-
-void top_k(const TopK& problem, const Context& context) {
-  const dim3 blocks(ceil_div(problem.ids.rows, kTopKWarps));
-  const int64_t experts = problem.router.logits.cols;
-  launch(experts <= 128   ? top_k_kernel<4>
-         : experts <= 384 ? top_k_kernel<12>
-                          : top_k_kernel<kMostRoutedExperts / 32>,
-         {.blocks = blocks, .threads = 32 * kTopKWarps, .among_gemms = true}, context, problem);
 }
 
 }  // namespace gemm8::impl::gpu
