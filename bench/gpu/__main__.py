@@ -11,6 +11,7 @@ import foreign
 import grouped
 import host
 import mlp
+import mxfp4
 import operators
 import peers
 import products
@@ -31,6 +32,7 @@ SECTIONS = (
     *HOPPER_SECTIONS,
     "mlp",
     "experts",
+    "mxfp4",
     "grouped",
     "operators",
     "host",
@@ -72,7 +74,7 @@ def parse() -> argparse.Namespace:
     group = parser.add_argument_group("products")
     group.add_argument("--shapes", nargs="+", type=shape, metavar="M,N,K", help="these in place of the groups")
     group.add_argument("--plot", type=Path, help="draw the speed-up against M here; needs --json and matplotlib")
-    group = parser.add_argument_group("experts")
+    group = parser.add_argument_group("experts and mxfp4")
     group.add_argument("--layers", nargs="+", type=layer, default=MODELS, metavar="E,TOPK,H,I")
     group.add_argument("--tokens", nargs="+", type=count, help="these counts in place of the groups")
     group.add_argument("--skew", type=float, default=0, help="the routing's Zipf exponent, from 0 (uniform) to 4")
@@ -122,6 +124,7 @@ def main() -> int:
         "foreign": lambda: foreign.run(peers.Peers(args.peers, foreign.SUITE_NAMES)),
         "mlp": mlp.run,
         "experts": run_experts,
+        "mxfp4": lambda: mxfp4.run(args.layers, args.token_groups, args.skew, args.turn_ms),
         "grouped": lambda: grouped.run(args.grouped_suites),
         "operators": operators.run,
         "host": host.run,

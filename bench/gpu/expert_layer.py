@@ -61,7 +61,7 @@ class ExpertLayer:
     def __init__(self, suite: Suite, model: Model, tokens: int, skew: float) -> None:
         self.suite, self.model, self.tokens, self.blocks = suite, model, tokens, suite.scales == "block"
         sides = (2 * model.inner, model.hidden), (model.hidden, model.inner)
-        self.stacks = [stack(suite.dtype, suite.scales, model.experts, n, k) for n, k in sides]
+        self.stacks = [self.weights_of(n, k) for n, k in sides]
         torch.manual_seed(tokens)
         self.calls = 16 if tokens <= 64 else 4 if tokens <= 1024 else 2
         self.ids = routings(model, tokens, skew, self.calls)
@@ -71,6 +71,13 @@ class ExpertLayer:
         self.sampled = torch.linspace(0, tokens - 1, min(tokens, 4)).long()
         torch.cuda.synchronize()  # the weights are constant from here on
 
+    def weights_of(self, n: int, k: int) -> Stack:
+        return stack(self.suite.dtype, self.suite.scales, self.model.experts, n, k)
+
+    def values(self, gemm: int, expert: int) -> torch.Tensor:
+        codes, scales = self.stacks[gemm]
+        return real(codes[expert], scales[expert])
+
     def run(self, copy: int) -> None:
         operands = self.x, *self.stacks[0], *self.stacks[1], self.ids[copy], self.weights
         gemm8.moe(*operands, out=self.out, fast_accum=self.suite.fast_accum, constant_weight=True)
@@ -78,13 +85,12 @@ class ExpertLayer:
     @cached_property
     def expected(self) -> torch.Tensor:
         """The sampled tokens' results under the last routing, in float64, with the hidden values unrounded."""
-        (w13, scale13), (w2, scale2) = self.stacks
         inputs = real(*quantized(self.x[self.sampled], self.suite.dtype, "group" if self.blocks else "row"))
         sums = torch.zeros_like(inputs)
         for row, token in enumerate(self.sampled.tolist()):
             for slot, expert in enumerate(self.ids[-1][token].tolist()):
-                gate, up = (real(w13[expert], scale13[expert]) @ inputs[row]).chunk(2)
-                sums[row] += real(w2[expert], scale2[expert]) @ (functional.silu(gate) * up) * self.weights[token, slot]
+                gate, up = (self.values(0, expert) @ inputs[row]).chunk(2)
+                sums[row] += self.values(1, expert) @ (functional.silu(gate) * up) * self.weights[token, slot]
         return sums
 
     def _out_is_right(self) -> bool:

@@ -21,6 +21,7 @@ gemm8_type type_of(DLDataType type) {
     case kDLBfloat << 8 | 16: return GEMM8_BFLOAT16;
     case kDLFloat8_e4m3fn << 8 | 8: return GEMM8_FLOAT8_E4M3;
     case kDLInt << 8 | 8: return GEMM8_INT8;
+    case kDLUInt << 8 | 8: return GEMM8_UINT8;
     case kDLInt << 8 | 32: return GEMM8_INT32;
     case kDLInt << 8 | 64: return GEMM8_INT64;
     default: return GEMM8_ABSENT;
@@ -255,6 +256,11 @@ bool Array::has_grid_for_each_of(const Array& stack, std::optional<Granularity> 
 
 gemm8_scales Array::over_stack(const Array& stack, std::optional<Granularity> stated) const {
   expect_device_of(stack);
+  if (stack.type() == GEMM8_UINT8) {
+    gemm8_scales scales = cells(stated.value_or(Granularity::kRow));
+    scales.values = tensor();
+    return scales;
+  }
   const int64_t count = stack.sizes()[0];
   const int64_t rows = stack.sizes()[1];
   const Grids grids{stack.leading(), rows, cells_along(stack.sizes()[2]), {count, cells_along(rows)}, true};

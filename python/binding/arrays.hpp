@@ -28,6 +28,8 @@ inline constexpr Types kFloats{1U << GEMM8_FLOAT32 | 1U << GEMM8_FLOAT16 | 1U <<
                                "float16, bfloat16 or float32"};
 inline constexpr Types kCodes{1U << GEMM8_FLOAT8_E4M3 | 1U << GEMM8_INT8, "float8_e4m3fn or int8"};
 inline constexpr Types kFloatsOrCodes{kFloats.mask | kCodes.mask, "float16, bfloat16, float32, float8_e4m3fn or int8"};
+inline constexpr Types kBytes{1U << GEMM8_UINT8, "uint8"};
+inline constexpr Types kExpertCodes{kCodes.mask | kBytes.mask, "float8_e4m3fn, int8, or the uint8 of pack_mxfp4"};
 inline constexpr Types kFp8{1U << GEMM8_FLOAT8_E4M3, "float8_e4m3fn"};
 inline constexpr Types kInt8{1U << GEMM8_INT8, "int8"};
 inline constexpr Types kBools{1U << GEMM8_INT8, "bool"};
@@ -65,6 +67,7 @@ class Array {
   // These scales over `matrix`. Unless stated, the granularity is read off their shape.
   gemm8_scales over(const Array& matrix, std::optional<Granularity> stated) const;
   // The same over a stack of rank 3. They are one matrix's with the count in front, or one element for all.
+  // Over packed MXFP4 they are what pack_mxfp4 gave.
   gemm8_scales over_stack(const Array& stack, std::optional<Granularity> stated) const;
   // Whether these scales fit only a stack, and not its rows taken as one matrix.
   bool has_grid_for_each_of(const Array& stack, std::optional<Granularity> stated) const;

@@ -9,13 +9,42 @@ namespace {
 
 constexpr Presence kOptional = Presence::kOptional;
 
+// ---- MXFP4 ----
+
+void pack_mxfp4(Call& call) {
+  const Array blocks(call, "blocks", kBytes);
+  const Array exponents(call, "exponents", kBytes);
+  const Array out(call, "out", kBytes);
+  const Array out_scale(call, "out_scale", kFloat32);
+  expect_one_device(blocks, {&exponents, &out, &out_scale});
+  blocks.expect_rank(3, "[E, R, K / 2]");
+  exponents.expect_rank(3, "[E, R, K / 32]");
+  out.expect_rank(3, "[E, ceil(R / 32), 33 K / 2]");
+  out_scale.expect_rank(3, "[E, R, 1]");
+  const gemm8_pack_args args{sizeof args,  call.queue(blocks.device()), blocks.tensor(), exponents.tensor(),
+                             out.tensor(), out_scale.tensor()};
+  call.check(gemm8_pack_mxfp4(&args));
+}
+
+// A checkpoint's own bytes and exponents are the likely mistake.
+Types scales_for(const Array& weight) {
+  return weight.type() == GEMM8_UINT8 ? Types{kFloat32.mask, "float32, from pack_mxfp4"} : kFloat32;
+}
+
+// The sides of a stack that its bias has. A packed stack has them only in its scales.
+Sizes rows_of(const Array& weight, const Array& scales) {
+  if (weight.type() != GEMM8_UINT8) return weight.leading();
+  scales.expect_rank(3, "[E, R, 1], from pack_mxfp4");
+  return scales.leading();
+}
+
 // ---- Grouped and batched products ----
 
 gemm8_grouped_args read_grouped(Call& call, Presence offsets_presence) {
   const Array a(call, "a", kCodes);
-  const Array w(call, "w", kCodes);
+  const Array w(call, "w", kExpertCodes);
   const Array scale_a(call, "scale_a", kFloat32);
-  const Array scale_w(call, "scale_w", kFloat32);
+  const Array scale_w(call, "scale_w", scales_for(w));
   const Array offsets(call, "offsets", kInt32, offsets_presence);
   const Array bias(call, "bias", kFloats, kOptional);
   const Array out(call, "out", kFloats);
@@ -24,8 +53,9 @@ gemm8_grouped_args read_grouped(Call& call, Presence offsets_presence) {
   w.expect_rank(3, offsets ? "[E, N, K]" : "[B, N, K]");
   offsets.expect_shape({w.sizes().first(1)});
   const bool shares_bias = bias && bias.sizes().size() == 1;
-  bias.expect_shape({w.leading().last(shares_bias ? 1 : 2)});
-  out.expect_shape({a.leading(), w.sizes()[1]});
+  const Sizes rows = rows_of(w, scale_w);
+  bias.expect_shape({rows.last(shares_bias ? 1 : 2)});
+  out.expect_shape({a.leading(), rows[1]});
 
   gemm8_grouped_args args{};
   args.size = sizeof args;
@@ -34,8 +64,7 @@ gemm8_grouped_args read_grouped(Call& call, Presence offsets_presence) {
   args.offsets = offsets.tensor();
   args.bias = bias.tensor();
   if (shares_bias) {
-    args.bias = {args.bias.data,           bias.type(), bias.device(), 2, {w.sizes()[0], w.sizes()[1]},
-                 {0, args.bias.strides[0]}};
+    args.bias = {args.bias.data, bias.type(), bias.device(), 2, {rows[0], rows[1]}, {0, args.bias.strides[0]}};
   }
   args.out = out.tensor();
   const auto granularity_a = read_granularity(call, "granularity_a");
@@ -128,10 +157,11 @@ enum class Layer { kMlp, kMoe, kQuery };
 
 gemm8_expert_args read_layer(Call& call, Layer layer, bool fused) {
   const Array x(call, "x", kFloatsOrCodes);
-  const Array w13(call, "w13", kCodes);
-  const Array scale13(call, "scale13", kFloat32);
-  const Array w2(call, "w2", kCodes);
-  const Array scale2(call, "scale2", kFloat32);
+  const Types codes = layer == Layer::kMlp ? kCodes : kExpertCodes;
+  const Array w13(call, "w13", codes);
+  const Array scale13(call, "scale13", scales_for(w13));
+  const Array w2(call, "w2", codes);
+  const Array scale2(call, "scale2", scales_for(w2));
   const Array ids(call, "topk_ids", kIds, layer == Layer::kMoe && !fused ? Presence::kRequired : kOptional);
   const Array weights(call, "topk_weights", kFloats, ids ? Presence::kRequired : kOptional);
   const Array map(call, "expert_map", kIds, kOptional);
@@ -144,8 +174,8 @@ gemm8_expert_args read_layer(Call& call, Layer layer, bool fused) {
   w13.expect_rank(routed ? 3 : 2, routed ? "[E, 2 I, H]" : "[2 I, H]");
   w2.expect_rank(routed ? 3 : 2, routed ? "[E, H, I]" : "[H, I]");
   map.expect_rank(1, "one dimension");
-  bias13.expect_shape({w13.leading()});
-  bias2.expect_shape({w2.leading()});
+  bias13.expect_shape({rows_of(w13, scale13)});
+  bias2.expect_shape({rows_of(w2, scale2)});
 
   gemm8_expert_args args{};
   args.size = sizeof args;
@@ -205,6 +235,7 @@ void expert_candidates(Call& call) {
 
 }  // namespace
 
+GEMM8_PYTHON_EXPORT(pack_mxfp4)
 GEMM8_PYTHON_EXPORT(grouped_mm)
 GEMM8_PYTHON_EXPORT(batched_mm)
 GEMM8_PYTHON_EXPORT(grouped_candidates)

@@ -1,6 +1,6 @@
 """8-bit operators for LLM inference, on NVIDIA GPUs and on CPUs."""
 
-from ._experts import batched_mm, expert_candidates, grouped_mm, mlp, moe
+from ._experts import batched_mm, expert_candidates, grouped_mm, mlp, moe, pack_mxfp4
 from ._native import library as _library
 from ._operators import (
     candidates,
@@ -32,6 +32,7 @@ __all__ = [
     "linear",
     "mlp",
     "moe",
+    "pack_mxfp4",
     "quantize",
     "rms_norm_quantize",
     "scaled_mm",

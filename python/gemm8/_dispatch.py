@@ -23,7 +23,8 @@ if sys.modules.get("torch") is None:
     dispatch = _by_kind
 else:
     from torch import Tensor
-    from torch._C import _is_tracing, _len_torch_dispatch_stack
+    from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+    from torch.autograd import forward_ad
     from torch.compiler import is_dynamo_compiling
     from torch.utils import _python_dispatch as _modes
 
@@ -31,12 +32,14 @@ else:
 
     def dispatch(operator: str, argument: str, first: Array, out: Array) -> tuple[Framework, Array]:
         """The framework of the first array, else that of ``out``; and that array, whose device results share."""
+        if _are_functorch_transforms_active():
+            raise NotImplementedError(f"{operator}: gemm8 has no gradient and no rule for vmap, which torch.func needs")
         if not is_dynamo_compiling() and type(first) in PLAIN_TYPES:
             if _is_tracing():
                 raise NotImplementedError(f"{operator}: torch.jit.trace would miss this call: use torch.export")
             # A mode, such as make_fx's, sees only operators. Those that come before dispatch are on no stack.
             watched = _len_torch_dispatch_stack() or _modes._is_in_torch_dispatch_mode
-            return TRACED if watched else EAGER, first
+            return TRACED if watched or forward_ad._current_level >= 0 else EAGER, first
         if isinstance(first, Tensor):  # a subclass, such as a fake tensor, may have no memory of its own
             return TRACED, first
         return _by_kind(operator, argument, first, out)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ._dispatch import dispatch
 from ._frameworks import Array, DType, Framework
-from ._operators import Granularity, float_type, product_result, shape_of, sum_for_query
+from ._operators import Granularity, float_type, product_result, shape_of, sum_for_query, with_rows
 from ._parts import Activation, Function, RmsNorm, Router, activation_of, fields_of
 
 
@@ -22,13 +22,34 @@ def _start_layer(operator: str, x: Array, out_dtype: DType, out: Array) -> tuple
 def _product(operator: str, a: Array, w: Array, inputs: tuple[Array, ...], dtype: DType, out: Array, *rest: Any) -> Any:
     framework, like = dispatch(operator, "a", a, out)
     if out is None:
-        out = product_result(framework, operator, a, w, float_type(framework, operator, dtype, None))
+        out = product_result(
+            framework, operator, a, with_rows(w, inputs[1]), float_type(framework, operator, dtype, None)
+        )
         if operator == "grouped_mm":  # only the device knows how many rows the groups cover
             framework.clear(out)
     else:
         framework.note_write(out)
     framework.run(operator, like, a, w, *inputs, out, *rest)
     return out
+
+
+def pack_mxfp4(blocks: Array, exponents: Array) -> tuple[Array, Array]:
+    """MXFP4 experts as the pair of a weight and its scale that :func:`moe` and :func:`grouped_mm` take.
+
+    Args:
+        blocks: ``[E, R, K / 2]`` uint8. A byte is two e2m1 values, the first in its low half. K is a multiple of 32.
+        exponents: ``[E, R, K / 32]`` uint8. Each scales 32 values by ``2 ** (exponent - 127)``, and 255 is NaN.
+
+    The pair may be moved to another device, and sliced by expert. Its layout may change with any release, so it must
+    not be stored.
+    """
+    framework, like = dispatch("pack_mxfp4", "blocks", blocks, None)
+    with framework.allocating():
+        experts, rows, half_k = (1, 1, *shape_of("pack_mxfp4", "blocks", blocks))[-3:]
+        w = framework.empty(like, (experts, (rows + 31) // 32, 33 * half_k), blocks.dtype)
+        scale = framework.empty(like, (experts, rows, 1), framework.types["float32"])
+    framework.run("pack_mxfp4", like, blocks, exponents, w, scale)
+    return w, scale
 
 
 def moe(
@@ -63,7 +84,8 @@ def moe(
     Args:
         x: ``[T, H]`` floats, quantized as :func:`linear` does it; or codes, with ``scale_x``.
         w13: ``[E, 2 I, H]`` codes: each expert's gate rows, then its up rows, unless ``activation`` says otherwise.
-        w2: ``[E, H, I]`` codes. The scales and bias of a stack are one matrix's, with E in front.
+        w2: ``[E, H, I]`` codes. The scales and bias of a stack are one matrix's, with E in front. Both weights may
+            be MXFP4 instead, from :func:`pack_mxfp4`.
         topk_ids, topk_weights: ``[T, k]``. An id that the weights do not hold adds nothing.
         router: In place of those two, it picks each token's experts.
         norm, residual: As in :func:`linear`. With a residual, the result is ``(y, x + residual)``.
@@ -194,7 +216,8 @@ def grouped_mm(
     """:func:`scaled_mm` of rows ``offsets[e - 1] : offsets[e]`` of ``a`` ``[M, K]`` by ``w[e]`` of ``[E, N, K]``.
 
     ``offsets`` are the groups' int32 ends, on the device. Groups need no padding, and may be empty. Rows past the last
-    end are zeros, or left alone in ``out``. ``scale_w`` and ``bias`` are one matrix's, with E in front.
+    end are zeros, or left alone in ``out``. ``scale_w`` and ``bias`` are one matrix's, with E in front. With FP8
+    activations, ``w`` and ``scale_w`` may come from :func:`pack_mxfp4`.
     """
     return _product(
         "grouped_mm", a, w, (scale_a, scale_w, offsets, bias), out_dtype, out,

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ._native import PARAMETERS, public_name
 
 _CARRIERS = torch.float16, torch.bfloat16, torch.float32
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_NO_GRADIENT = "gemm8 is for inference, and has no gradient: use the float model"
 
 
 # An operator, so that a compiled graph raises when its backward pass runs and not when it is traced.
 @torch.library.custom_op("gemm8::refuse_gradient", mutates_args=())
 def _refuse(gradient: torch.Tensor) -> torch.Tensor:
-    raise NotImplementedError("gemm8 is for inference, and has no gradient: use the float model")
+    raise NotImplementedError(_NO_GRADIENT)
 
 
 _refuse.register_fake(torch.empty_like)
@@ -31,6 +34,15 @@ class Zero(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
         refused: torch.Tensor = _refuse(gradient)
         return refused.expand(context.shape)
+
+
+def refuse_tangents(arguments: Sequence[Any]) -> None:
+    """Forward-mode differentiation has no later pass in which to raise."""
+    if forward_ad._current_level < 0 or torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return  # the second holds while a subclass, such as a layer's weight, handles an operation
+    for value in arguments:
+        if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(_NO_GRADIENT)
 
 
 def zero_for(operator: str, arguments: Sequence[Any]) -> torch.Tensor | None:

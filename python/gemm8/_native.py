@@ -44,6 +44,7 @@ SCHEMAS = {
     "rms_norm_quantize": f"Tensor x, Tensor weight, Tensor(c!)? residual, float eps, float offset, {_QUANTIZE}",
     "silu_mul_quantize": f"Tensor gate, Tensor up, {_QUANTIZE}",
     "dequantize": "Tensor codes, Tensor scale, Tensor(a!) out, str? granularity",
+    "pack_mxfp4": "Tensor blocks, Tensor exponents, Tensor(a!) out, Tensor(b!) out_scale",
     "scaled_mm": f"Tensor a, Tensor w, Tensor scale_a, {_PRODUCT}, {_ZERO_POINTS}",
     "linear": _LINEAR,
     "fused_linear": f"{_LINEAR}, {_NORM}",

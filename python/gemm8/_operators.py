@@ -58,6 +58,11 @@ def product_result(framework: Framework, operator: str, a: Array, w: Array, dtyp
         return framework.empty(a, shape, a.dtype if dtype is None else dtype)
 
 
+def with_rows(w: Array, scale_w: Array) -> Array:
+    """Whichever has the weight's rows: of packed MXFP4, only the scales do."""
+    return scale_w if type_name(getattr(codes_of(w), "dtype", None)) == "uint8" else w
+
+
 def sum_for_query(framework: Framework, like: Array, residual: Array) -> Array:
     if residual is None:
         return None
@@ -337,7 +342,8 @@ def candidates(
     """
     framework, like = dispatch("candidates", "a", a, out)
     if out is None:
-        out = product_result(framework, "candidates", a, w, float_type(framework, "candidates", out_dtype, a))
+        dtype = float_type(framework, "candidates", out_dtype, a)
+        out = product_result(framework, "candidates", a, with_rows(w, scale_w), dtype)
     stacked = offsets is not None or len(getattr(w, "shape", ())) == 3
     operator, rest = ("grouped_candidates", (offsets, bias)) if stacked else ("candidates", (bias,))
     if stacked and any(option is not None for option in (zero_point, weight_sums, norm, residual)):

@@ -10,7 +10,7 @@ import tvm_ffi
 from torch.autograd.graph import increment_version
 
 from ._frameworks import BY_PACKAGE, CODES, FLOATS, TYPE_NAMES, Array, DType, Framework, codes_of
-from ._gradient import carriers, refuse_later, zero_for
+from ._gradient import carriers, refuse_later, refuse_tangents, zero_for
 from ._native import FUNCTIONS, NEEDS_SIGNS, PARAMETERS, SCHEMAS, public_name
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -108,9 +108,6 @@ class _Eager(_Torch):
 
     def run(self, operator: str, like: Array, *arguments: Any) -> Any:
         is_plain, tensors = _signature(*map(type, arguments))
-        if not is_plain:
-            arguments = tuple(map(codes_of, arguments))
-            is_plain, tensors = _signature(*map(type, arguments))
         if _is_grad_enabled() and _any_requires_grad(*tensors(arguments)):
             zero = zero_for(operator, arguments)
             with torch.no_grad():
@@ -119,7 +116,9 @@ class _Eager(_Torch):
                 refuse_later(zero, carriers(operator, arguments))
             return answer
         if not is_plain:
-            return super().run(operator, like, *arguments)  # which orders streams, and refuses wrappers
+            arguments = tuple(map(codes_of, arguments))
+            if not _signature(*map(type, arguments)).is_plain:
+                return super().run(operator, like, *arguments)  # which orders streams, and refuses wrappers
         try:
             answer = FUNCTIONS[operator](*arguments)
         except (BufferError, RuntimeError, MemoryError) as error:
@@ -132,6 +131,8 @@ class _Eager(_Torch):
                 return answer
             if answer != NEEDS_SIGNS:
                 return self.run_on_copy(operator, like, arguments, answer)
+        if like.is_meta:
+            raise ValueError(f"{public_name(operator)}: the input is on the meta device: expected a CPU or a GPU")
         # Nothing has run. The general path takes more arrays, names one that it cannot, and raises PyTorch's errors.
         return super().run(operator, like, *arguments)
 
@@ -150,7 +151,8 @@ class _Traced(_Torch):
         return None
 
     def prepare(self, operator: str, arguments: Sequence[Any]) -> torch.Tensor | None:
-        """Refuses a DTensor, and gives :func:`zero_for`."""
+        """Refuses a DTensor and a tangent, and gives :func:`zero_for`."""
+        refuse_tangents(arguments)
         for value, (name, _) in zip(arguments, PARAMETERS[operator], strict=False):
             if isinstance(value, torch.Tensor) and hasattr(value, "placements"):
                 raise ValueError(f"{public_name(operator)}: {name} cannot be read: {_no_memory(value)}")
@@ -181,6 +183,7 @@ _OUT_POSITIONS = {
 
 
 def _in_place(operator: str, *arguments: Any) -> None:
+    refuse_tangents(arguments)
     EAGER.run(operator, arguments[0], *arguments)
 
 
@@ -193,6 +196,7 @@ def _new_results(framework: _Torch, operator: str, *arguments: Any) -> list[torc
 
 
 def _functional(operator: str, *arguments: Any) -> list[torch.Tensor]:
+    refuse_tangents(arguments)
     position, results = _OUT_POSITIONS[operator], _new_results(EAGER, operator, *arguments)
     total = results[1] if len(results) == 2 else None
     EAGER.run(operator, arguments[0], *arguments[:position], results[0], *arguments[position + 1 :], total)

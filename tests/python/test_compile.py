@@ -25,6 +25,7 @@ class Block(torch.nn.Module):
             self.register_buffer(f"w_{name}", codes)
             self.register_buffer(f"scale_{name}", scale)
         self.register_buffer("ends", torch.tensor([1, 2], dtype=torch.int32))
+        self.register_buffer("mxfp4", torch.randint(200, (2, 32, 17), dtype=torch.uint8))
 
     def forward(self, ids):
         x = gemm8.embedding(ids, self.w_row, self.scale_row, out_dtype=torch.float32)
@@ -50,6 +51,7 @@ class Block(torch.nn.Module):
             gemm8.mlp(x, w[0], scale[0], w2[0], scale2[:1]),
             gemm8.grouped_mm(a, w, scale_a, scale, self.ends),
             gemm8.batched_mm(a.expand(2, -1, -1), w, scale2[:1], scale),
+            *gemm8.pack_mxfp4(*self.mxfp4.split([16, 1], -1)),
         )
 
 

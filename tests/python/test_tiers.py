@@ -45,7 +45,7 @@ def check_longest_sum():
 
 
 def check_graphs_and_tuning(dtype, granularities, kernel):
-    a, w, scale_a, scale_w = operands = ref.random_product(dtype, 37, 528, 1040, granularities, "cuda")
+    a, w, scale_a, scale_w = operands = ref.random_product(dtype, 77, 528, 1040, granularities, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = gemm8.scaled_mm(*operands)

@@ -8,6 +8,7 @@ import pytest
 import reference as ref
 import torch
 from reference import FP8, INT8
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import gemm8
@@ -104,9 +105,27 @@ def test_other_tensors_without_memory_are_refused(distribute):
         for x in FIXED, FIXED.numpy():
             with pytest.raises(ValueError, match=r"^linear: w "):
                 gemm8.linear(x, w, SCALE[: len(w)])
-    for transform in torch.vmap, torch.func.functionalize:
-        with pytest.raises((ValueError, RuntimeError)):
-            transform(CALLS["linear"])(FIXED)
+    with pytest.raises(ValueError, match=r"^linear: the input is on the meta device"):
+        CALLS["linear"](FIXED.to("meta"))
+
+
+@each_call
+def test_a_tangent_is_refused(call):
+    expected, traced = call(FIXED), make_fx(call)(FIXED)
+    with forward_ad.dual_level():
+        ref.assert_identical(call(FIXED), expected)
+        for each in (call, traced):
+            with pytest.raises(NotImplementedError, match="no gradient"):
+                each(forward_ad.make_dual(FIXED, FIXED))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacfwd, torch.func.functionalize])
+def test_a_function_transform_is_refused(transform, compiled):
+    call = transform(lambda x: CALLS["linear"](x).sum())
+    torch.compiler.reset()
+    with pytest.raises(NotImplementedError, match=r"^linear: .*torch\.func"):
+        (torch.compile(call, backend="aot_eager") if compiled else call)(FIXED)
 
 
 @pytest.mark.slow

@@ -7,38 +7,9 @@ from .._frameworks import CODES, Array, DType, codes_of, type_name
 from .._operators import shape_of
 from .._parts import Activation
 from . import _common
+from ._activations import SETTINGS, vllm_activation
 
 _READ = ("w1_scale", "w2_scale", "a1_scale", "w1_bias", "w2_bias", "block_shape")
-# The settings that shape an activation, and the field that each gives.
-_FORMULA = {
-    "gemm1_clamp_limit": "limit",
-    "gemm1_alpha": "alpha",
-    "gemm1_beta": "beta",
-    "activation_situ_beta": "softcap",
-    "activation_situ_linear_beta": "up_softcap",
-}
-# The values of vLLM's MoEActivation.
-VLLM_ACTIVATIONS = {
-    "silu": Activation(),
-    "gelu": Activation("gelu"),
-    "gelu_tanh": Activation("gelu_tanh"),
-    "relu2": Activation("relu2"),
-    "situ": Activation("situ"),
-    "swigluoai": Activation(limit=7.0, alpha=1.702, beta=1.0, interleaved=True),
-    "swigluoai_uninterleave": Activation(),
-    "swiglustep": Activation(limit=7.0, clamp_after=True),
-    "silu_no_mul": Activation(gated=False),
-    "gelu_no_mul": Activation("gelu", gated=False),
-    "gelu_tanh_no_mul": Activation("gelu_tanh", gated=False),
-    "relu2_no_mul": Activation("relu2", gated=False),
-}
-# The fields that a setting may change.
-_ADJUSTABLE = {
-    **dict.fromkeys(("silu", "swigluoai", "swigluoai_uninterleave"), ("limit", "alpha", "beta")),
-    "situ": ("softcap", "up_softcap"),
-    "swiglustep": ("limit",),
-}
-_NEEDED = {"situ": "activation_situ_beta", "swigluoai_uninterleave": "gemm1_clamp_limit"}
 _IMPLIED = ("use_fp8_w8a8", "use_int8_w8a8", "per_channel_quant", "per_out_ch_quant", "a2_scale")
 _LACKING = {
     "use_fp8_w8a16": "weight-only layers",
@@ -51,9 +22,9 @@ _LACKING = {
 
 
 def _settings(function: str, quant_config: object, fields: dict[str, Any]) -> dict[str, Any]:
-    for name in fields.keys() - {*_READ, *_FORMULA, *_IMPLIED, *_LACKING}:
+    for name in fields.keys() - {*_READ, *SETTINGS, *_IMPLIED, *_LACKING}:
         raise TypeError(f"{function}: {name} is no argument, and no field of quant_config")
-    settings = {name: fields.get(name, getattr(quant_config, name, None)) for name in (*_READ, *_FORMULA, *_LACKING)}
+    settings = {name: fields.get(name, getattr(quant_config, name, None)) for name in (*_READ, *SETTINGS, *_LACKING)}
     for name, what in _LACKING.items():
         if settings[name] is not None and settings[name] is not False:
             raise _common.unsupported(function, f"{what}, which {name} asks for")
@@ -63,19 +34,12 @@ def _settings(function: str, quant_config: object, fields: dict[str, Any]) -> di
 
 
 def _activation(function: str, name: str, settings: dict[str, Any]) -> Activation:
-    if name not in VLLM_ACTIVATIONS:
-        raise _common.unsupported(function, f"activation {name!r}: use one of {', '.join(VLLM_ACTIVATIONS)}")
-    if name in _NEEDED and settings[_NEEDED[name]] is None:
-        raise ValueError(f"{function}: activation is {name!r}: expected {_NEEDED[name]} too")
-    fields = VLLM_ACTIVATIONS[name]._asdict()
-    for setting, field in _FORMULA.items():
-        value = settings[setting]
-        if value is None or value == fields[field] or (field == "up_softcap" and value <= 0):
-            continue
-        if field not in _ADJUSTABLE.get(name, ()):
-            raise _common.unsupported(function, f"{setting} with activation {name!r}")
-        fields[field] = float(value)
-    return Activation(**fields)
+    try:
+        return vllm_activation(name, settings)
+    except NotImplementedError as lacking:
+        raise _common.unsupported(function, str(lacking)) from None
+    except ValueError as error:
+        raise ValueError(f"{function}: {error}") from None
 
 
 def fused_experts(
