@@ -141,6 +141,24 @@ def test_a_mistake_costs_one_line_and_leaves_nothing(source, tmp_path, capsys):
     fails("up_proj.weight holds a NaN or an infinity", "quantize", source, out)
 
 
+def test_a_model_that_cannot_run_the_text_is_named(source, tmp_path, capsys):
+    def calibrated(name, model):
+        model.save_pretrained(source)
+        status = run("quantize", source, tmp_path / name, "--static", "--calibration", TEXT, "--tokens", 100)
+        return status and capsys.readouterr().err.splitlines()[-1]
+
+    short = transformers.MptConfig(vocab_size=300, d_model=32, n_layers=1, n_heads=2, max_seq_len=32)
+    assert calibrated("short", transformers.MptForCausalLM(short)) == 0
+    assert "vocab_size is 50" in calibrated("small", tiny_llama(vocab_size=50))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    clip = transformers.CLIPConfig(text_config=sizes | {"vocab_size": 300}, vision_config=sizes)
+    assert "failed on a text alone" in calibrated("clip", transformers.CLIPModel(clip))
+    assert calibrated("headless", tiny_llama().model) == 0
+    tiny_llama().save_pretrained(source)
+    assert run("eval", source, tmp_path / "headless", "--text", TEXT) == 1
+    assert "is a LlamaModel" in capsys.readouterr().err
+
+
 @hub
 @pytest.mark.slow
 def test_distilgpt2_keeps_its_perplexity(tmp_path, capsys):

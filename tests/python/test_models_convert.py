@@ -264,6 +264,7 @@ CHANGES = {
     "second norm's forward": lambda layer: replace_forward(layer.post_attention_layernorm),
     "norm": lambda layer: setattr(layer, "input_layernorm", torch.nn.LayerNorm(256).requires_grad_(False)),
     "layer's forward": replace_forward,
+    "borrowed forward": lambda layer: setattr(layer.mlp, "forward", quantized(seed=1).model.layers[0].mlp.forward),
     "mlp's hook": lambda layer: halved(layer.mlp),
     "activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
     "activation's hook": lambda layer: halved(layer.mlp.act_fn),

@@ -22,7 +22,7 @@ from model_support import (
 )
 from safetensors.torch import load_file, save_file
 
-from gemm8.models import _checkpoint, fuse_, load, quantize_, save
+from gemm8.models import _checkpoint, _choose, fuse_, load, quantize_, save
 
 ALL = 1 << 20
 TENSOR, ROW, GROUP, BLOCK = (ALL, ALL), (1, ALL), (1, 128), (128, 128)
@@ -347,6 +347,22 @@ def test_a_projection_that_the_checkpoint_packs_keeps_its_name_and_scales(scheme
     save(model, tmp_path)
     assert any(key.endswith("Wqkv.weight_scale") for key in load_file(tmp_path / "model.safetensors"))
     same_state(load(tmp_path), model)
+
+
+@pytest.mark.parametrize("part", ["q_proj", "k_proj"])
+def test_one_part_of_a_packed_projection_can_be_widened(part, tmp_path, monkeypatch):
+    config = transformers.AutoConfig.for_model(
+        "nomic_bert", hidden_size=96, intermediate_size=128, num_hidden_layers=1, vocab_size=9
+    )
+    quantize_(model := transformers.AutoModel.from_config(config))
+    save(model, tmp_path)
+    (name,) = (name for name, _ in model.named_parameters() if name.endswith(f"{part}.weight"))
+    monkeypatch.setattr(_choose, "obstacles", lambda _: {name: "they are special"})
+    with pytest.warns(UserWarning, match=f"widened to float, since they are special: .*{part}"):
+        loaded = load(tmp_path)
+    for key, weight in model.named_parameters():
+        assert hasattr(loaded.get_parameter(key), "codes") == (hasattr(weight, "codes") and key != name)
+        assert torch.equal(loaded.get_parameter(key), weight)
 
 
 def test_save_never_overwrites(model, tmp_path):

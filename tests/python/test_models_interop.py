@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from model_support import IDS, logits, tiny_llama, tiny_moe, typical_error
+from test_models_every import tiny
 
 from gemm8.models import load, quantize_, save
 from gemm8.nn import Linear
@@ -84,6 +85,48 @@ def test_they_load_a_mixture_of_schemes(tmp_path):
     quantize_(model, "fp8", static=True, calibration=[IDS])
     save(model, tmp_path)
     assert_both_agree(tmp_path)
+
+
+def test_they_load_an_encoder_that_mixes_blocks_with_rows(tmp_path):
+    config = transformers.BertConfig(vocab_size=300, hidden_size=384, intermediate_size=128, num_hidden_layers=1)
+    quantize_(model := transformers.BertModel(config).eval().requires_grad_(False), "fp8-block", skip="attention")
+    quantize_(model, "fp8", skip=())
+    save(model, tmp_path)
+    assert typical_error(type(model).from_pretrained(tmp_path)(IDS)[0], model(IDS)[0]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"scheme": "int8"}, {"scheme": "fp8-block"}, {"scheme": "fp8", "static": True, "calibration": [IDS]}]
+)
+def test_they_cut_a_packed_projection_with_its_scales_or_refuse(arguments, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.NomicBertConfig(vocab_size=300, initializer_range=0.1, **sizes)
+    quantize_(model := transformers.NomicBertModel(config).eval().requires_grad_(False), **arguments)
+    if "static" in arguments:
+        with pytest.warns(UserWarning, match="only the scales of rows"):
+            save(model, tmp_path)
+        with pytest.raises(ValueError, match=r"for gemm8\.models\.load"):
+            type(model).from_pretrained(tmp_path)
+    else:
+        save(model, tmp_path)
+        assert typical_error(type(model).from_pretrained(tmp_path)(IDS)[0], model(IDS)[0]) < 0.05
+
+
+def test_they_are_not_asked_to_expand_a_layer_that_is_named_like_a_weight(tmp_path):
+    """They would leave it random, as they did Qwen4's block_inject_weight."""
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=9, hidden_size=24, num_hidden_layers=0))
+    model.inject_weight = torch.nn.Linear(16, 16)
+    quantize_(model)
+    save(model, tmp_path)
+    assert "dequantize" not in model.config.quantization_config
+
+
+def test_they_refuse_codes_that_are_stored_transposed(tmp_path):
+    quantize_(model := tiny("ergo"))
+    with pytest.warns(UserWarning, match="only beside a plain weight"):
+        save(model, tmp_path)
+    with pytest.raises(ValueError, match=r"for gemm8\.models\.load"):
+        type(model).from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"])

@@ -84,7 +84,7 @@ def test_the_trainer_refuses_to_fine_tune(tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "int8"])
-def test_a_draft_layer_in_8_bits_gets_its_scales(scheme, tmp_path):
+def test_a_draft_layer_in_8_bits_gets_its_scales(scheme, tmp_path, monkeypatch):
     def drafted(model):
         seen = []
         hook = lambda module, _, y: seen.append(y) if type(module).__name__ == "MtpLayer" else None  # noqa: E731
@@ -108,6 +108,11 @@ def test_a_draft_layer_in_8_bits_gets_its_scales(scheme, tmp_path):
             | {key.replace("model.layers.1.", "mtp.layers.0."): each for key, each in last if ".layers.1." in key},
         )
     assert typical_error(drafted(load(saved)), drafted(load(source))) < 0.15
+    draft_class, floats = transformers.modeling_layers.MtpModel, load(source)
+    read_otherwise = draft_class.from_pretrained(floats)
+    monkeypatch.setattr(draft_class, "from_pretrained", lambda *_, **__: read_otherwise)
+    with pytest.raises(NotImplementedError, match="without scales"):
+        drafted(load(saved))
 
 
 def test_from_pretrained_loads_quantizes_and_saves(tmp_path, device):

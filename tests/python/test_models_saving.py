@@ -1,18 +1,24 @@
 """What saving keeps, what it must not give away, and what it leaves behind."""
 
 import copy
+import errno
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
+import transformers
+from huggingface_hub.utils import filter_repo_objects
 from model_support import claims, edit_json, edit_tensors, same_state, tiny_llama
 from safetensors.torch import load_file, save_file
 
-from gemm8.models import _checkpoint, load, quantize_, save
+from gemm8.models import Gemm8Config, _checkpoint, load, load_config, quantize_, save
 from gemm8.models.cli import main
 from gemm8.nn import Linear
 
@@ -158,3 +164,174 @@ def test_the_next_save_clears_a_killed_ones_draft_and_spares_a_running_ones(sour
         converted(source)
         assert draft.exists()
     assert not list(tmp_path.rglob(".*"))
+
+
+def quantized(seed=0, scheme="fp8"):
+    quantize_(model := tiny_llama(num_hidden_layers=1, seed=seed), scheme)
+    return model
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("sizes", [("1GB", "300KB"), ("300KB", "1GB")])
+def test_save_pretrained_replaces_the_checkpoint_of_a_used_folder(sizes, tmp_path):
+    tiny_llama(num_hidden_layers=1, seed=1).save_pretrained(used := tmp_path / "used", max_shard_size=sizes[0])
+    (used / "hf_quant_config.json").write_text('{"quant_algo": "FP8"}')
+    (used / "notes.txt").touch()
+    (used / "config.json").chmod(0o600)
+    for folder in (used, tmp_path / "new"):
+        (model := quantized()).save_pretrained(folder, max_shard_size=sizes[1])
+    assert names(used) == names(tmp_path / "new") | {"notes.txt"}
+    assert (used / "config.json").stat().st_mode & 0o777 == 0o600
+    same_state(load(used), model)
+
+
+@pytest.mark.parametrize("step", ["writing", "renaming"])
+def test_a_save_pretrained_that_fails_leaves_the_old_checkpoint(step, source, monkeypatch):
+    def rename(path, target, rename=Path.rename):
+        if path.parent.name == "files" and path.name == "config.json":
+            raise OSError("No space left on device")
+        return rename(path, target)
+
+    model, before = load(source, scheme="fp8"), contents(source)
+    if step == "writing":
+        model.generation_config.temperature = 0.5  # transformers refuses it once it has written config.json
+    else:
+        monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises((ValueError, OSError), match=r"temperature|No space"):
+        model.save_pretrained(source)
+    assert contents(source) == before
+
+
+def test_save_pretrained_into_the_source_can_be_repeated(source, tmp_path):
+    edit_tensors(source, draft := {"mtp.fc.weight": torch.randn(8, 8)})
+    model = load(source, scheme="fp8")
+    model.save_pretrained(source, max_shard_size="300KB")
+    model.save_pretrained(source)
+    save(model, tmp_path / "out")
+    assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["mtp.fc.weight"], draft["mtp.fc.weight"])
+    same_state(load(source), model)
+
+
+def test_save_pretrained_does_not_write_through_links_or_widen_access(source, tmp_path):
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for file in source.iterdir():
+        file.chmod(0o600)
+        (snapshot / file.name).symlink_to(file)
+    model, before = load(snapshot, scheme="fp8"), contents(source)
+    for folder in (tmp_path / "out", snapshot):
+        model.save_pretrained(folder)
+        assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o600}
+    assert contents(source) == before
+
+
+def test_variants_share_a_folder_only_if_one_config_describes_them(source, tmp_path):
+    models, before = {None: quantized(0), "b": quantized(1)}, contents(source)
+    with pytest.raises(FileExistsError, match=r"holds model\.safetensors"):
+        models["b"].save_pretrained(source, variant="b")
+    assert contents(source) == before
+    for variant, model in models.items():
+        model.save_pretrained(tmp_path, variant=variant, max_shard_size="300KB")
+    for variant, model in models.items():
+        same_state(load(tmp_path, variant=variant), model)
+        same_state(type(model).from_pretrained(tmp_path, variant=variant, config=load_config(tmp_path)), model)
+
+
+@pytest.mark.parametrize("config_of", [load_config, lambda folder: load(folder).config])
+def test_an_edited_config_that_is_saved_back_keeps_the_checkpoints_format(config_of, tmp_path):
+    save(quantized(), tmp_path)
+    scheme = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 7.0}
+    edit_json(tmp_path / "config.json", lambda values: values.update(quantization_config=scheme))
+    (config := config_of(tmp_path)).max_position_embeddings = 99
+    config.save_pretrained(tmp_path)
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert (written["max_position_embeddings"], written["quantization_config"]) == (99, scheme)
+
+
+def test_generation_settings_survive_from_an_old_config_and_beside_a_compile_config(source, tmp_path):
+    (source / "generation_config.json").unlink()
+    edit_json(source / "config.json", lambda values: values.update(num_beams=3))
+    model = load(source, scheme="fp8")
+    model.generation_config.compile_config = transformers.CompileConfig()
+    save(model, tmp_path / "out")
+    assert load(tmp_path / "out").generation_config.num_beams == 3
+    edit_json(tmp_path / "out" / "generation_config.json", lambda values: values.update(max_new_tokens="5"))
+    with pytest.raises(ValueError, match=r"generation_config\.json has a bad"):
+        load(tmp_path / "out")
+
+
+def test_the_weights_that_the_config_names_are_the_ones_read(source):
+    (source / "model.safetensors").rename(source / "tuned.safetensors")
+    tiny_llama(num_hidden_layers=1, seed=1).save_pretrained(source)
+    edit_json(source / "config.json", lambda values: values.update(transformers_weights="tuned.safetensors"))
+    same_state(load(source), tiny_llama(num_hidden_layers=1))
+    same_state(load(converted(source)), quantized())
+
+
+def test_load_takes_the_options_of_from_pretrained(source):
+    (other := tiny_llama(torch.bfloat16, num_hidden_layers=1, seed=1)).save_pretrained(source / "other")
+    same_state(load(source, subfolder="other"), other)
+    model, report = load(source, torch_dtype=torch.float16, max_position_embeddings=99, output_loading_info=True)
+    assert (model.dtype, model.config.max_position_embeddings) == (torch.float16, 99)
+    assert not report["missing_keys"]
+
+
+def test_the_revision_that_is_asked_for_is_loaded_and_saved(tmp_path, monkeypatch):
+    def download(repo_id, *, allow_patterns, ignore_patterns=(), revision="main", cache_dir, token):
+        for name in filter_repo_objects(
+            names(tmp_path / revision), allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        ):
+            (target := cache_dir / revision / name).parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists():
+                target.write_bytes((tmp_path / revision / name).read_bytes())
+        return cache_dir / revision
+
+    for seed, revision in enumerate(["main", "v2"]):
+        quantized(seed).save_pretrained(tmp_path / revision / "fp8", max_shard_size="300KB")
+        (tmp_path / revision / "fp8" / "tokenizer.json").write_text(revision)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    model = load("some/model", revision="v2", subfolder="fp8", cache_dir=tmp_path / "cache", token="a secret")
+    same_state(model, quantized(1))
+    assert b"a secret" not in pickle.dumps(model)
+    save(model, tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "v2"
+
+
+def test_from_pretrained_takes_no_codes_for_values(tmp_path):
+    save(model := quantized(), tmp_path)
+    edit_tensors(
+        tmp_path, {"model.layers.0.mlp.up_proj.weight": model.model.layers[0].mlp.up_proj.weight.codes.float()}
+    )
+    with pytest.raises(ValueError, match=r"up_proj\.weight_scale has no place"):
+        type(model).from_pretrained(tmp_path, config=load_config(tmp_path))
+    edit_json(tmp_path / "config.json", lambda values: values.pop("quantization_config"))  # as ModelOpt leaves it
+    with pytest.raises(ValueError, match="8 bits already"):
+        type(model).from_pretrained(tmp_path, quantization_config=Gemm8Config())
+
+
+def test_other_saves_of_the_model_stay_behind_but_a_smaller_draft_comes_along(source):
+    tiny_llama(num_hidden_layers=1, intermediate_size=64).save_pretrained(source / "draft")
+    expected = names(source)
+    assert main(["quantize", str(source), str(source / "fp8")]) == 0
+    save_file({"model.norm.weight": torch.ones(256)}, source / "backup.safetensors")
+    assert names(converted(source)) == expected
+
+
+@pytest.mark.parametrize("linked", ["1_Pooling", "1_Pooling/config.json"])
+def test_the_subfolders_of_a_folder_of_links_are_copied(linked, source, tmp_path):
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling" / "config.json").write_text("{}")
+    for name in ("config.json", "generation_config.json", "model.safetensors", linked):
+        (link := tmp_path / "links" / name).parent.mkdir(exist_ok=True)
+        link.symlink_to(source / name)
+    assert names(converted(tmp_path / "links")) == names(source)
+
+
+def test_a_file_system_without_locks_takes_a_save(source, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(_checkpoint.fcntl, "flock", flock)
+    assert names(converted(source)) == names(source)

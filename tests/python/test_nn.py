@@ -117,6 +117,8 @@ READS = {
     "product": lambda w: torch.nn.functional.linear(torch.eye(200, device=w.device), w).T,
     "data": lambda w: w.data.double(),
     "views": lambda w: torch.cat([each.t().contiguous().T for each in w.view(2, 72, 200).unbind()]),
+    "numpy": lambda w: torch.tensor(w.detach().cpu().numpy()),
+    "list": lambda w: torch.tensor(w.tolist()),
     "rows": lambda w: w[torch.arange(144)],
     "copied": lambda w: torch.empty(144, 200, device=w.device).copy_(w),
     "cloned": lambda w: copy.deepcopy(w).clone().cpu() + torch.zeros_like(w).cpu(),

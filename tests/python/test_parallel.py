@@ -178,6 +178,19 @@ def test_the_shards_of_experts_sum_to_the_layer(scheme, by, pretend, device):
         Experts.shard(experts, 0, by=by)
 
 
+def test_mxfp4_experts_are_dealt_out_whole(pretend, device):
+    w13, w2 = (
+        gemm8.pack_mxfp4(torch.randint(256, (4, rows, 32)).byte(), torch.randint(120, 124, (4, rows, 2)).byte())
+        for rows in (128, 64)
+    )
+    experts = nn.Experts(*w13, *w2).to(device)
+    inputs = [each.to(device) for each in (torch.randn(9, 64), torch.randint(4, (9, 2)), torch.rand(9, 2))]
+    total = sum(Experts.shard(experts, rank)(*inputs) for rank in pretend(2))
+    assert_close(total, experts(*inputs), 1e-3, "expert")
+    with pytest.raises(ValueError, match="MXFP4"):
+        Experts.shard(experts, 0, by="width")
+
+
 @pytest.mark.parametrize("activation", [gemm8.Activation("relu2", gated=False), gemm8.Activation(interleaved=True)])
 def test_experts_of_other_layouts_are_cut_by_width(activation, pretend):
     w13, w2 = (gemm8.quantize(torch.randn(4, rows, 128), "int8") for rows in (128 * (1 + activation.gated), 128))

@@ -9,7 +9,7 @@ import torch
 
 from gemm8 import Activation
 from gemm8._formula import WITHOUT_CAPS, evaluate
-from gemm8.models import _attached
+from gemm8.nn import _attached
 
 
 class Gate:

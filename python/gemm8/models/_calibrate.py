@@ -2,14 +2,15 @@
 
 Smoothing divides a channel where it is made, in a norm or an earlier linear layer, and multiplies the weights that
 read it. That is sound only if nothing else reads the channel and nothing on the way bends it. In place of a table of
-architectures, each likely pair is tried with powers of two, which must leave the model's output as it was.
+architectures, each likely pair is tried with powers of two, which must leave the model's output as it was: alone
+on a few tokens, and then with all the others on every batch.
 """
 
-import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from gemm8.models import _choose
 from gemm8.nn import _schemes
 
 Batch = torch.Tensor | Mapping[str, Any]
+Pair = tuple[Module, int, list[Module]]  # a maker, its offset, and its readers
 
 _TRIAL_TOKENS = 4
 _LIKELY_MAKERS = 2  # how far back to look from a layer for the maker of its input
@@ -79,17 +81,21 @@ def _run(model: Module, batch: Batch) -> Any:
     return model(batch) if isinstance(batch, torch.Tensor) else model(**batch)
 
 
+def _input(arguments: Any, keywords: Any) -> Any:
+    return (*arguments, *keywords.values())[0]
+
+
 def _observe(model: Module, layers: list[Module], batches: Iterable[Batch]) -> dict[Module, torch.Tensor]:
     amax: dict[Module, torch.Tensor] = {}
 
-    def note(layer: Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if inputs[0].numel():
-            seen = inputs[0].abs().reshape(-1, inputs[0].shape[-1]).amax(0).float()
+    def note(layer: Module, arguments: Any, keywords: Any) -> None:
+        if (x := _input(arguments, keywords)).numel():
+            seen = x.abs().reshape(-1, x.shape[-1]).amax(0).float()
             amax[layer] = torch.maximum(amax.get(layer, seen), seen)
 
     with ExitStack() as hooks:
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(note))
+            hooks.enter_context(layer.register_forward_pre_hook(note, with_kwargs=True))
         for batch in batches:
             _run(model, batch)
     return amax
@@ -110,9 +116,9 @@ def _likely_pairs(model: Module, layers: list[Module], sample: Batch) -> list[tu
     alive = []  # so that no id is used twice
     chosen = set(layers)
 
-    def note(module: Module, inputs: tuple[torch.Tensor, ...], _: object) -> None:
+    def note(module: Module, arguments: Any, keywords: Any, _: object) -> None:
         if module in chosen:
-            alive.append(x := inputs[0])
+            alive.append(x := _input(arguments, keywords))
             makers = [maker for maker in ran[: -_LIKELY_MAKERS - 1 : -1] if _channels(maker) == x.shape[-1]]
             readers = pairs.setdefault(id(x), (makers, []))[1]
             if module not in readers:
@@ -122,7 +128,7 @@ def _likely_pairs(model: Module, layers: list[Module], sample: Batch) -> list[tu
     with ExitStack() as hooks:
         for module in model.modules():
             if _channels(module):
-                hooks.enter_context(module.register_forward_hook(note))
+                hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
         _run(model, sample)
     return list(pairs.values())
 
@@ -164,11 +170,44 @@ def _tensors(output: Any) -> Iterator[torch.Tensor]:
         yield from _tensors(vars(output))
 
 
+def _powers(maker: Module) -> torch.Tensor:
+    weight = _schemes.float_matrix(maker)
+    return (2.0 ** (torch.arange(len(weight), device=weight.device) % 3)).to(weight.dtype)
+
+
+def _gives(model: Module, batch: Batch, before: list[torch.Tensor], dtype: torch.dtype) -> bool:
+    """Powers of two change no bit of the result, except through fp16's subnormals."""
+    after, tolerance = list(_tensors(_run(model, batch))), 5e-3 if dtype == torch.float16 else 1e-6
+    if [each.shape for each in after] != [each.shape for each in before]:
+        return False
+    return all((new - old).norm() <= tolerance * old.norm() for new, old in zip(after, before, strict=True))
+
+
+def _sound(model: Module, pairs: list[Pair], batch: Batch, before: list[torch.Tensor]) -> list[Pair]:
+    """The pairs that hold on this batch too, which may take branches that the few tokens did not."""
+
+    def divide(factors: torch.Tensor, _: Module, __: Any, y: Any) -> Any:
+        return y / factors.to(y.dtype) if isinstance(y, torch.Tensor) and y.shape[-1:] == factors.shape else y
+
+    def multiply(factors: torch.Tensor, _: Module, arguments: Any, keywords: Any) -> Any:
+        x = _input(arguments, keywords)
+        return (x * factors.to(x.dtype),), {}
+
+    with ExitStack() as hooks:
+        for maker, _, readers in pairs:
+            factors = _powers(maker)
+            hooks.enter_context(maker.register_forward_hook(partial(divide, factors)))
+            for reader in readers:
+                hooks.enter_context(reader.register_forward_pre_hook(partial(multiply, factors), with_kwargs=True))
+        if not pairs or _gives(model, batch, before, factors.dtype):
+            return pairs
+    halves = (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]) if len(pairs) > 1 else ()
+    return [pair for half in halves for pair in _sound(model, half, batch, before)]
+
+
 def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, before: list[Any]) -> int | None:
     """What `_divide` needs for this maker, 1 for a norm like Gemma's; or None if the pair cannot be smoothed."""
-    weight = _schemes.float_matrix(maker)
-    factors = 2.0 ** (torch.arange(len(weight), device=weight.device) % 3)
-    calls = []
+    weight, factors, calls = _schemes.float_matrix(maker), _powers(maker).float(), []
 
     def divide(_: Module, arguments: Any, keywords: Any, y: Any) -> Any:
         if not isinstance(y, torch.Tensor) or y.shape[-1:] != factors.shape:
@@ -179,13 +218,8 @@ def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, 
     with _restoring(readers), maker.register_forward_hook(divide, with_kwargs=True):
         for reader in readers:
             _schemes.float_matrix(reader).mul_(factors)
-        after = list(_tensors(_run(model, sample)))
-    # Powers of two change no bit of the result, except through fp16's subnormals.
-    tolerance = 5e-3 if weight.dtype == torch.float16 else 1e-6
-    if not calls or [each.shape for each in after] != [each.shape for each in before]:
-        return None
-    if not all((new - old).norm() <= tolerance * old.norm() for new, old in zip(after, before, strict=True)):
-        return None
+        if not _gives(model, sample, before, weight.dtype) or not calls:
+            return None
     arguments, keywords, y = calls[0]
     for offset in (0, 1) if weight.ndim == 1 else (0,):
         with _restoring([maker]):
@@ -196,9 +230,10 @@ def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, 
 
 
 def _smooth(
-    model: Module, layers: list[Module], sample: Batch, amax: dict[Module, torch.Tensor], alpha: float
+    model: Module, layers: list[Module], batches: list[Batch], amax: dict[Module, torch.Tensor], alpha: float
 ) -> set[Module]:
     """Gives the layers whose inputs it has smoothed."""
+    sample = batches[0]
     if isinstance(sample, Mapping) and set(sample) <= {"input_ids", "attention_mask", "token_type_ids"}:
         sample = {key: value[:1, :_TRIAL_TOKENS] for key, value in sample.items()}
     elif isinstance(sample, torch.Tensor) and sample.ndim == 2 and not sample.is_floating_point():
@@ -212,6 +247,8 @@ def _smooth(
             if not tied and (offset := _offset(model, maker, readers, sample, before)) is not None:
                 pairs.append((maker, offset, readers))
                 break
+    for batch in batches:
+        pairs = _sound(model, pairs, batch, list(_tensors(_run(model, batch))))
     if not pairs:
         raise ValueError(f"quantize_: smoothing found no norm or layer in this {type(model).__name__} that can take it")
     for maker, offset, readers in pairs:
@@ -234,16 +271,15 @@ def calibrate(
     modules = {name: model.get_submodule(name) for name in names}
     layers = {name: layer for name, layer in modules.items() if _schemes.is_plain_linear(layer)}
     distinct = list(dict.fromkeys(layers.values()))
-    inputs = _inputs(batches, next(modules[names[0]].parameters()).device)
-    if (first := next(inputs, None)) is None:
+    if not (inputs := list(_inputs(batches, next(modules[names[0]].parameters()).device))):
         raise ValueError("quantize_: calibration is empty")
     with _evaluating(model):
-        amax = _observe(model, distinct, itertools.chain([first], inputs))
+        amax = _observe(model, distinct, inputs)
         for name, layer in layers.items():
             if layer in amax and not amax[layer].isfinite().all():
                 raise ValueError(f"quantize_: calibration gave {name} a NaN or an infinity")
         if smoothing is not None:
-            smoothed = _smooth(model, distinct, first, amax, smoothing)
+            smoothed = _smooth(model, distinct, inputs, amax, smoothing)
             rest = [
                 name for name, each in modules.items() if not (each in smoothed or isinstance(each, torch.nn.Embedding))
             ]

@@ -7,29 +7,39 @@ the cache for each head that shares it.
 from __future__ import annotations
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from gemm8.models import _attached, _choose, _fuse
+from gemm8.models import _choose, _fuse
+from gemm8.nn import _attached
 from gemm8.nn._coded import Coded
 
 _ATTENTION = "gemm8_decode"
+_PATCHING = threading.RLock()
 
 
-def _attend(_module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> Any:
+def _attend(module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any) -> Any:
     """Attention for one token. The heads that share keys stand in for a sequence of queries."""
-    batch, heads, _, size = q.shape
+    batch, heads, tokens, size = q.shape
+    if tokens != 1:  # another thread runs the model, whose config names this function for the moment
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
     shared = q.reshape(batch, k.shape[1], -1, size)
     y = torch.nn.functional.scaled_dot_product_attention(shared, k, v, mask, scale=options["scaling"])
     return y.reshape(batch, 1, heads, size), None
 
 
 transformers.AttentionInterface.register(_ATTENTION, _attend)
+transformers.AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
 
 
 class _OneLayerCache:
@@ -51,12 +61,15 @@ def _compiled_call() -> Callable[..., Any]:
     return torch.compile(_call)
 
 
-def _run_layer(call: Any, attention: Any, forward: Any, x: torch.Tensor, **options: Any) -> Any:
+def _run_layer(thread: int, call: Any, attention: Any, forward: Any, x: torch.Tensor, **options: Any) -> Any:
+    if thread != threading.get_ident():
+        return forward(x, **options)
     for key, value in options.items():
         if isinstance(value, transformers.Cache):
             options[key] = _OneLayerCache(value.layers[attention.layer_idx])
     usual = attention.config._attn_implementation
-    attention.config._attn_implementation = _ATTENTION if usual == "sdpa" else usual
+    stock = ALL_ATTENTION_FUNCTIONS.get(usual) is sdpa_attention_forward
+    attention.config._attn_implementation = _ATTENTION if stock else usual
     try:
         return call(forward, x, options)
     finally:
@@ -66,21 +79,15 @@ def _run_layer(call: Any, attention: Any, forward: Any, x: torch.Tensor, **optio
 @contextmanager
 def _decoding(model: torch.nn.Module, call: Any) -> Iterator[None]:
     """Only gemm8's layers and transformers' own code run in such a step, and none of them writes a weight."""
-    own = {layer: vars(layer).get("forward") for layer in _fuse.decoder_layers(model).values()}
-    promised = [each for each in model.modules() if isinstance(each, Coded) and not each.constant_weight]
-    try:
-        for layer in own:
-            layer.forward = functools.partial(_run_layer, call, layer.self_attn, layer.forward)
-        for each in promised:
-            each.constant_weight = True
+    with _PATCHING, ExitStack() as undo:
+        for layer in _fuse.decoder_layers(model).values():
+            forward = functools.partial(_run_layer, threading.get_ident(), call, layer.self_attn, layer.forward)
+            undo.enter_context(patch.object(layer, "forward", forward))
+        for each in model.modules():
+            if isinstance(each, Coded) and not each.constant_weight:
+                undo.callback(setattr, each, "constant_weight", False)
+                each.constant_weight = True
         yield
-    finally:
-        for each in promised:
-            each.constant_weight = False
-        for layer, forward in own.items():
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                layer.forward = forward
 
 
 @functools.cache
@@ -126,6 +133,8 @@ class _Steps:
             capturing = torch.cuda.graph(graph, stream=_side_stream(ids.device), capture_error_mode="thread_local")
             with torch.cuda.device(ids.device), _decoding(model, self.call), capturing:
                 self.output = model(**held)
+                # The graph reads these, and the layers let go of them when the step ends.
+                self.sums = [vars(each).get("_constant_sums") for each in model.modules()]
             self.graph, self.held = graph, _tensors(held)
         for target, source in zip(self.held, tensors, strict=True):
             target.copy_(source)
@@ -133,14 +142,20 @@ class _Steps:
         return self.output
 
 
+def _runs_users_code(module: torch.nn.Module) -> bool:
+    """peft's layers pass, since they do the same at every step."""
+    own = _attached.has_own_code(module) and not type(module).__module__.startswith("peft.")
+    return own or _attached.has_hooks(module) or _fuse.has_users_forward(module)
+
+
 def _steps(model: Any, compile_layers: bool, compile_config: Any) -> Any:
     if compile_config is not None:  # the caller has asked for transformers' own way
         return type(model).get_compiled_call(model, compile_config)
     # A graph would replay a hook's kernels and none of its Python, and the compiled layer would serve all the others.
-    if left := [
-        name for name, each in model.named_modules() if _attached.has_hooks(each) or _fuse.has_users_forward(each)
-    ]:
-        message = "decoding is not captured, since these have hooks or a replaced forward"
+    with _PATCHING:
+        left = [name for name, each in model.named_modules() if _runs_users_code(each)]
+    if left:
+        message = "decoding is not captured, since these have hooks, or a forward that is not transformers' own"
         warnings.warn(f"{message}: {_choose.summary(left[:16]) or 'the model'}", stacklevel=2)
         return model
     return _Steps(model, compile_layers)

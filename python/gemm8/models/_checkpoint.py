@@ -4,6 +4,7 @@ import copy
 import fcntl
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -25,8 +26,9 @@ MODELOPT = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}
 _CODE_TYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _LOCK = "lock"
 SHARD_BYTES = 1 << 30  # a shard is gathered in memory before it is written
 
@@ -42,11 +44,42 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _download(repository: str, **which: Any) -> Path:
+def read_json(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
     try:
-        return Path(huggingface_hub.snapshot_download(repository, **which))
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} holds a {type(values).__name__}: expected a JSON object")
+    return values
+
+
+def _download(repo_id: str, **which: Any) -> Path:
+    try:
+        return Path(huggingface_hub.snapshot_download(repo_id, **which))
     except (OSError, huggingface_hub.errors.HFValidationError) as error:
-        raise FileNotFoundError(f"{repository} is not a folder, and the Hub did not give it: {error}") from error
+        raise FileNotFoundError(f"{repo_id} is not a folder, and the Hub did not give it: {error}") from error
+
+
+def _inside(name: Any, subject: str) -> str:
+    """Links are followed, since the Hub's cache is made of them. A Windows path splits at either slash."""
+    path = PureWindowsPath(name if isinstance(name, str) else "")
+    if path.anchor or ".." in path.parts or not path.name.endswith((".safetensors", ".safetensors.index.json")):
+        raise ValueError(f"{subject} in {name!r}: expected a safetensors file inside the folder")
+    return str(name)
+
+
+def names_of(variant: str | None) -> tuple[str, str]:
+    """The file that has all the weights, and the index that stands in its place if they are in shards."""
+    return (f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json") if variant else (WEIGHTS, INDEX)
+
+
+def variant_of(file: str) -> str | None:
+    """The `variant` that `save_pretrained` has put in the name of this file of weights."""
+    match = re.fullmatch(r"model\.(?!safetensors)(.+?)(-\d+-of-\d+)?\.safetensors", file)
+    return match[1] if match else None
 
 
 def _open(path: Path) -> Any:
@@ -56,24 +89,37 @@ def _open(path: Path) -> Any:
         raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
 
+def codes_in(path: Path) -> list[str]:
+    """The 8-bit weights of a file, if it is a safetensors file."""
+    keys = (file := _open(path)).keys() if path.suffix == ".safetensors" else []
+    return [key for key in keys if key.endswith(".weight") and file.get_slice(key).get_dtype() in _CODE_TYPES]
+
+
 class Checkpoint:
     """A folder, or a Hub repository of which only configs and safetensors weights are fetched at first."""
 
-    def __init__(self, source: Source, revision: str | None = None) -> None:
-        self.folder = Path(source).expanduser().absolute()
-        self.repository = None if self.folder.is_dir() else str(source)
-        if self.repository:
-            if self.folder.exists() or not isinstance(source, str) or source.startswith(("/", ".", "~")):
+    def __init__(self, source: Source, *, subfolder: str = "", variant: str | None = None, **hub: Any) -> None:
+        root, self.subfolder, self.variant = Path(source).expanduser().absolute(), Path(subfolder or ""), variant
+        self.hub: dict[str, Any] = {}  # the arguments with which the Hub gives more of the same commit
+        if not root.is_dir():
+            if root.exists() or not isinstance(source, str) or source.startswith(("/", ".", "~")):
                 raise FileNotFoundError(f"{source} is not a folder")
-            self.folder = _download(
-                source, revision=revision, allow_patterns=[CONFIG, GENERATION, MODELOPT, INDEX, ADAPTER]
-            )
-        if (config := self.json(CONFIG)) is None:
-            raise FileNotFoundError(f"{source} has no {CONFIG}")
+            first = [
+                str(self.subfolder / name) for name in (CONFIG, GENERATION, MODELOPT, ADAPTER, "*.safetensors.*json")
+            ]
+            root = _download(source, allow_patterns=first, **hub)
+            self.hub = hub | {"repo_id": source, "revision": root.name}
+        self.folder = root / self.subfolder
+        if (config := read_json(self.folder / CONFIG)) is None:
+            raise FileNotFoundError(f"{Path(source, self.subfolder)} has no {CONFIG}")
         self.config = config
-        places = self._index()
-        self.shards = shards = sorted(set(places.values())) or [WEIGHTS]
-        self.fetch(allow_patterns=shards)
+        single, self.index = names_of(variant)
+        if (named := config.get("transformers_weights")) is not None:
+            single = _inside(named, f"{CONFIG} puts the weights").removesuffix(".index.json")
+            self.index = f"{single}.index.json"
+        places = {} if (self.folder / (named or single)).exists() and named != self.index else self._places()
+        self.shards = shards = sorted(set(places.values())) or [single]
+        self.fetch(shards)
 
         self.shadowed: list[str] = []  # the tensors of which a later file than the index names has another copy
         self._files: dict[str, Any] = {}
@@ -86,13 +132,14 @@ class Checkpoint:
                 if key not in self._files or places.get(key) == shard:
                     self._files[key] = file
                 elif key not in places:
-                    raise ValueError(f"{key} is in two files of {source}, and {INDEX} names neither")
+                    raise ValueError(f"{key} is in two files of {source}, and {self.index} names neither")
                 else:
                     self.shadowed.append(key)
 
-    def fetch(self, **which: Any) -> None:
-        if self.repository:
-            _download(self.repository, revision=self.folder.name, **which)
+    def fetch(self, wanted: Iterable[str], unwanted: Iterable[str] = ()) -> None:
+        if self.hub:
+            allowed, ignored = ([str(self.subfolder / name) for name in names] for names in (wanted, unwanted))
+            _download(allow_patterns=allowed, ignore_patterns=ignored, **self.hub)
 
     def beside(self, file: Path) -> "Checkpoint":
         """The tensors of one file of the folder, which the index need not list."""
@@ -104,30 +151,12 @@ class Checkpoint:
         """Changes when the weights are written."""
         return [(each.st_size, each.st_mtime_ns) for each in (os.stat(self.folder / name) for name in self.shards)]
 
-    def json(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name
-        if not path.exists():
-            return None
-        try:
-            values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise ValueError(f"{path} holds a {type(values).__name__}: expected a JSON object")
-        return values
-
-    def _index(self) -> dict[str, str]:
-        if (self.folder / WEIGHTS).exists() or (index := self.json(INDEX)) is None:
+    def _places(self) -> dict[str, str]:
+        if (index := read_json(self.folder / self.index)) is None:
             return {}
-        places = index.get("weight_map")
-        if not isinstance(places, dict):
-            raise ValueError(f"{INDEX}: weight_map is {places!r}: expected an object")
-        for key, shard in places.items():
-            # Links are followed, since the Hub's cache is made of them. A Windows path splits at either slash.
-            path = PureWindowsPath(shard if isinstance(shard, str) else "")
-            if path.anchor or ".." in path.parts or path.suffix != ".safetensors":
-                raise ValueError(f"{INDEX} puts {key} in {shard!r}: expected a safetensors file inside the folder")
-        return places
+        if not isinstance(places := index.get("weight_map"), dict):
+            raise ValueError(f"{self.index}: weight_map is {places!r}: expected an object")
+        return {key: _inside(shard, f"{self.index} puts {key}") for key, shard in places.items()}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
@@ -146,11 +175,12 @@ class Checkpoint:
         """safetensors' name for the type, such as "BF16"."""
         return str(self.lazy(key).get_dtype())
 
-    def is_codes(self, key: str) -> bool:
-        return self.type_of(key) not in FLOAT_TYPES
+    def float_type(self, key: str) -> torch.dtype | None:
+        """None for codes, and for integers."""
+        return _FLOAT_TYPES.get(self.type_of(key))
 
     def is_8_bit(self, key: str) -> bool:
-        return self.type_of(key) in _CODE_TYPES and len(self.lazy(key).get_shape()) > 1
+        return key in self and self.type_of(key) in _CODE_TYPES and len(self.lazy(key).get_shape()) > 1
 
     def blank(self, key: str) -> torch.Tensor:
         """Stands for a tensor of codes, on the meta device."""
@@ -199,39 +229,49 @@ def _clear_abandoned(folder: Path) -> None:
 
 
 @contextmanager
-def new_folder(folder: Source) -> Iterator[Path]:
+def new_folder(folder: Source, replacing: Iterable[str] | None = None) -> Iterator[Path]:
     """Gives a draft, whose files appear in `folder` once they are whole. Until then no other user can reach them.
 
-    A folder that exists may be a mount point, a working directory or private, so it is filled and not replaced.
+    A folder that exists may be a mount point, a working directory or private, so it is filled and not replaced. It must
+    be empty unless `replacing` is given. Those files then go, and so do the ones that the draft has anew.
     """
     path = Path(folder).expanduser().resolve()
     for place in (path, path.parent):
         _clear_abandoned(place)
-    _check_free(path)
+    if replacing is None:
+        _check_free(path)
     hidden = (path if path.exists() else path.parent) / f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial"
-    draft, moved = hidden / "files", list[Path]()
+    draft, moved = hidden / "files", list[tuple[Path, Path]]()
     with _unwinding_on_signals():
         try:
             hidden.mkdir(0o700, parents=True)
             with (hidden / _LOCK).open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                with suppress(OSError):  # where a file system has no locks, no writer clears another's draft
+                    fcntl.flock(lock, fcntl.LOCK_EX)
                 draft.mkdir()
                 yield draft
                 for file in filter(Path.is_file, draft.rglob("*")):
                     with file.open("rb") as opened:
                         os.fsync(opened.fileno())
-                _check_free(path, hidden)
+                    if (old := path / file.relative_to(draft)).exists():
+                        file.chmod(file.stat().st_mode & (old.stat().st_mode | 0o700))
+                if replacing is None:
+                    _check_free(path, hidden)
                 if hidden.parent != path:
                     draft.rename(path)
                     return
-                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == CONFIG):  # loaders start from it
-                    moved.append(entry)
-                    entry.rename(path / entry.name)
+                # Loaders start from the config, so the old one goes first and the new one comes last.
+                names = sorted(os.listdir(draft), key=lambda name: name == CONFIG)
+                going = enumerate(dict.fromkeys([*reversed(names), *(replacing or ())]))
+                moves = [(path / name, hidden / str(number)) for number, name in going if os.path.lexists(path / name)]
+                for start, end in (*moves, *((draft / name, path / name) for name in names)):
+                    moved.append((start, end))
+                    start.rename(end)
                 moved.clear()
         finally:
-            for entry in moved:
-                if not entry.exists():
-                    (path / entry.name).rename(entry)
+            for start, end in reversed(moved):
+                if not os.path.lexists(start):
+                    end.rename(start)
             shutil.rmtree(hidden, ignore_errors=True)
 
 

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch.nn import Module
 
-from gemm8.models import _attached, _matrices
-from gemm8.nn import _schemes
+from gemm8.models import _matrices
+from gemm8.nn import _attached, _schemes
 from gemm8.nn._coded import Coded
 
 DEFAULT_SKIP = ("lm_head",)
@@ -63,6 +63,8 @@ def _float_by_design(model: Module) -> dict[str, str]:
             gate = re.search(r"(^|_)(gate|gating)$|^gating", name) or getattr(child, "out_features", None) in counts
             if name in getattr(module, "adapter_layer_names", ()) or name.startswith("lora_"):
                 found[path] = "they are adapters"
+            elif name == "base_layer" and hasattr(module, "parameter_name"):  # peft's target_parameters
+                found[path] = "an adapter replaces their weights at each call"
             elif "router" in name or (experts and gate):
                 found[path] = "they are routers or gates"
     return found

@@ -1,12 +1,12 @@
 """Decides which of a checkpoint's other files, such as a tokenizer's, belong to the model, and who may read them."""
 
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from gemm8.models import _choose
-from gemm8.models._checkpoint import CONFIG, INDEX, MODELOPT, Checkpoint
+from gemm8.models._checkpoint import CONFIG, INDEX, MODELOPT, Checkpoint, read_json
 
 TOKENIZERS = ("tokenizer*", "vocab*", "*.model")
 _OWN_FORMAT = (CONFIG, MODELOPT, INDEX, "model.safetensors.index.*", "model*-of-*.safetensors", ".*", "*/.*")
@@ -31,33 +31,45 @@ def _matches(file: Path, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(file.as_posix(), pattern) for pattern in patterns)
 
 
-def _entries(source: Checkpoint) -> Iterator[Path]:
-    """The files and the links to folders, which are not followed."""
-    for folder, folders, files in os.walk(source.folder):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        linked = [name for name in folders if Path(folder, name).is_symlink()]
-        yield from (Path(folder, name).relative_to(source.folder) for name in (*sorted(files), *linked))
+def _is_another_save(folder: Path, source: Checkpoint) -> bool:
+    """Whether a subfolder holds the same model again, such as an earlier conversion of it."""
+    with suppress(OSError, ValueError):
+        sizes = {key: value for key, value in source.config.items() if key == "model_type" or type(value) is int}
+        return sizes.items() <= (read_json(folder / CONFIG) or {}).items()
+    return False
 
 
 def files(source: Checkpoint) -> list[Path]:
     """The model's files besides its config and weights, relative to its folder."""
-    unwanted = (*source.shards, *_OWN_FORMAT, *_WEIGHT_COPIES)
-    source.fetch(ignore_patterns=[*unwanted, *_TRAINING])
+    unwanted = (*source.shards, source.index, *_OWN_FORMAT, *_WEIGHT_COPIES)
+    source.fetch(["*"], [*unwanted, *_TRAINING])
     # In the Hub's cache, and in a folder of links, the model's files lie beside its real config or weights.
     homes = {(source.folder / name).resolve().parent for name in (CONFIG, *source.shards)}
     kept, left = [], []
-    for file in (each for each in _entries(source) if not _matches(each, unwanted)):
-        real = (source.folder / file).resolve()
-        own = real.parent in homes or real.is_relative_to(source.folder.resolve())
-        if _matches(file, _TRAINING) or not real.is_file() or real.name.startswith("."):
-            left.append(file)
-        elif not own:
-            raise ValueError(f"{source.folder / file} is a link out of the model's folder: copy it in, or remove it")
-        elif not (_matches(file, ("model*.safetensors",)) and set(source.beside(file)) <= set(source)):
-            kept.append(file)
+
+    def visit(folder: Path) -> None:
+        for path in sorted(folder.iterdir()):
+            file, real = path.relative_to(source.folder), Path(os.path.realpath(path))
+            mirrored = any(real == home / file for home in (source.folder.resolve(), *homes))
+            if _matches(file, unwanted):
+                continue
+            if _matches(file, _TRAINING) or real.name.startswith("."):
+                left.append(file)
+            elif real.is_dir() and mirrored and os.access(real, os.R_OK) and not _is_another_save(real, source):
+                visit(path)
+            elif not real.is_file():
+                left.append(file)
+            elif not (mirrored or real.parent in homes or real.is_relative_to(source.folder.resolve())):
+                raise ValueError(f"{path} is a link out of the model's folder: copy it in, or remove it")
+            elif not (
+                folder == source.folder and file.suffix == ".safetensors" and set(source.beside(file)) <= set(source)
+            ):
+                kept.append(file)
+
+    visit(source.folder)
     if left:
-        names = dict.fromkeys(file.parts[0] for file in left)
-        _choose.LOG.info(f"not copied, since they are links to folders or come from training: {', '.join(names)}")
+        names = ", ".join(dict.fromkeys(file.parts[0] for file in left))
+        _choose.LOG.info(f"not copied, since they are other saves, links to folders or come from training: {names}")
     return kept
 
 

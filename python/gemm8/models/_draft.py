@@ -31,7 +31,7 @@ class _Values:
         if not (self.recipes and self.checkpoint.is_8_bit(key)):
             return self.checkpoint.lazy(key)
         matrix = _read.stored(self.checkpoint, key, self.recipes(_read.names_of(key), None))
-        return matrix.with_codes(self.checkpoint.read(key)).weight(self.dtype).dequantize(self.dtype)
+        return matrix.values(self.checkpoint.read(key), self.dtype)
 
     def __exit__(self, *_: object) -> None:
         """The files close with the checkpoint."""
@@ -41,5 +41,10 @@ def candidate_generator(model: Any, generation_config: Any, *arguments: Any, **o
     make: Callable[..., Any] = partial(type(model)._get_candidate_generator, model, generation_config, *arguments)
     if not getattr(generation_config, "use_mtp", False):
         return make(**options)
-    with patch.object(modeling_layers, "safe_open", partial(_Values, dtype=model.dtype)):
-        return make(**options)
+    with patch.object(modeling_layers, "safe_open", side_effect=partial(_Values, dtype=model.dtype)) as opened:
+        generator = make(**options)
+    if hasattr(generator, "mtp_model") and not opened.called:
+        raise NotImplementedError(
+            "use_mtp: this transformers read the draft layer without gemm8, and so without scales"
+        )
+    return generator

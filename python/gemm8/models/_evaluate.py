@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +75,8 @@ def _log_probabilities(output: Any) -> torch.Tensor:
     return logits.float().log_softmax(-1)
 
 
-@dataclass
-class _Totals:
-    loss: float = 0
-    divergence: float = 0
-    agreements: int = 0
-    squared_errors: list[list[float]] = field(default_factory=list)  # by window, then layer
+def _squares(states: Iterable[torch.Tensor]) -> torch.Tensor:
+    return torch.tensor([state.square().sum().item() for state in states])
 
 
 @torch.no_grad()
@@ -88,8 +84,8 @@ def compare(
     reference: torch.nn.Module, models: dict[str, torch.nn.Module], windows: Iterable[torch.Tensor]
 ) -> dict[str, Any]:
     """Scores each token of each [1, tokens] window but the first."""
-    totals = {name: _Totals() for name in models}
-    tokens, reference_loss, squares = 0, 0.0, []
+    totals: dict[str, dict[str, Any]] = {name: defaultdict(float) for name in models}
+    tokens, reference_loss, norms = 0, 0.0, torch.tensor(0.0)
     for window in windows:
         targets = window[0, 1:]
         expected = reference(window, output_hidden_states=True, use_cache=False)
@@ -99,28 +95,27 @@ def compare(
         states = [state[0, 1:].float() for state in expected.hidden_states[1:]]
         tokens += len(targets)
         reference_loss += torch.nn.functional.nll_loss(truth, targets, reduction="sum").item()
-        squares.append([state.square().sum().item() for state in states])
+        norms = norms + _squares(states)
         for name, model in models.items():
             total, output = totals[name], model(window, output_hidden_states=True, use_cache=False)
             if output.logits.shape != expected.logits.shape or len(output.hidden_states) != len(states) + 1:
                 raise ValueError(f"{name} has another vocabulary or depth than the float model")
             guess = _log_probabilities(output)
-            total.loss += torch.nn.functional.nll_loss(guess, targets, reduction="sum").item()
-            total.agreements += int((guess.argmax(-1) == best).sum())
-            total.divergence += (probabilities * (truth - guess)).sum().item()
+            total["loss"] += torch.nn.functional.nll_loss(guess, targets, reduction="sum").item()
+            total["agreements"] += int((guess.argmax(-1) == best).sum())
+            total["divergence"] += (probabilities * (truth - guess)).sum().item()
             pairs = zip(output.hidden_states[1:], states, strict=True)
-            total.squared_errors.append([(own[0, 1:] - state).square().sum().item() for own, state in pairs])
-    norms = torch.tensor(squares).sum(0)
+            total["errors"] += _squares(own[0, 1:] - state for own, state in pairs)
     return {
         "tokens": tokens,
         "perplexity": math.exp(reference_loss / tokens),
         "models": {
             name: {
-                "perplexity": math.exp(total.loss / tokens),
-                "perplexity_ratio": math.exp((total.loss - reference_loss) / tokens),
-                "kl_divergence": total.divergence / tokens,
-                "top1_agreement": total.agreements / tokens,
-                "layer_errors": (torch.tensor(total.squared_errors).sum(0) / norms).sqrt().tolist(),
+                "perplexity": math.exp(total["loss"] / tokens),
+                "perplexity_ratio": math.exp((total["loss"] - reference_loss) / tokens),
+                "kl_divergence": total["divergence"] / tokens,
+                "top1_agreement": total["agreements"] / tokens,
+                "layer_errors": (total["errors"] / norms).sqrt().tolist(),
             }
             for name, total in totals.items()
         },

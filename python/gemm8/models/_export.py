@@ -7,6 +7,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +37,12 @@ def layers_of(model: torch.nn.Module) -> dict[str, Recipe | None]:
 
 def _check_can_save(model: torch.nn.Module) -> None:
     if vars(model).get("_gemm8_rescaled"):
-        raise ValueError(
-            "save: loading re-expressed the MXFP8 or 32x32 scales, which it cannot undo: keep the checkpoint"
-        )
+        raise ValueError("save: loading re-expressed MXFP4, MXFP8 or 32x32 scales for good: keep the checkpoint")
     for name, module in model.named_modules():
         if isinstance(module, Linear) and module.amax_limit is not None:
             raise ValueError(f"save: compressed-tensors has no field for {name}.amax_limit: set it to None to drop it")
+        if isinstance(module, Experts) and module._parameters["down_proj"].is_packed:
+            raise ValueError(f"save: {name} holds packed MXFP4, whose layout is never stored: keep the checkpoint")
         if type(module).__module__.startswith("gemm8.parallel"):
             raise ValueError(f"save: {name} holds one rank's shard: save the model before sharding it")
         if hasattr(module, "adapter_layer_names"):
@@ -60,6 +61,8 @@ class Export:
         self._modules = set(self._layers)
         self._stored: dict[str, dict[str, Recipe | None]] = {}  # servers go by these names
         self._unreadable: dict[str, list[str]] = {}
+        self.spare: list[str] = []  # the names given to the tensors that only the source has
+        self._expands = True  # whether transformers gets the values right if it expands the codes as it loads
         self._misread = False  # whether transformers would load the codes as values, and not fail by itself
         # transformers gives Llama 4 a module for each expert when it loads compressed-tensors.
         experts = [each for each in model.modules() if isinstance(each, Experts) or _matrices.is_experts(each)]
@@ -90,8 +93,12 @@ class Export:
                 yield from self._matrix(name, part)
             return
         self._note(key, matrix.codes.ndim, matrix.recipe)
+        if re.search(r"weight\.weight$", key):  # transformers takes the layer's name for the tensor's
+            self._expands = False
         if matrix.codes.ndim == 3:
             self._refuse("takes no stacked 8-bit experts", key)
+        elif transposed or not key.endswith(".weight"):
+            self._refuse("finds scales only beside a plain weight", key)
         elif (
             re.search(r"experts\.\d+\.", key)
             and _read.layer_of(key) not in self._modules
@@ -117,30 +124,18 @@ class Export:
         if group.takes_scales:
             raise ValueError(f"transformers reads {next(iter(group.sources))} in another 8-bit format: skip it")
         parts = {name: matrices[name] for name in group.targets}
-        first = parts[group.name] if group.name in parts else next(iter(parts.values()))
-        if any(matrix.recipe != first.recipe for matrix in parts.values()):
-            raise ValueError(f"the layers in {next(iter(group.sources))} have different schemes: expected one")
-        if first.input_scale is not None:
-            first = max(parts.values(), key=lambda matrix: float(matrix.input_scale))  # type: ignore[arg-type]
+        first = _matrices.representative(parts, next(iter(group.sources)))
         module, _ = _matrices.owner(self.model, group.name)
         if isinstance(module, torch.nn.Embedding):
             first = first._replace(recipe=first.recipe._replace(inputs=None))
-        held, transposed = _matrices.holds_transposed(module), layout.is_transposed(group)
-        codes = layout.backward(group, {name: each.codes.mT if held else each.codes for name, each in parts.items()})
-        scales = layout.backward(
-            group, {name: each.by_rows().mT if held else each.by_rows() for name, each in parts.items()}
-        )
+        transposed, held = layout.is_transposed(group), partial(_matrices.as_held, module)
+        codes = layout.backward(group, {name: held(each.codes) for name, each in parts.items()})
+        scales = layout.backward(group, {name: held(each.by_rows()) for name, each in parts.items()})
         # Experts take their blocks apart when these do not line up in the stack. In a tensor for each, they do again.
         coarsest = "block" if first.codes.ndim == 3 and first.granularity == "group" else first.granularity
         for key, tensor in codes.items():
             matrix = first
-            if (
-                first.codes.ndim == 3
-                and self.source
-                and self._recipes
-                and key in self.source
-                and self.source.is_8_bit(key)
-            ):
+            if first.codes.ndim == 3 and self.source and self._recipes and self.source.is_8_bit(key):
                 # The layer has no use for its inputs' static scales, but a server does.
                 recipe = self._recipes([*_read.names_of(key), _read.layer_of(group.name)], module)
                 if (published := _read.stored(self.source, key, recipe, transposed)).codes.dtype == first.codes.dtype:
@@ -152,6 +147,10 @@ class Export:
             self._refuse("has no Conv1D", group.name)
         elif first.recipe.inputs is None and group.converter is not None:
             self._refuse("takes no table in pieces", group.name)
+        elif first.codes.ndim == 2 and group.converter is not None:
+            self._expands = False  # the scales go through the converter only if the layers keep them
+            if first.recipe.inputs == "static" or not _layout.converts_scales(group, first.granularity):
+                self._refuse("cuts and reorders only the scales of rows", group.name)
 
     def _spare(self, source: Checkpoint, keys: list[str]) -> Items:
         coded = [key for key in keys if self._recipes and source.is_8_bit(key)]
@@ -187,42 +186,34 @@ class Export:
         model, source = self.model, self.source
         _check_can_save(model)
         matrices, places = _matrices.held_by(model), model.state_dict(keep_vars=True)
-        tied = {name for name, to in model.all_tied_weights_keys.items() if places.get(name) is places.get(to)}
+        ties = {name: to for name, to in model.all_tied_weights_keys.items() if places.get(name) is places.get(to)}
         if state is not None:
-            matrices = {name: _given(name, matrix, places, state) for name, matrix in matrices.items()}
-            if differing := (state.keys() ^ places.keys()) - (tied - matrices.keys()):
+            if differing := (state.keys() ^ places.keys()) - (ties.keys() - matrices.keys()):
                 raise ValueError(f"save_pretrained: state_dict and the model differ in {_choose.summary(differing)}")
-            tied -= {
-                name
-                for name in tied & state.keys()
-                if not _equal(state[name], state.get(model.all_tied_weights_keys[name]))
-            }
+            matrices = {name: _given(name, matrix, places[name], state) for name, matrix in matrices.items()}
+            ties = {name: to for name, to in ties.items() if name not in state or _equal(state[name], state.get(to))}
             places |= state
         scales = {each for name in matrices for each in (f"{name}_scale", *_read.companions(name))}
         places = {name: each for name, each in places.items() if name not in scales}
         # Other loaders tie only float weights, so each 8-bit layer gets codes and scales of its own.
-        wanted = {name: each for name, each in places.items() if name in matrices or name not in tied}
+        wanted = {name: each for name, each in places.items() if name in matrices or name not in ties}
         recast = source is None or model.dtype != vars(model)["_gemm8_origin"].dtype
         for layout in self._layouts(places, wanted):
             for group in layout.groups:
                 if any(name in matrices for name in group.targets):
                     yield from self.codes(layout, group, matrices)
                     continue
-                for key, tensor in layout.backward(
-                    group, {name: places[name].detach() for name in group.targets}
-                ).items():
+                tensors = {name: places[name].detach() for name in group.targets}
+                for key, tensor in layout.backward(group, tensors).items():
                     # Loading cast it to the model's type. If nothing else has changed it, it gets its own bits back.
-                    if (
-                        source
-                        and not recast
-                        and key in source
-                        and _checkpoint.FLOAT_TYPES.get(source.type_of(key), tensor.dtype) != tensor.dtype
-                    ):
+                    if source and not recast and key in source and source.float_type(key) not in (None, tensor.dtype):
                         original = source.read(key)
                         tensor = original if torch.equal(original.to(tensor), tensor) else tensor
                     yield from self.floats(key, tensor, group.name)
         if source is not None:
-            yield from self._spare(source, vars(model)["_gemm8_origin"].spare)
+            for key, tensor in self._spare(source, vars(model)["_gemm8_origin"].spare):
+                self.spare.append(key)
+                yield key, tensor
 
     def config(self) -> dict[str, Any] | None:
         layers = dict(self._layers)
@@ -239,7 +230,9 @@ class Export:
             described["quantization_status"] = "compressed, for gemm8.models.load"
         config = self.model.config
         # By default transformers expands the codes in a hook on the whole model, which a call of one part never runs.
-        if not self.model.can_generate() or config.is_encoder_decoder or config.sub_configs:
+        in_parts = not self.model.can_generate() or config.is_encoder_decoder or config.sub_configs
+        cells = {"row" if each.weights == ("tensor",) else each.weights[0] for each in self._layers.values() if each}
+        if in_parts and self._expands and len(cells) == 1:  # it would expand them all by one group's cells
             described["dequantize"] = True
         return described
 
@@ -256,21 +249,28 @@ class Export:
                 _checkpoint.write_file(folder / file, {key: each.contiguous().clone() for key, each in written.items()})
             else:
                 shutil.copyfile(source.folder / file, folder / file)
-            _companions.restrict(folder / file, source.folder / file, source.folder)
 
-    def finish(self, folder: Path, config: dict[str, Any]) -> None:
-        """Adds the other files and the config. No file is more readable than the one that it comes from."""
-        weights = [file for file in folder.iterdir() if file.name != _checkpoint.GENERATION]
-        self.write_companions(folder)
-        _checkpoint.write_json(folder / _checkpoint.CONFIG, config | {"quantization_config": self.config()})
-        if (source := self.source) is not None:
-            pairs = [(file, shard) for file in weights for shard in source.shards]
-            for file, name in (
-                *pairs,
-                *((folder / name, name) for name in (_checkpoint.CONFIG, _checkpoint.GENERATION)),
+    def restrict(self, folder: Path) -> None:
+        """Makes no file more readable than the one that it comes from. New weights come from all the old ones."""
+        if (source := self.source) is None:
+            return
+        for file in filter(Path.is_file, folder.rglob("*")):
+            original = source.folder / file.relative_to(folder)
+            is_weights = file.parent == folder and re.match(r"model(\.|-\d).*safetensors", file.name)
+            for each in filter(
+                Path.exists, [original, *(source.folder / name for name in source.shards if is_weights)]
             ):
-                if file.exists() and (source.folder / name).exists():
-                    _companions.restrict(file, source.folder / name, source.folder)
+                _companions.restrict(file, each, source.folder)
+
+    def finish(self, folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+        """Adds the other files and the config, and gives the `quantization_config`."""
+        self.write_companions(folder)
+        config = {key: value for key, value in config.items() if key != "transformers_weights"}
+        _checkpoint.write_json(
+            folder / _checkpoint.CONFIG, config | {"quantization_config": (described := self.config())}
+        )
+        self.restrict(folder)
+        return described
 
 
 def _unstacked(key: str, stack: Matrix) -> Iterator[tuple[str, Matrix]]:
@@ -290,16 +290,10 @@ def _equal(first: torch.Tensor, second: torch.Tensor | None) -> bool:
     return second is not None and first.dtype == second.dtype and torch.equal(first, second)
 
 
-def _given(name: str, matrix: Matrix, places: Tensors, state: Tensors) -> Matrix:
+def _given(name: str, matrix: Matrix, held: Any, state: Tensors) -> Matrix:
     """The matrix that a `state_dict` has in the place of the model's."""
-    held: Any = places[name]
-    keys = name, f"{name}_scale", f"{_read.stem(name)}input_scale", f"{_read.stem(name)}input_zero_point"
-    codes, scale, *static = (state.get(key, places.get(key)) for key in keys)
-    given: Any = codes_of(codes)
-    if (given.dtype, given.shape, getattr(scale, "shape", None)) != (
-        matrix.codes.dtype,
-        held.shape,
-        matrix.scale.shape,
-    ):
+    codes, scale = codes_of(state[name]), state[f"{name}_scale"]
+    if (codes.dtype, codes.shape, scale.shape) != (matrix.codes.dtype, held.shape, matrix.scale.shape):
         raise ValueError(f"save_pretrained: state_dict's {name} and its scale are not like the layer's 8-bit codes")
-    return Matrix(held.replaced_by(given).codes, scale, matrix.recipe, *static)  # type: ignore[arg-type]
+    static = (state.get(_read.stem(name) + role) for role in ("input_scale", "input_zero_point"))
+    return Matrix(held.replaced_by(codes).codes, scale, matrix.recipe, *static)

@@ -1,4 +1,4 @@
-"""Reads the `quantization_config` of each published W8A8 format, and writes that of compressed-tensors."""
+"""Reads the `quantization_config` of each published format, and writes that of compressed-tensors."""
 
 import math
 import re
@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from gemm8._operators import Granularity
-from gemm8.models._checkpoint import MODELOPT, Checkpoint
+from gemm8.models._checkpoint import MODELOPT, Checkpoint, read_json
 from gemm8.nn import _schemes
+from gemm8.nn._schemes import MXFP4
 
 FP8 = torch.float8_e4m3fn
 KEYS = ("quantization_config", "compression_config")
@@ -27,12 +28,14 @@ class Recipe(NamedTuple):
 
     codes: torch.dtype
     weights: tuple[Granularity, ...]  # the granularities that its scale may have
-    inputs: Inputs | None  # None for an embedding
+    inputs: Inputs | None  # None for an embedding, and for MXFP4 experts with float activations
     amax_limit: float | None = None
     symmetric: bool = True  # of the inputs
 
 
 Recipes = Callable[[Sequence[str], torch.nn.Module | None], Recipe]  # from the names that a layer goes by
+
+W4A16, W4A8 = Recipe(MXFP4, (FINE,), None), Recipe(MXFP4, (FINE,), "group")
 
 
 class _Fields:
@@ -74,8 +77,20 @@ def _arguments(fields: _Fields, strategies: dict[str, Granularity]) -> tuple[tor
     return codes, FINE if fine else granularity
 
 
+def _mxfp4(group: _Fields) -> Recipe:
+    weights, inputs = group.inner("weights"), group.values.get("input_activations")
+    if [weights.values.get(key) for key in ("type", "strategy", "group_size")] != ["float", "group", 32]:
+        raise weights.refuse("num_bits", "8, or 4 for MXFP4 experts, but neither INT4 nor NVFP4")
+    weights.one_of("symmetric", True, default=True)
+    weights.one_of("actorder", None, False, "weight", "static")
+    declared = isinstance(inputs, dict) and (inputs.get("num_bits"), inputs.get("type")) == (8, "float")
+    return W4A8 if declared else W4A16
+
+
 def _group(group: _Fields) -> Recipe:
     group.empty("output_activations")
+    if group.inner("weights").values.get("num_bits") == 4:
+        return _mxfp4(group)
     strategies: dict[str, Granularity] = {"tensor": "tensor", "group": "group"}
     codes, weights = _arguments(group.inner("weights"), {**strategies, "channel": "row", "block": "block"})
     group.inner("weights").one_of("symmetric", True, default=True)
@@ -110,7 +125,8 @@ def _compressed_tensors(config: _Fields) -> Recipes:
             raise group.refuse("targets", "a list of names")
         if group.values.get("weights") is not None:  # else it is for attention's inputs, which stay float
             targets.update(dict.fromkeys(names, (group, _group(group))))
-    config.one_of("format", "float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision")
+    kinds = ("float", "int", "naive", "mxfp8", "mxfp4-pack")
+    config.one_of("format", *(f"{kind}-quantized" for kind in kinds), "mixed-precision")
     try:
         patterns = {target: re.compile(target[3:]) for target in sorted(targets) if target.startswith("re:")}
     except re.error as error:
@@ -121,7 +137,7 @@ def _compressed_tensors(config: _Fields) -> Recipes:
         for target in (*names, *matched, type(module).__name__, "Linear"):  # the most specific first
             if target in targets:
                 group, found = targets[target]
-                if found.inputs is None:
+                if found.inputs is None and found.codes != MXFP4:
                     raise group.refuse("input_activations", "8-bit activations, not 8-bit weights alone")
                 return found
         raise ValueError(f"{names[0]}.weight has 8 bits, but no target in {groups.path} matches it")
@@ -197,9 +213,9 @@ def _quark(config: _Fields) -> Recipes:
     return recipe
 
 
-def _described(checkpoint: Checkpoint) -> _Fields | None:
+def described(checkpoint: Checkpoint) -> _Fields | None:
     """ModelOpt's hf_quant_config.json if there is one, else the part of config.json. None means a float checkpoint."""
-    if (modelopt := checkpoint.json(MODELOPT)) is not None:
+    if (modelopt := read_json(checkpoint.folder / MODELOPT)) is not None:
         fields = _Fields(modelopt, MODELOPT)
         fields = fields.inner("quantization") if "quantization" in modelopt else fields
         return _Fields(fields.values | {"quant_method": "modelopt"}, fields.path)
@@ -211,19 +227,23 @@ def _described(checkpoint: Checkpoint) -> _Fields | None:
 
 
 def recipes(checkpoint: Checkpoint) -> Recipes | None:
-    if (fields := _described(checkpoint)) is None:
+    if (fields := described(checkpoint)) is None:
         return None
     by_layer = {"compressed-tensors": _compressed_tensors, "quark": _quark}
     uniform = {"fp8": _fp8, "mxfp8": _fp8, "blockwise_int8": _fp8, "modelopt": _modelopt, "fbgemm_fp8": _fbgemm}
-    if (method := fields.one_of("quant_method", *by_layer, *uniform)) in by_layer:
+    if (method := fields.one_of("quant_method", *by_layer, *uniform, "mxfp4")) in by_layer:
         return by_layer[method](fields)
-    recipe = uniform[method](fields)
-    return lambda names, module: recipe
+    recipe = experts = W4A16 if method == "mxfp4" else uniform[method](fields)
+    if method == "fp8":  # its 8-bit activations are the experts' too
+        fields.one_of("moe_quant_algo", None, "MXFP4", "mxfp4")
+        stored = fields.values.get("store_dtype") or checkpoint.config.get("expert_dtype") or "fp8"
+        experts = recipe if fields.one_of("expert_dtype", "fp8", "fp4", "mxfp4", default=stored) == "fp8" else W4A8
+    return lambda names, module: experts if "experts" in names[0].split(".") else recipe
 
 
 def attention_schemes(checkpoint: Checkpoint | None) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """A checkpoint's `kv_cache_scheme` and its groups for attention's inputs, as compressed-tensors has them."""
-    if checkpoint is None or (fields := _described(checkpoint)) is None:
+    if checkpoint is None or (fields := described(checkpoint)) is None:
         return None, {}
     values = fields.values
     if values["quant_method"] == "compressed-tensors":
@@ -254,6 +274,9 @@ def _describe_arguments(codes: torch.dtype, strategy: str, dynamic: bool) -> dic
 
 
 def _describe_group(recipe: Recipe, targets: list[str]) -> dict[str, Any]:
+    if recipe.codes == MXFP4:
+        like = _describe_group(Recipe(FP8, ("group",), "group"), targets)
+        return like | {"format": "mxfp4-pack-quantized", "weights": like["weights"] | {"num_bits": 4, "group_size": 32}}
     weights, inputs = recipe.weights[0], recipe.inputs
     group: dict[str, Any] = {
         "targets": targets,

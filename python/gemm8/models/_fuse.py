@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 import gemm8
-from gemm8.models import _attached, _choose
-from gemm8.nn import Experts, Linear, _schemes
+from gemm8.models import _choose
+from gemm8.nn import Experts, Linear, _attached, _schemes
 from gemm8.nn._layers import Projected
 from gemm8.nn._product import result_type
+from gemm8.nn._weight import Weight
 
 # Their layers compute the same. Look-alikes do not: Gemma adds 1 to its norm's weight, and Granite scales the residual.
 ARCHITECTURES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe")
@@ -39,8 +40,9 @@ def _treatment(layer: Any) -> tuple[Any, ...] | None:
     """How a linear layer multiplies, or None if it has input scales or zero points of its own, or is no such layer."""
     if type(layer) is not Linear or layer._buffers["input_scale"] is not None or not layer.symmetric:
         return None
+    weight = layer._parameters.get("weight")
     options = layer.fast_accum, layer.batch_invariant, layer.constant_weight
-    return layer._parameters["weight"].codes.dtype, layer.granularity_a, layer.amax_limit, *options
+    return (weight.codes.dtype, layer.granularity_a, layer.amax_limit, *options) if type(weight) is Weight else None
 
 
 def _operands(layer: Linear) -> list[Any]:
@@ -76,7 +78,7 @@ class _Joined(torch.nn.Module):
         """The layers, if they hold nothing but the slices, and multiply alike."""
         if self.whole is None or parent is not self.parent:
             return None
-        layers = [parent._modules[name] for name in self.names]
+        layers = [parent._modules.get(name) for name in self.names]
         treatment = _treatment(layers[0])
         for layer, slices in zip(layers, self.slices, strict=True):
             if treatment is None or _treatment(layer) != treatment:
@@ -88,6 +90,13 @@ class _Joined(torch.nn.Module):
                     return None
         return layers
 
+    def operands(self, layers: list[Any]) -> list[Any]:
+        """A compiled graph cannot tell where a slice lies, so it joins scales and biases anew if they may change."""
+        if not torch.compiler.is_compiling() or layers[0].constant_weight:
+            return list(self.whole)
+        _, *columns = zip(*map(_operands, layers), strict=True)
+        return [self.whole[0], *(None if parts[0] is None else torch.cat(parts) for parts in columns)]
+
     def bare_layers(self, parent: Any) -> list[Any] | None:
         layers = self.layers(parent)
         return layers if layers and all(map(_attached.is_bare, layers)) else None
@@ -96,7 +105,7 @@ class _Joined(torch.nn.Module):
         if self.layers(self.parent):  # then nothing moves, since graphs have the address
             return
         self.whole = None
-        layers = [self.parent._modules[name] for name in self.names]
+        layers = [self.parent._modules.get(name) for name in self.names]
         if None in map(_treatment, layers) or len({id(layer.weight) for layer in layers}) < len(layers):
             return
         kinds = {
@@ -138,15 +147,16 @@ def _normalized(module: Any, norm: gemm8.RmsNorm | None, x: torch.Tensor) -> Any
     return module(x) if norm is None else torch.nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
 
 
-def _product(joined: _Joined, layer: Linear, x: torch.Tensor, **fusing: Any) -> Any:
+def _product(joined: _Joined, layers: list[Linear], x: torch.Tensor, **fusing: Any) -> Any:
+    layer = layers[0]
     options = {"amax_limit": layer.amax_limit, "granularity_a": layer.granularity_a, **layer._options(), **fusing}
-    return gemm8.linear(x, *joined.whole, granularity_w=layer.granularity_w, **options)
+    return gemm8.linear(x, *joined.operands(layers), granularity_w=layer.granularity_w, **options)
 
 
 def _attention(layer: Any, x: torch.Tensor, options: dict[str, Any]) -> Any:
     attention, norm = layer.self_attn, _norm(layer, layer.input_layernorm, x)
     if norm and _is_stock(layer, attention, "Attention") and (layers := layer.qkv.bare_layers(attention)):
-        qkv = _product(layer.qkv, layers[0], x, norm=norm)
+        qkv = _product(layer.qkv, layers, x, norm=norm)
         return attention(hidden_states=Projected(x.shape, qkv.split(layer.qkv.sizes, -1)), **options)[0]
     return attention(hidden_states=_normalized(layer.input_layernorm, norm, x), **options)[0]
 
@@ -159,14 +169,13 @@ def _dense(layer: Any, x: torch.Tensor, residual: torch.Tensor, norm: Any) -> An
     alike = type(activation).__name__ in ("SiLU", "SiLUActivation") and _treatment(down) == _treatment(layers[0])
     # gemm8.mlp quantizes the hidden values in the way that the weight's scales suggest.
     usual = alike and down.granularity_a == ("row" if down.granularity_w in ("tensor", "row") else "group")
-    faster = (
-        usual and x.device.type in _MLP_DEVICES and not down.batch_invariant
-    )  # which keeps it off the dense kernels
+    # batch_invariant would keep gemm8.mlp off the dense kernels.
+    faster = usual and x.device.type in _MLP_DEVICES and not down.batch_invariant
     if faster and not down.amax_limit and _attached.is_bare(down) and _attached.is_bare(activation):
-        (w13, scale13, bias13), (w2, scale2, bias2) = layer.gate_up.whole, _operands(down)
+        (w13, scale13, bias13), (w2, scale2, bias2) = layer.gate_up.operands(layers), _operands(down)
         options = {"bias13": bias13, "bias2": bias2, **down._options()}
         return gemm8.mlp(x, w13, scale13, w2, scale2, norm=norm, residual=residual, **options)
-    gate_up, h = _product(layer.gate_up, layers[0], x, norm=norm, residual=residual)
+    gate_up, h = _product(layer.gate_up, layers, x, norm=norm, residual=residual)
     gate, up = gate_up.split(layer.gate_up.sizes, -1)
     return down(activation(gate) * up), h
 
@@ -178,7 +187,7 @@ def _sparse(layer: Any, x: torch.Tensor, residual: torch.Tensor, norm: Any) -> A
         return None
     gate, experts = mlp.gate, mlp.experts
     native = type(experts) is Experts and not callable(experts.activation) and _attached.is_bare(experts)
-    if not (native and _is_stock(layer, gate, "TopKRouter")):
+    if not (native and _is_stock(layer, gate, "TopKRouter")) or type(gate.weight) is Weight:
         return None
     router = gemm8.Router(gate.top_k, weight=gate.weight.detach(), renormalize=getattr(gate, "norm_topk_prob", True))
     y, h = experts._moe(x.flatten(0, -2), router=router, norm=norm, residual=residual.flatten(0, -2))
@@ -208,7 +217,7 @@ def has_users_forward(module: torch.nn.Module) -> bool:
 
 
 def _fuse(layer: Any) -> bool:
-    attention = layer.self_attn
+    attention: Any = getattr(layer, "self_attn", None)
     if has_users_forward(layer) or not all(
         isinstance(getattr(attention, f"{part}_proj", None), Linear) for part in "qkv"
     ):

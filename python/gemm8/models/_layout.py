@@ -19,6 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from gemm8.models import _matrices
 from gemm8.models._checkpoint import Checkpoint
+from gemm8.nn._schemes import CELL
 
 Tensors = dict[str, torch.Tensor]
 
@@ -36,12 +37,29 @@ def stacks_experts(conversions: list[Any]) -> bool:
     return any(isinstance(step, loading.MergeModulelist) for each in conversions for step in _operations(each))
 
 
-def with_separate_experts(conversions: list[Any], model: torch.nn.Module, keys: Iterable[str]) -> list[Any]:
+class _JoinBlocks(loading.Transpose):
+    """Shows gpt-oss's MXFP4 bytes, [E, N, K / 32, 16], as [E, K / 2, N] like its floats."""
+
+    def convert(self, input_dict: dict[str, Any], **context: Any) -> Tensors:  # type: ignore[override]
+        ((tensor,),) = input_dict.values()
+        return {context["target_patterns"][0]: tensor.flatten(2).mT.contiguous()}
+
+
+def _with_mxfp4(conversions: list[Any], keys: Iterable[str]) -> list[Any]:
+    """Leads MXFP4 bytes to the place of the weight that they stand for."""
+    leaves = {key.rpartition(".")[2] for key in keys}
+    if "weight_packed" in leaves:
+        return [loading.WeightRenaming(r"\.weight_packed$", ".weight"), *conversions]
+    stacks = [name for name in ("gate_up_proj", "down_proj") if f"{name}_blocks" in leaves]
+    return [*(loading.WeightConverter(f"{name}_blocks", name, [_JoinBlocks()]) for name in stacks), *conversions]
+
+
+def with_quantized_experts(conversions: list[Any], model: torch.nn.Module, keys: Iterable[str]) -> list[Any]:
     """Adds converters for a tensor to each expert, as quantizers publish models whose float experts are stacked."""
-    module = next(filter(_matrices.is_experts, model.modules()), None)
+    conversions, module = _with_mxfp4(conversions, keys), next(filter(_matrices.is_experts, model.modules()), None)
     if stacks_experts(conversions) or module is None or not getattr(module, "is_concatenated", True):
         return conversions
-    if not any(re.search(r"\.experts\.\d+\.down_proj\.weight$", key) for key in keys):
+    if not any(re.search(r"\.experts\.\d+\.down_proj\.weight(_packed)?$", key) for key in keys):
         return conversions
     stack: list[Any] = [loading.MergeModulelist(0)]
     flip: list[Any] = [loading.Transpose(1, 2)] if _matrices.holds_transposed(module) else []
@@ -54,7 +72,7 @@ def with_separate_experts(conversions: list[Any], model: torch.nn.Module, keys: 
 
 
 def conversions_for(model: transformers.PreTrainedModel, keys: Iterable[str]) -> list[Any]:
-    return with_separate_experts(get_model_conversion_mapping(model), model, keys)
+    return with_quantized_experts(get_model_conversion_mapping(model), model, keys)
 
 
 def revert(model: transformers.PreTrainedModel, conversions: list[Any] | None, tensors: Tensors) -> Tensors:
@@ -81,13 +99,20 @@ class Group:
         return self.converter is not None and any("_scale" in each for each in self.converter.source_patterns)
 
 
+def converts_scales(group: Group, granularity: str) -> bool:
+    """Whether the group's converter does to a grid of scales, as it is stored, what it does to their codes."""
+    whole = all(shape[0] % CELL == 0 for shape in group.targets.values())
+    cuts = all(type(step) in (loading.Chunk, loading.Concatenate) for step in _operations(group.converter))
+    return granularity in ("row", "group") or (granularity == "block" and whole and cuts)
+
+
 class Layout:
     """Groups the tensors of these shapes. Those that have none of the model's `places` are `left`."""
 
     def __init__(
         self, model: transformers.PreTrainedModel, places: Tensors, shapes: dict[str, Any], conversions: list[Any]
     ) -> None:
-        self.model, self.shapes = model, shapes
+        self.model, self.places, self.shapes = model, places, shapes
         conversions = copy.deepcopy(conversions)  # they remember what they have seen
         renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
@@ -151,4 +176,4 @@ class Layout:
 
 
 def of_checkpoint(model: transformers.PreTrainedModel, checkpoint: Checkpoint) -> Layout:
-    return Layout(model, model.state_dict(), checkpoint.shapes(), conversions_for(model, checkpoint))
+    return Layout(model, model.state_dict(keep_vars=True), checkpoint.shapes(), conversions_for(model, checkpoint))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import warnings
 from collections.abc import Iterable
@@ -15,10 +14,6 @@ from gemm8.models import _checkpoint, _choose, _formats, _layout, _matrices, _qu
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.nn import _schemes
 
-# Masks and tables that models now compute.
-_COMPUTED = r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$"
-# Modules that may lie beside a model and take no part in its result: drafts, other heads, other modalities.
-_BESIDE = r"mtp|nextn|draft|eagle|medusa|pooler|head|coder|vis|image|audio|speech|projector"
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
 
 # Other sizes cost nothing until they have been compared with the tensors'. These cost time and memory before that.
@@ -56,15 +51,21 @@ def _describing(checkpoint: Checkpoint) -> Any:
         raise ValueError(f"config.json does not describe a {kind} model: {error}") from error
 
 
-def load_config(folder_or_hub_id: _checkpoint.Source) -> transformers.PreTrainedConfig:
-    """A checkpoint's config. Given to `from_pretrained` as `config`, it has gemm8 take the W8A8 layers."""
-    return _config(Checkpoint(folder_or_hub_id))
+def load_config(
+    folder_or_hub_id: _checkpoint.Source, *, expert_activations: str | None = None, **place: Any
+) -> transformers.PreTrainedConfig:
+    """A checkpoint's config. Given to `from_pretrained` as `config`, it has gemm8 take the layers that `load` takes."""
+    return _config(Checkpoint(folder_or_hub_id, **place), expert_activations)
 
 
-def _config(checkpoint: Checkpoint) -> transformers.PreTrainedConfig:
+def _config(checkpoint: Checkpoint, expert_activations: str | None) -> transformers.PreTrainedConfig:
     config: transformers.PreTrainedConfig = _describing(checkpoint)
-    if _formats.recipes(checkpoint):
-        config.quantization_config = {"quant_method": _quantizer.NAME}
+    if named := checkpoint.config.get("transformers_weights"):  # it has been checked by now
+        config.transformers_weights = named
+    if _formats.recipes(checkpoint) and (fields := _formats.described(checkpoint)):
+        config.quantization_config = _quantizer.Published(fields.values, expert_activations)
+    elif expert_activations is not None:
+        raise ValueError(f"expert_activations is for MXFP4 experts, but {checkpoint.folder} is float: give a scheme")
     return config
 
 
@@ -78,7 +79,7 @@ def _skeleton(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
             architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
         if not (isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel)):
             raise ValueError(f"architectures is {config.architectures!r}, which transformers lacks")
-        stored = (_checkpoint.FLOAT_TYPES.get(checkpoint.type_of(key)) for key in checkpoint if key.endswith(".weight"))
+        stored = (checkpoint.float_type(key) for key in checkpoint if key.endswith(".weight"))
         dtype = config.dtype if config.dtype in _schemes.FLOATS else next(filter(None, stored), torch.float32)
         with torch.device("meta"):
             model: transformers.PreTrainedModel = architecture._from_config(config, dtype=dtype)
@@ -88,57 +89,31 @@ def _skeleton(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     return model
 
 
-def _check_tensors(checkpoint: Checkpoint, layout: _layout.Layout, quantized: bool) -> None:
+def _check_tensors(checkpoint: Checkpoint, layout: _layout.Layout, recipes: _formats.Recipes | None) -> None:
     """transformers would fill a missing weight with random values, and take codes for values."""
-    model = layout.model
-    places = model.state_dict(keep_vars=True)
-    for group in layout.groups:
-        key, coded = next(iter(group.sources)), _read.is_coded(checkpoint, group, places)
-        if coded and not (quantized and places[group.name].ndim > 1):
-            found = checkpoint.type_of(key)
-            raise ValueError(f"{key} is {found}, but it is not the weight of a layer that config.json quantizes")
-        for name, shape in group.targets.items():
-            expected = list(places[name].shape if name in places else shape)
-            if coded and _schemes.is_conv1d(_matrices.owner(model, name)[0]):
+    model, places = layout.model, layout.places
+    coded = {name: group for group in _read.coded_groups(checkpoint, layout) for name in group.targets}
+    for name, shape in layout.targets.items():
+        expected = list(places[name].shape if name in places else shape)
+        if group := coded.get(name):
+            key, module = next(iter(group.sources)), _matrices.owner(model, name)[0]
+            if recipes is None or len(expected) < 2:
+                found = checkpoint.type_of(key)
+                raise ValueError(f"{key} is {found}, but it is not the weight of a layer that config.json quantizes")
+            if _schemes.is_conv1d(module):
                 expected.reverse()
-            if list(shape) != expected:
-                raise ValueError(f"{name} has shape {list(shape)}, but config.json implies {expected}")
-    present = {name: group for group in layout.groups for name in group.targets}
-    floats = {id(places.get(name)) for name, group in present.items() if not _read.is_coded(checkpoint, group, places)}
+            elif _read.recipe_of(checkpoint, layout, group, key, recipes).codes == _schemes.MXFP4:
+                expected[1 if _matrices.holds_transposed(module) else 2] //= 2
+        if list(shape) != expected:
+            raise ValueError(f"{name} has shape {list(shape)}, but config.json implies {expected}")
+    floats = {id(places.get(name)) for name in layout.targets if name not in coded}
     optional = model._keys_to_ignore_on_load_missing or ()
     for name, tensor in places.items():
-        if name not in present and id(tensor) not in floats and not any(re.search(each, name) for each in optional):
+        if name not in coded and id(tensor) not in floats and not any(re.search(each, name) for each in optional):
             raise ValueError(f"{name} is missing from {checkpoint.folder}")
     for name, buffer in model.named_buffers():
         if name not in places and buffer.numel() > _MOST_COMPUTED_VALUES:
             raise ValueError(f"config.json implies {buffer.numel()} values for {name}: expected at most 2^32")
-
-
-def _unused(checkpoint: Checkpoint, layout: _layout.Layout) -> list[str]:
-    """The tensors of modules that transformers does not build. One that would change the result is an error."""
-    model, modules = layout.model, dict(layout.model.named_modules(remove_duplicate=False))
-    known = [_COMPUTED, _read.ATTENTION_SCALES, *(model._keys_to_ignore_on_load_unexpected or ())]
-    unused = [
-        key for key in _read.spare(checkpoint, layout) if not any(re.search(each, layout.left[key]) for each in known)
-    ]
-    counts = re.findall(r'"\w*(?:nextn|mtp)\w*": (\d+|true)', json.dumps(checkpoint.config))
-    drafts = max((1 if count == "true" else int(count) for count in counts), default=0)  # they follow the last layer
-    for key in unused:
-        for name in (layout.left[key], f"{model.base_model_prefix}.{layout.left[key]}".removeprefix(".")):
-            holder = _read.layer_of(name)
-            while holder not in modules:
-                holder = _read.layer_of(holder)
-            module, part = modules[holder], name[len(holder) :].lstrip(".").partition(".")[0]
-            if isinstance(module, torch.nn.ModuleList):
-                harmless = part.isdecimal() and int(part) < len(module) + drafts
-            elif re.search(r"(^|\.)\d+(\.|$)", holder) or (holder and module._parameters and not module._modules):
-                harmless = False  # it lies inside a layer
-            else:
-                backbone = holder and name == layout.left[key] and isinstance(module, transformers.PreTrainedModel)
-                harmless = bool(re.search(_BESIDE, part) or not (backbone or re.search(r"norm|(^|_)ln", part.lower())))
-            if not harmless:
-                raise ValueError(f"{key} has no place in the model that config.json describes")
-    return unused
 
 
 def survey(checkpoint: Checkpoint) -> tuple[_layout.Layout, list[str]]:
@@ -148,10 +123,21 @@ def survey(checkpoint: Checkpoint) -> tuple[_layout.Layout, list[str]]:
             f"{checkpoint.folder} has an adapter beside its weights: merge it into them with peft, or move the "
             "adapter's files to a folder of their own and give that to model.load_adapter"
         )
-    quantized = _formats.recipes(checkpoint) is not None
+    recipes = _formats.recipes(checkpoint)
     layout = _layout.of_checkpoint(_skeleton(checkpoint), checkpoint)
-    _check_tensors(checkpoint, layout, quantized)
-    return layout, _unused(checkpoint, layout)
+    _check_tensors(checkpoint, layout, recipes)
+    return layout, _read.unused(checkpoint, layout)
+
+
+def _generation(checkpoint: Checkpoint, config: transformers.PreTrainedConfig) -> Any:
+    fields = _checkpoint.read_json(path := checkpoint.folder / _checkpoint.GENERATION)
+    try:
+        if fields is not None:
+            return transformers.GenerationConfig.from_dict(fields)
+        path = checkpoint.folder / _checkpoint.CONFIG  # older checkpoints have these settings there
+        return transformers.GenerationConfig.from_model_config(config.to_dict() | checkpoint.config)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{path} has a bad generation setting: {error}") from error
 
 
 def load(
@@ -161,42 +147,48 @@ def load(
     *,
     scheme: str | None = None,
     skip: str | Iterable[str] | None = None,
+    expert_activations: str | None = None,
     **options: Any,
 ) -> transformers.PreTrainedModel:
     """Loads a safetensors checkpoint for inference, with its W8A8 layers, if it has any, as `gemm8.nn` layers.
 
     `dtype` is that of activations and float weights; by default, the checkpoint's. With `scheme`, a float checkpoint is
-    quantized as it is read, as `quantize_` would with that `skip`. Other options go to `from_pretrained`.
+    quantized as it is read, as `quantize_` would with that `skip`. MXFP4 experts stay in 4 bits if the checkpoint
+    gives them FP8 activations, or with `expert_activations="fp8"`. Other options go to `from_pretrained`.
     """
+    dtype = options.pop("torch_dtype", None) if dtype is None else dtype
     if dtype not in (None, *_schemes.FLOATS):
         raise TypeError(f"load: dtype is {dtype!r}: expected torch.float32, torch.float16 or torch.bfloat16")
     if skip is not None and scheme is None:
         raise ValueError("load: skip needs a scheme")
     if (device := torch.device(device)).type != "cpu":
         options.setdefault("device_map", device)
-    checkpoint = Checkpoint(folder_or_hub_id)
+    place = {key: options.pop(key) for key in ("subfolder", "variant", *_checkpoint.HUB_OPTIONS) if key in options}
+    checkpoint = Checkpoint(folder_or_hub_id, **place)
+    checkpoint.config |= {key: options.pop(key) for key in options.keys() & _describing(checkpoint).to_dict()}
     layout, unused = survey(checkpoint)
     if unused:
         warnings.warn(f"a {type(layout.model).__name__} does not use {_choose.summary(unused)}", stacklevel=2)
-    config = _config(checkpoint)
+    config = _config(checkpoint, expert_activations)
     if scheme is not None:
         if hasattr(config, "quantization_config"):
             raise ValueError(f"load: {folder_or_hub_id} is quantized already, so it takes no scheme")
         options["quantization_config"] = _quantizer.Gemm8Config(scheme, skip)
-    if (generation := checkpoint.json(_checkpoint.GENERATION)) is not None:
-        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(generation))
+    if layout.model.can_generate() and "generation_config" not in options:
+        options["generation_config"] = _generation(checkpoint, config)
     # transformers would map the files, and so tie the model to them, and would take the last of two copies.
     tensors = {key: checkpoint.lazy(key) for group in layout.groups for key in group.sources}
     options.setdefault("use_kernels", False)  # they are code from the Hub
     own: Any = layout.model.config.dtype
     token = _quantizer.SURVEYED.set((checkpoint, layout))
     try:
-        model = type(layout.model).from_pretrained(
+        result = type(layout.model).from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype or own, **options
         )
     finally:
         _quantizer.SURVEYED.reset(token)
-    model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
+    model = result[0] if options.get("output_loading_info") else result  # type: ignore[index]
+    model.name_or_path = model.config.name_or_path = str(checkpoint.folder if place else folder_or_hub_id)
     vars(model)["_gemm8_origin"] = _save.Origin.of(checkpoint, layout, own)
     model.requires_grad_(False)
-    return model
+    return result

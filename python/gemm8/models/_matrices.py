@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
+from torch.utils._pytree import tree_map_only
 
 import gemm8
 from gemm8._operators import Granularity
-from gemm8._rescale import granularity_of, rescale_
+from gemm8._rescale import FINE_CELL, granularity_of, rescale_
 from gemm8.models import _activations
 from gemm8.models._formats import FINE, Inputs, Recipe
 from gemm8.nn import Embedding, Experts, Linear, _schemes
@@ -20,13 +22,14 @@ from gemm8.nn._experts import NAMES
 from gemm8.nn._layers import Heads
 from gemm8.nn._weight import Weight
 
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _PACKED = r"gate_up|up_gate|input_linear|qkv|query_key_value|c_attn|^w_pack$|^w12$|^in_proj|^kv_proj"
 
 
 class Matrix(NamedTuple):
     """Goes by the name of the weight that it replaces."""
 
-    codes: torch.Tensor  # [N, K], or [E, N, K]
+    codes: torch.Tensor  # [N, K], or [E, N, K]; of MXFP4, a checkpoint's bytes until they are packed
     scale: torch.Tensor
     recipe: Recipe  # with the one granularity that the scale has
     input_scale: torch.Tensor | None = None
@@ -36,21 +39,51 @@ class Matrix(NamedTuple):
     def granularity(self) -> Granularity:
         return self.recipe.weights[0]
 
+    def static_scale(self) -> float:
+        """The one scale of its inputs, or 0 if calibration has left none that can be used."""
+        scale = float(self.input_scale) if self.input_scale is not None and self.input_scale.numel() == 1 else 0
+        return scale if 0 < scale < torch.inf else 0
+
     def by_rows(self) -> torch.Tensor:
         return _schemes.by_rows(self.scale, self.granularity, self.codes.shape[-2])
 
     def by(self, scale: torch.Tensor, granularity: Granularity) -> Matrix:
         return self._replace(scale=scale, recipe=self.recipe._replace(weights=(granularity,)))
 
+    def to(self, device: torch.device) -> Matrix:
+        """Moves all but the codes."""
+        return Matrix(self.codes, *tree_map_only(torch.Tensor, lambda each: each.to(device), self[1:]))
+
     def with_codes(self, codes: torch.Tensor) -> Matrix:
         """Takes a checkpoint's codes, and rewrites them if their scales are finer than the kernels'."""
         if self.granularity != FINE:
             return self._replace(codes=codes)
+        if self.recipe.codes == _schemes.MXFP4:
+            packed, scale = gemm8.pack_mxfp4(codes.view(torch.uint8).contiguous(), self.scale)
+            return self._replace(codes=packed).by(scale, "row")
         scale = rescale_(codes, self.scale)
         return self._replace(codes=codes).by(scale, granularity_of(codes, scale))
 
-    def weight(self, dtype: torch.dtype) -> Weight:
-        return Weight.of(self.codes, self.scale, self.granularity, dtype)
+    def values(self, codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """What a checkpoint's codes stand for."""
+        if self.recipe.codes != _schemes.MXFP4:
+            matrix = self.with_codes(codes)
+            return Weight.of(matrix.codes, matrix.scale, matrix.granularity, dtype).dequantize(dtype)
+        table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=codes.device)
+        pairs = torch.cartesian_prod(table, table).flip(1)  # of each byte, whose low half comes first
+        cells, scales = codes.view(torch.uint8).reshape(-1, FINE_CELL // 2), self.scale.reshape(-1, 1)
+        values = codes.new_empty((len(cells), FINE_CELL), dtype=dtype)
+        for part, held, scale in zip(*(each.split(1 << 17) for each in (values, cells, scales)), strict=True):
+            part.copy_(pairs[held.int()].flatten(1) * scale.view(torch.float8_e8m0fnu).float())
+        return values.view(*codes.shape[:-1], -1)
+
+
+def representative(parts: dict[str, Matrix], whole: str) -> Matrix:
+    """Of the parts of one tensor, which share an input, the one whose static scale suits all."""
+    first = next(iter(parts.values()))
+    if differs := next((name for name, matrix in parts.items() if matrix.recipe != first.recipe), None):
+        raise ValueError(f"{differs} is not quantized like the other parts of {whole}: expected one scheme")
+    return max(parts.values(), key=Matrix.static_scale)
 
 
 def is_experts(module: Module) -> bool:
@@ -79,6 +112,11 @@ def holds_transposed(module: Module) -> bool:
     if isinstance(module, Experts):
         return module.transposed
     return getattr(module, "is_transposed", False) or type(module).__name__ == "Llama4TextExperts"
+
+
+def as_held(module: Module, tensor: torch.Tensor) -> torch.Tensor:
+    """Turns [E, N, K] into what the module's state has, and that back again."""
+    return tensor.mT if holds_transposed(module) else tensor
 
 
 def owner(model: Module, name: str) -> tuple[Module, str]:
@@ -124,25 +162,21 @@ def _layer(module: Any, matrices: dict[str, Matrix], dtype: torch.dtype) -> Modu
     if "weight" not in matrices:
         first, second = matrices.get("gate_up_proj") or matrices["up_proj"], matrices["down_proj"]
         return experts(module, first.codes, first.scale, second.codes, second.scale, dtype=dtype)
-    matrix = matrices["weight"]
-    recipe = matrix.recipe
-    layer: Linear | Embedding
+    codes, scale, recipe, input_scale, input_zero_point = matrices["weight"]
     if isinstance(module, torch.nn.Embedding):
-        layer = Embedding(matrix.codes, matrix.scale, dtype=dtype, granularity_w=matrix.granularity)
-    else:
-        layer = Linear(
-            matrix.codes,
-            matrix.scale,
-            module.bias,
-            input_scale=matrix.input_scale,
-            granularity_a=None if recipe.inputs == "static" else recipe.inputs,
-            granularity_w=matrix.granularity,
-            amax_limit=recipe.amax_limit,
-            symmetric=recipe.symmetric,
-            input_zero_point=matrix.input_zero_point,
-            dtype=dtype,
-        )
-    return layer
+        return Embedding(codes, scale, dtype=dtype, granularity_w=recipe.weights[0])
+    return Linear(
+        codes,
+        scale,
+        module.bias,
+        input_scale=input_scale,
+        granularity_a=None if recipe.inputs == "static" else recipe.inputs,
+        granularity_w=recipe.weights[0],
+        amax_limit=recipe.amax_limit,
+        symmetric=recipe.symmetric,
+        input_zero_point=input_zero_point,
+        dtype=dtype,
+    )
 
 
 def _note_place(layer: Linear, name: str, parent: Any) -> None:
@@ -158,10 +192,15 @@ def _note_place(layer: Linear, name: str, parent: Any) -> None:
 
 
 def _hand_over(old: Module, new: Module) -> None:
-    """Moves what others have attached to a layer: PyTorch's hooks, and accelerate's."""
+    """Moves what others have attached to a layer: attributes, PyTorch's hooks, and accelerate's."""
     vars(new).update(
         {key: hooks for key, hooks in vars(old).items() if re.match("_forward_|_(load_)?state_dict_", key)}
     )
+    for loading in new._load_state_dict_pre_hooks.values():
+        if getattr(loading, "with_module", False):
+            vars(loading)["module"] = weakref.ref(new)
+    if not isinstance(new, Experts):  # the attributes of experts would pass them off as float ones
+        vars(new).update({key: each for key, each in vars(old).items() if key[0] != "_" and not hasattr(new, key)})
     new.train(old.training)
     vars(new).update(_is_hf_initialized=True, _was_conv1d=_schemes.is_conv1d(old))
     if (hook := getattr(old, "_hf_hook", None)) is not None:
@@ -201,14 +240,12 @@ def held_by(model: Module) -> dict[str, Matrix]:
     found = {}
     for layer, module in model.named_modules(remove_duplicate=False):
         for leaf, weight in module._weights().items() if isinstance(module, Coded) else ():
-            matrix = Matrix(weight.codes, weight.scale, Recipe(weight.codes.dtype, (weight.granularity,), None))
+            recipe, static = Recipe(weight.codes.dtype, (weight.granularity,), None), []
             if isinstance(module, Experts):
-                matrix = matrix._replace(
-                    recipe=matrix.recipe._replace(inputs="row" if weight.granularity == "row" else "group")
-                )
+                recipe = recipe._replace(inputs="row" if weight.granularity == "row" else "group")
             elif isinstance(module, Linear):
                 inputs: Inputs = module.granularity_a if module.input_scale is None else "static"
-                recipe = matrix.recipe._replace(inputs=inputs, symmetric=module.symmetric)
-                matrix = Matrix(matrix.codes, matrix.scale, recipe, module.input_scale, module.input_zero_point)
-            found[f"{layer}.{leaf}"] = matrix
+                recipe = recipe._replace(inputs=inputs, symmetric=module.symmetric)
+                static = [module.input_scale, module.input_zero_point]
+            found[f"{layer}.{leaf}"] = Matrix(weight.codes, weight.scale, recipe, *static)
     return found

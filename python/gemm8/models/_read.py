@@ -1,32 +1,45 @@
-"""Reads and checks the scales of a W8A8 checkpoint, before any weight is loaded."""
+"""Reads and checks the scales of a quantized checkpoint, before any weight is loaded."""
 
 from __future__ import annotations
 
+import json
 import re
 
 import torch
+import transformers
 
 from gemm8._rescale import FINE_CELL, fine_shapes
 from gemm8.models import _formats, _matrices
 from gemm8.models._checkpoint import Checkpoint
+from gemm8.models._formats import Recipe, Recipes
 from gemm8.models._layout import Group, Layout
 from gemm8.models._matrices import Matrix
 from gemm8.nn import _schemes
 
 # What goes with a weight, under each name that it is published with. A scale_inv is a multiplier like the others.
 _SPELLINGS = {
-    "weight_scale": ("weight_scale_inv", "scale_inv", "scale", "weight_scale"),
+    "weight_scale": ("weight_scale_inv", "scale_inv", "scale", "scales", "weight_scale"),
     "input_scale": ("activation_scale", "input_scale"),
     "weight_zero_point": ("weight_zero_point",),
     "input_zero_point": ("input_zero_point",),
 }
-ATTENTION_SCALES = (
+# Masks and tables that models now compute.
+_COMPUTED = r"\.(attn\.bias|attention\.bias|masked_bias|causal_mask|inv_freq|position_ids)$"
+# Modules that may lie beside a model and take no part in its result: drafts, other heads, other modalities.
+_BESIDE = r"mtp|nextn|draft|eagle|medusa|pooler|head|coder|vis|image|audio|speech|projector"
+_ATTENTION_SCALES = (
     r"\.((k|v|q|kv|prob|output|prob_output)_scale|([qkv]|output)_zero_point)$"  # attention and its cache stay float
 )
 
 
+def _plain(key: str) -> str:
+    """The name of the weight, if these are its MXFP4 bytes."""
+    return re.sub(r"(?<=\.weight)_packed$|(?<=_proj)_blocks$", "", key)
+
+
 def stem(key: str) -> str:
     """What the names of a weight's scales begin with."""
+    key = _plain(key)
     return key.removesuffix("weight") if key.endswith(".weight") else f"{key}_"
 
 
@@ -36,7 +49,7 @@ def layer_of(key: str) -> str:
 
 def names_of(key: str) -> list[str]:
     """What a quantization config may call the layer of this weight."""
-    layer = layer_of(key)
+    key, layer = _plain(key), layer_of(key)
     return [layer] if key.endswith(".weight") else [key, layer, f"{layer}.0.down_proj"]
 
 
@@ -76,10 +89,13 @@ def _fine(name: str, scale: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
     return exponents.view(torch.uint8).repeat_interleave(1 if scale.shape[-2] == rows else FINE_CELL, -2)[..., :rows, :]
 
 
-def stored(checkpoint: Checkpoint, key: str, recipe: _formats.Recipe, transposed: bool = False) -> Matrix:
+def stored(checkpoint: Checkpoint, key: str, recipe: Recipe, transposed: bool = False) -> Matrix:
     """The matrix of one tensor, with its codes on the meta device."""
     codes = checkpoint.blank(key)
-    if codes.dtype != recipe.codes:
+    if recipe.codes == _schemes.MXFP4 and codes.dtype in (torch.int8, torch.uint8):
+        rows = codes.flatten(min(codes.ndim - 1, 2))  # gpt-oss has a dimension for the bytes of each cell
+        codes = codes.new_empty((*rows.shape[:-1], 2 * rows.shape[-1]))
+    elif codes.dtype != recipe.codes:
         raise ValueError(f"{key} is {codes.dtype}, but the quantization config implies {recipe.codes}")
     for role in ("weight_zero_point", *["input_zero_point"] * recipe.symmetric):
         if (name := _find(checkpoint, key, role)) in checkpoint and checkpoint.read(name).float().any():
@@ -108,29 +124,26 @@ def stored(checkpoint: Checkpoint, key: str, recipe: _formats.Recipe, transposed
     return matrix._replace(input_scale=static, input_zero_point=zero_point)
 
 
-def _is_calibrated(matrix: Matrix) -> bool:
-    scale = matrix.input_scale
-    return scale is not None and scale.numel() == 1 and 0 < float(scale) < torch.inf
+def recipe_of(checkpoint: Checkpoint, layout: Layout, group: Group, key: str, recipes: Recipes) -> Recipe:
+    module, _ = _matrices.owner(layout.model, group.name)
+    if isinstance(module, torch.nn.Embedding) and checkpoint.is_8_bit(key):  # a table has a scheme of its own
+        return Recipe(checkpoint.blank(key).dtype, _schemes.GRANULARITIES, None)
+    recipe = recipes([*names_of(key), layer_of(group.name)], module)
+    if recipe.codes == _schemes.MXFP4 and layout.places[group.name].ndim != 3:
+        raise ValueError(f"{key} is MXFP4, which gemm8 supports only for experts that transformers stacks")
+    return recipe
 
 
-def _group(checkpoint: Checkpoint, layout: Layout, group: Group, recipes: _formats.Recipes) -> dict[str, Matrix]:
+def _group(checkpoint: Checkpoint, layout: Layout, group: Group, recipes: Recipes) -> dict[str, Matrix]:
     module, _ = _matrices.owner(layout.model, group.name)
     transposed, sources = layout.is_transposed(group), {}
     for key in group.sources:
-        if not checkpoint.is_codes(key):
+        if checkpoint.float_type(key):
             raise ValueError(f"{key} is float, but other parts of {group.name} have 8 bits: expected all or none")
-        if isinstance(module, torch.nn.Embedding) and checkpoint.is_8_bit(key):  # a table has a scheme of its own
-            recipe = _formats.Recipe(checkpoint.blank(key).dtype, _schemes.GRANULARITIES, None)
-        else:
-            recipe = recipes([*names_of(key), layer_of(group.name)], module)
-        sources[key] = stored(checkpoint, key, recipe, transposed)
-    first = next(iter(sources.values()))
-    if differs := next((key for key, matrix in sources.items() if matrix.recipe != first.recipe), None):
-        raise ValueError(f"{differs} is not quantized like the other parts of {group.name}")
-    if first.recipe.inputs == "static" and not all(map(_is_calibrated, sources.values())):
+        sources[key] = stored(checkpoint, key, recipe_of(checkpoint, layout, group, key, recipes), transposed)
+    first = _matrices.representative(sources, group.name)
+    if first.recipe.inputs == "static" and not all(map(Matrix.static_scale, sources.values())):
         first = Matrix(first.codes, first.scale, first.recipe._replace(inputs="row"))
-    elif first.input_scale is not None:
-        first = max(sources.values(), key=lambda matrix: float(matrix.input_scale))  # type: ignore[arg-type]
 
     matrices = {}
     scales = layout.forward(group, lambda key: sources[key].by_rows().mT if transposed else sources[key].by_rows())
@@ -145,20 +158,45 @@ def _group(checkpoint: Checkpoint, layout: Layout, group: Group, recipes: _forma
     return matrices
 
 
-def is_coded(checkpoint: Checkpoint, group: Group, places: dict[str, torch.Tensor]) -> bool:
-    return places[group.name].is_floating_point() and any(map(checkpoint.is_codes, group.sources))
+def coded_groups(checkpoint: Checkpoint, layout: Layout) -> list[Group]:
+    """Those that have codes where the model has floats."""
+    floats = (group for group in layout.groups if layout.places[group.name].is_floating_point())
+    return [group for group in floats if not all(map(checkpoint.float_type, group.sources))]
 
 
 def spare(checkpoint: Checkpoint, layout: Layout) -> list[str]:
     """The tensors that neither the model nor its 8-bit layers take."""
-    coded = (key for group in layout.groups for key in group.sources if checkpoint.is_codes(key))
-    taken = {name for key in coded for name in companions(key)}
+    taken = {name for group in coded_groups(checkpoint, layout) for key in group.sources for name in companions(key)}
     return [key for key in layout.left if key not in taken]
 
 
-def matrices(checkpoint: Checkpoint, layout: Layout, recipes: _formats.Recipes) -> dict[str, Matrix]:
+def unused(checkpoint: Checkpoint, layout: Layout) -> list[str]:
+    """The tensors of modules that transformers does not build. One that would change the result is an error."""
+    model, modules = layout.model, dict(layout.model.named_modules(remove_duplicate=False))
+    known = [_COMPUTED, _ATTENTION_SCALES, *(model._keys_to_ignore_on_load_unexpected or ())]
+    keys = [key for key in spare(checkpoint, layout) if not any(re.search(each, layout.left[key]) for each in known)]
+    counts = re.findall(r'"\w*(?:nextn|mtp)\w*": (\d+|true)', json.dumps(checkpoint.config))
+    drafts = max((1 if count == "true" else int(count) for count in counts), default=0)  # they follow the last layer
+    for key in keys:
+        for name in (layout.left[key], f"{model.base_model_prefix}.{layout.left[key]}".removeprefix(".")):
+            holder = layer_of(name)
+            while holder not in modules:
+                holder = layer_of(holder)
+            module, part = modules[holder], name[len(holder) :].lstrip(".").partition(".")[0]
+            if isinstance(module, torch.nn.ModuleList):
+                harmless = part.isdecimal() and int(part) < len(module) + drafts
+            elif re.search(r"(^|\.)\d+(\.|$)", holder) or (holder and module._parameters and not module._modules):
+                harmless = False  # it lies inside a layer
+            else:
+                backbone = holder and name == layout.left[key] and isinstance(module, transformers.PreTrainedModel)
+                harmless = bool(re.search(_BESIDE, part) or not (backbone or re.search(r"norm|(^|_)ln", part.lower())))
+            if not harmless:
+                raise ValueError(f"{key} has no place in the model that config.json describes")
+    return keys
+
+
+def matrices(checkpoint: Checkpoint, layout: Layout, recipes: Recipes) -> dict[str, Matrix]:
     """The 8-bit matrices under the model's names, with their codes on the meta device."""
-    places = layout.model.state_dict()
-    coded = [group for group in layout.groups if is_coded(checkpoint, group, places)]
+    coded = coded_groups(checkpoint, layout)
     with torch.device("cpu"):
         return {name: each for group in coded for name, each in _group(checkpoint, layout, group, recipes).items()}

@@ -4,9 +4,10 @@ import argparse
 import io
 import json
 import logging
+import math
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,14 +59,21 @@ def _tokenizer(source: Checkpoint, name: str) -> Any:
         raise ValueError(f"the tokenizer of {name} cannot be read: {error}") from error
 
 
-def _windows(source: Checkpoint, path: Path, arguments: argparse.Namespace) -> list[torch.Tensor]:
+def _windows(source: Checkpoint, model: Any, path: Path, arguments: argparse.Namespace) -> list[torch.Tensor]:
     """The text's first tokens, in [1, context] pieces that do not overlap."""
     tokenizer = _tokenizer(source, arguments.model)
     ids = _first_tokens(path, tokenizer, arguments.tokens)
     if len(ids) < 2:
         raise ValueError(f"{path} holds {len(ids)} tokens: expected at least 2")
-    positions = source.config.get("max_position_embeddings") or source.config.get("n_positions") or arguments.context
-    context = min(arguments.context, positions)
+    config = model.config.get_text_config()
+    if max(ids) >= (getattr(config, "vocab_size", None) or math.inf):
+        raise ValueError(
+            f"the tokenizer of {arguments.model} gives the id {max(ids)}, but vocab_size is {config.vocab_size}"
+        )
+    limits = (
+        getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    )
+    context = int(min(each for each in (arguments.context, tokenizer.model_max_length, *limits) if each and each > 1))
     # A model that was trained with a first token of its own scores badly without it.
     start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     step = context - len(start)
@@ -88,6 +96,19 @@ def _check_reads_text(source: Checkpoint, arguments: argparse.Namespace, purpose
     return model
 
 
+@contextmanager
+def _running(
+    windows: list[torch.Tensor], arguments: argparse.Namespace, doing: str
+) -> Iterator[Iterable[torch.Tensor]]:
+    """Only running a model shows whether it needs an image too, has fewer positions than it says, or lacks memory."""
+    try:
+        with tqdm(windows, doing, unit="window") as batches:
+            yield batches
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError) as error:
+        how = f"on a text alone, in windows of {windows[0].shape[1]} tokens (--context)"
+        raise ValueError(f"{doing} {arguments.model} failed {how}: {error}") from error
+
+
 def _quantize(arguments: argparse.Namespace) -> None:
     if (arguments.static or arguments.smooth is not None) != (arguments.calibration is not None):
         raise ValueError("--static and --smooth need --calibration, and --calibration needs one of them")
@@ -96,17 +117,12 @@ def _quantize(arguments: argparse.Namespace) -> None:
         if arguments.calibration is None:
             names = _save.stream(source, _load.survey(source)[0], draft, arguments.scheme, arguments.skip)
         else:
-            _check_reads_text(source, arguments, "calibration for --static or --smooth")
-            windows = _windows(source, arguments.calibration, arguments)
+            skeleton = _check_reads_text(source, arguments, "calibration for --static or --smooth")
+            windows = _windows(source, skeleton, arguments.calibration, arguments)
             model = load(arguments.model, arguments.device)
-            names = quantize_(
-                model,
-                arguments.scheme,
-                arguments.skip,
-                calibration=tqdm(windows, "calibrating", unit="window"),
-                static=arguments.static,
-                smoothing=arguments.smooth,
-            )
+            options = {"static": arguments.static, "smoothing": arguments.smooth}
+            with _running(windows, arguments, "calibrating") as batches:
+                names = quantize_(model, arguments.scheme, arguments.skip, calibration=batches, **options)
             _save.write(model, draft)
         megabytes = sum(file.stat().st_size for file in draft.rglob("*")) / 1e6
     print(f"{arguments.output}: {len(names)} layers in {arguments.scheme}, {megabytes:.0f} MB")
@@ -118,16 +134,19 @@ def _eval(arguments: argparse.Namespace) -> None:
     source = _float_checkpoint(arguments.model)
     if not (model := _check_reads_text(source, arguments, "eval")).can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}: expected a causal language model")
-    windows = _windows(source, arguments.text, arguments)
+    windows = _windows(source, model, arguments.text, arguments)
     reference = load(source.folder, arguments.device, arguments.dtype and getattr(torch, arguments.dtype))
     models: dict[str, torch.nn.Module] = {}
     for name in arguments.quantized:
         models[name] = load(name, arguments.device, reference.dtype)
         if not _matrices.held_by(models[name]):
             raise ValueError(f"{name} has no 8-bit layer")
+        if not isinstance(models[name], type(reference)):
+            raise ValueError(f"{name} is a {type(models[name]).__name__}: expected a {type(reference).__name__}")
         if arguments.imitate:
             models[f"{name} (imitated)"] = _evaluate.imitate(models[name])
-    report = _evaluate.compare(reference, models, tqdm(windows, "evaluating", unit="window"))
+    with _running(windows, arguments, "evaluating") as batches:
+        report = _evaluate.compare(reference, models, batches)
     print(json.dumps(report, indent=2) if arguments.json else _evaluate.table(report))
     if arguments.plot:
         _evaluate.plot(report, arguments.model, arguments.plot)

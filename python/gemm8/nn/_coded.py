@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from gemm8.nn import _schemes
 from gemm8.nn._state import Codes
 from gemm8.nn._weight import Weight
 
@@ -14,14 +13,9 @@ OPTIONS = ("fast_accum", "batch_invariant", "constant_weight")
 _Layer = TypeVar("_Layer", bound="Coded")
 
 
-def checked_scale(name: str, scale: torch.Tensor) -> torch.Tensor:
-    if scale.dtype not in _schemes.FLOATS:
-        raise TypeError(f"{name} is {scale.dtype}: expected float32, float16 or bfloat16")
-    return scale.detach().float().contiguous()
-
-
 def scale_of(name: str) -> Any:
-    return property(lambda layer: layer._parameters[name].scale)
+    """Raises AttributeError in a layer that has no weight of that name."""
+    return property(lambda layer: (layer._weight(name) if name in layer._parameters else getattr(layer, name)).scale)
 
 
 class _Offloaded(ChainMap[str, Any]):
@@ -49,11 +43,7 @@ class Coded(torch.nn.Module):
         if isinstance(held := weights.get(name), Weight):
             weights[name] = held.replaced_by(value)
         elif isinstance(held := weights.get(stem := name.removesuffix("_scale")), Weight):
-            if value is not held.scale:
-                scale, granularity = _schemes.fit_scale(
-                    name, checked_scale(name, value), held.codes, (held.granularity,)
-                )
-                weights[stem] = held.but(scale=scale, granularity=granularity)
+            weights[stem] = held.with_scale(name, value)
         elif isinstance(value, torch.Tensor) and name in vars(self).get("_buffers", ()):
             if hasattr(value, "placements"):
                 raise TypeError(f"{name} is a DTensor: shard gemm8's layers with gemm8.parallel")
@@ -73,6 +63,14 @@ class Coded(torch.nn.Module):
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS}
 
+    def _weight(self, name: str) -> Weight:
+        if not isinstance(weight := self._parameters.get(name), Weight):
+            raise TypeError(
+                f"{type(self).__name__}: {name} is no longer gemm8's 8-bit codes with their scales: prune, parametrize "
+                "or replace a weight before quantize_, and shard with gemm8.parallel"
+            )
+        return weight
+
     def _weights(self) -> dict[str, Weight]:
         return {name: each for name, each in self._parameters.items() if isinstance(each, Weight)}
 
@@ -86,7 +84,7 @@ class Coded(torch.nn.Module):
 
         for name, old in self._weights().items():
             dtype = fn(torch.empty(0, dtype=old.dtype, device=old.device)).dtype
-            new = old.but(codes=moved(old.codes), scale=moved(old.scale), dtype=dtype)
+            new = old.but(codes=moved(old.exposed()), scale=moved(old.scale), dtype=dtype)
             if new.is_meta or old.is_meta:
                 self._parameters[name] = new
             else:  # in place, so that tied layers stay tied
@@ -94,17 +92,27 @@ class Coded(torch.nn.Module):
         for name, buffer in self._buffers.items():
             if buffer is not None:
                 self._buffers[name] = moved(buffer) if name in ("input_scale", "input_zero_point") else fn(buffer)
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+        floats = {name: each for name, each in self._parameters.items() if not isinstance(each, Weight)}
+        torch.nn.Module._apply(self._twin(_parameters=floats, _buffers={}), fn, recurse)
+        self._parameters.update(floats)
         return self
+
+    def _twin(self, **changes: Any) -> Any:
+        """This layer with other attributes, for PyTorch's own method to do a part of the work on."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes)
+        return twin
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights().items():
-            destination[prefix + name] = weight if keep_vars else weight.viewed_codes().as_subclass(Codes)
+            whole = keep_vars or weight.is_packed  # as a Weight, packed codes refuse to be stored
+            destination[prefix + name] = weight if whole else weight.viewed_codes().as_subclass(Codes)
             destination[f"{prefix}{name}_scale"] = weight.scale.detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():  # they come first, since they may rename or convert
+            hook(state_dict, prefix, *rest)
         missing, _, errors = rest[-3:]
         state_dict = dict(state_dict)
         for name, held in self._weights().items():
@@ -119,5 +127,5 @@ class Coded(torch.nn.Module):
                 errors.append(f"size mismatch for {keys[1]}: expected {list(held.scale.shape)}")
                 return
             given = held.replaced_by(codes)
-            state_dict[keys[0]] = given if scale is None else given.but(scale=checked_scale(keys[1], scale))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+            state_dict[keys[0]] = given if scale is None else given.with_scale(keys[1], scale)
+        torch.nn.Module._load_from_state_dict(self._twin(_load_state_dict_pre_hooks={}), state_dict, prefix, *rest)

@@ -12,7 +12,7 @@ import gemm8
 from gemm8._frameworks import codes_of
 from gemm8._operators import Granularity
 from gemm8.nn import _schemes
-from gemm8.nn._coded import Coded, checked_scale, scale_of
+from gemm8.nn._coded import Coded, scale_of
 from gemm8.nn._product import direct, may_wait, result_type, row_sums, without_gradient
 from gemm8.nn._weight import Weight
 
@@ -54,8 +54,7 @@ class Quantized(Coded):
         if granularity_w not in (None, *_schemes.GRANULARITIES):
             raise ValueError(f"{name}: granularity_w is {granularity_w!r}: expected one of {_schemes.GRANULARITIES}")
         allowed = (granularity_w,) if granularity_w else _schemes.GRANULARITIES
-        name += ": weight_scale"
-        scale, granularity = _schemes.fit_scale(name, checked_scale(name, weight_scale), weight, allowed)
+        scale, granularity = _schemes.fit_scale(f"{name}: weight_scale", weight_scale, weight, allowed)
         self._parameters["weight"] = Weight.of(weight.detach(), scale, granularity, dtype)
 
     @property
@@ -63,8 +62,10 @@ class Quantized(Coded):
         return self.weight.granularity
 
     def extra_repr(self) -> str:
-        codes = self.weight.codes
-        return f"{list(codes.shape)}, {_schemes.CODES[codes.dtype]}, granularity_w={self.granularity_w}"
+        return ", ".join(
+            f"{list(each.shape)}, {_schemes.CODES[each.codes.dtype]}, granularity_w={each.granularity}"
+            for each in self._weights().values()
+        )
 
 
 class Linear(Quantized, torch.nn.Linear):
@@ -114,8 +115,7 @@ class Linear(Quantized, torch.nn.Linear):
         if input_scale is not None:
             if granularity_a not in (None, "tensor") or amax_limit is not None:
                 raise ValueError("Linear: input_scale is static, so it takes no amax_limit and no finer granularity_a")
-            name = "Linear: input_scale"
-            input_scale, granularity_a = _schemes.fit_scale(name, checked_scale(name, input_scale), weight, ("tensor",))
+            input_scale, granularity_a = _schemes.fit_scale("Linear: input_scale", input_scale, weight, ("tensor",))
         self.granularity_a: Granularity = granularity_a or (
             "group" if self.granularity_w in ("group", "block") else "row"
         )
@@ -158,24 +158,27 @@ class Linear(Quantized, torch.nn.Linear):
             self._constant_sums = row_sums(self.weight.codes) if value else None
         super().__setattr__(name, value)
 
-    def forward(self, x: torch.Tensor | Projected) -> torch.Tensor:
-        if isinstance(x, Projected):
-            return x.outputs[self._position]
-        if (y := direct(self, x)) is not None:
+    def forward(self, input: torch.Tensor | Projected) -> torch.Tensor:
+        if isinstance(input, Projected):
+            return input.outputs[self._position]
+        if (y := direct(self, input)) is not None:
             return y
+        if input.is_nested:
+            raise TypeError("Linear: gemm8 takes no nested tensor: pad it, or pass its values()")
+        x = input.dequantize(input.dtype) if isinstance(input, Weight) else input
         return self._multiply(x, self._buffers["input_scale"], result_type(x))
 
     def _row_sums(self, w: Weight) -> Any:
-        return row_sums(w.codes) if self._constant_sums is None or may_wait(w.codes) else self._constant_sums
+        return (
+            row_sums(w.codes)
+            if self._constant_sums is None or may_wait("linear", "w", w.codes)
+            else self._constant_sums
+        )
 
     def _multiply(self, x: torch.Tensor, scale_x: torch.Tensor | None, out_dtype: torch.dtype) -> torch.Tensor:
-        w, buffers = self._parameters["weight"], self._buffers  # sooner than through Module.__getattr__
-        if not isinstance(w, Weight):
-            raise TypeError(
-                f"Linear: weight is a {type(w).__name__}, not gemm8's 8-bit codes: shard with gemm8.parallel"
-            )
+        w, buffers = self._weight("weight"), self._buffers  # sooner than through Module.__getattr__
         y: torch.Tensor = gemm8.linear(
-            x, w.codes, w.scale, buffers["bias"],
+            x, w.codes, w.scale, buffers["bias"] if "bias" in buffers else self.bias,  # noqa: SIM401 - sooner
             scale_x=scale_x, amax_limit=self.amax_limit if scale_x is None else None,
             out_dtype=None if out_dtype is x.dtype else out_dtype,
             granularity_a=self.granularity_a, granularity_w=w.granularity,
@@ -241,13 +244,13 @@ class Embedding(Quantized):
     def dtype(self) -> torch.dtype:
         return self.weight.dtype
 
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return look_up(ids, self._parameters["weight"], self.num_embeddings if self.check_ids else None)
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return look_up(input, self._weight("weight"), self.num_embeddings if self.check_ids else None)
 
 
 def look_up(ids: torch.Tensor, table: torch.Tensor, vocabulary: int | None, first_id: int = 0) -> torch.Tensor:
     """Rows of a Weight or a float table. In a graph, a bad id fails an assertion, as in torch.nn.Embedding."""
-    if vocabulary is not None and not may_wait(ids):
+    if vocabulary is not None and not may_wait("embedding", "ids", ids):
         torch._assert_async(((ids >= 0) & (ids < vocabulary)).all(), "gemm8: an id is outside the embedding table")
         vocabulary = None
     options: dict[str, Any] = {"first_id": first_id, "out_dtype": table.dtype, "check_ids": vocabulary}

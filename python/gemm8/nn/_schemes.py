@@ -10,6 +10,7 @@ from gemm8._operators import Granularity, cells_along
 
 CELL = 128
 CODES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
+MXFP4 = torch.uint8  # the type of its bytes, in a checkpoint and from gemm8.pack_mxfp4
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 GRANULARITIES: tuple[Granularity, ...] = ("tensor", "row", "group", "block")
 
@@ -32,21 +33,25 @@ def scheme_named(name: str) -> Scheme:
     return SCHEMES[name]
 
 
-def scale_shape(granularity: str, rows: int, columns: int) -> tuple[int, ...]:
-    return {
-        "tensor": (1,),
-        "row": (rows, 1),
-        "group": (rows, cells_along(columns)),
-        "block": (cells_along(rows), cells_along(columns)),
-    }[granularity]
+def shaped(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """A tensor with the shape of the weight that these stand for."""
+    if codes.dtype != MXFP4:
+        return codes
+    if scale.dtype != torch.float32 or not codes.ndim == scale.ndim == 3:
+        raise TypeError(f"a uint8 weight has a {list(scale.shape)} {scale.dtype} scale: expected pack_mxfp4's pair")
+    return torch.empty((len(codes), scale.shape[1], codes.shape[2] * 2 // 33), device="meta")
 
 
 def fit_scale(
-    name: str, scale: torch.Tensor, weight: torch.Tensor, allowed: tuple[Granularity, ...]
+    name: str, scale: torch.Tensor, weight: torch.Tensor, allowed: tuple[Granularity, ...] = GRANULARITIES
 ) -> tuple[torch.Tensor, Granularity]:
-    """Gives `scale` in its usual shape, with the first allowed granularity that it fits."""
-    *stack, rows, columns = weight.shape
-    shapes = {granularity: (*stack, *scale_shape(granularity, rows, columns)) for granularity in allowed}
+    """Gives `scale` in float32 and its usual shape, with the first allowed granularity that it fits."""
+    if scale.dtype not in FLOATS:
+        raise TypeError(f"{name} is {scale.dtype}: expected float32, float16 or bfloat16")
+    scale, (*stack, rows, columns) = scale.detach().float().contiguous(), weight.shape
+    across = cells_along(columns)
+    grids = {"tensor": (1,), "row": (rows, 1), "group": (rows, across), "block": (cells_along(rows), across)}
+    shapes = {granularity: (*stack, *grids[granularity]) for granularity in allowed}
     for granularity, shape in shapes.items():
         if granularity == "tensor" and scale.numel() == 1:
             return scale.reshape(1).expand(shape).contiguous(), granularity
@@ -66,9 +71,7 @@ def by_rows(scale: torch.Tensor, granularity: Granularity, rows: int) -> torch.T
     """A scale with a row for each row of codes, so that it can be cut, joined and permuted as they are."""
     if granularity == "block":
         return scale.repeat_interleave(CELL, -2)[..., :rows, :]
-    return (
-        scale.reshape(*scale.shape[:-1], 1, 1).expand(*scale.shape[:-1], rows, 1) if granularity == "tensor" else scale
-    )
+    return scale[..., None].expand(*scale.shape[:-1], rows, 1) if granularity == "tensor" else scale
 
 
 def from_rows(scale: torch.Tensor, granularity: Granularity) -> tuple[torch.Tensor, Granularity]:

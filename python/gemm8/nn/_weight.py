@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gemm8
@@ -37,7 +38,8 @@ def _viewed(tensor: torch.Tensor, views: tuple[View, ...]) -> torch.Tensor:
 class Weight(HoldsCodes, torch.Tensor):
     """Any PyTorch operation reads its values. A view stays a Weight, so that a write through it is never lost.
 
-    It takes writes of codes, of a Weight with the same kind of scales, and of a positive factor; no others.
+    It takes writes of codes, of a Weight with the same kind of scales, and of a positive factor; no others. Packed
+    MXFP4 can be moved and copied, but neither read nor stored.
     """
 
     codes: torch.Tensor  # [N, K] or [E, N, K], whatever the views make of it
@@ -54,7 +56,7 @@ class Weight(HoldsCodes, torch.Tensor):
     ) -> Weight:
         if hasattr(codes, "placements") or hasattr(scale, "placements"):
             raise TypeError("gemm8's layers cannot hold a DTensor: shard them with gemm8.parallel")
-        shown = _viewed(codes, views)
+        shown = _viewed(_schemes.shaped(codes, scale), views)
         with torch.inference_mode(False):  # PyTorch cannot make an inference tensor a view of another kind
             weight = torch.Tensor._make_wrapper_subclass(
                 cls, shown.shape, shown.stride(), dtype=dtype, device=codes.device
@@ -68,6 +70,17 @@ class Weight(HoldsCodes, torch.Tensor):
         if not isinstance(data, Weight):
             raise refusal("floats cannot replace")
         return data.but().requires_grad_(requires_grad)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.codes.dtype == _schemes.MXFP4
+
+    def _refuse_packed(self) -> None:
+        if self.is_packed:
+            raise ValueError(  # safetensors would take a NotImplementedError for a meta tensor's, and go on
+                "gemm8 has packed these MXFP4 codes in a layout that only its operators read, and that is never "
+                "stored: take the weights from their checkpoint"
+            )
 
     def _fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("codes", "scale", "granularity", "dtype", "views")}
@@ -85,12 +98,24 @@ class Weight(HoldsCodes, torch.Tensor):
             value if isinstance(value, Weight) else self.but(codes=codes_of(value.mT if self.views else value).detach())
         )
 
+    def with_scale(self, name: str, scale: torch.Tensor) -> Weight:
+        if scale is self.scale:
+            return self
+        return self.but(
+            scale=_schemes.fit_scale(name, scale, _schemes.shaped(self.codes, self.scale), (self.granularity,))[0]
+        )
+
+    def exposed(self) -> torch.Tensor:
+        """The codes, for someone who may write them."""
+        if not torch.compiler.is_dynamo_compiling():
+            vars(self.codes).pop(SUMS, None)
+        return self.codes
+
     def viewed_codes(self) -> torch.Tensor:
-        if not torch.compiler.is_compiling():
-            vars(self.codes).pop(SUMS, None)  # whoever gets the codes may write them
-        return _viewed(self.codes.detach(), self.views)
+        return _viewed(self.exposed().detach(), self.views)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        self._refuse_packed()
         codes, scale, granularity = self.codes, self.scale, self.granularity
         if codes.is_meta:
             return _viewed(codes.new_empty(codes.shape, dtype=dtype), self.views)
@@ -115,11 +140,35 @@ class Weight(HoldsCodes, torch.Tensor):
         """Tells weights apart, as accelerate needs for tied ones, and is no address that a kernel could read."""
         return -self.codes.data_ptr()
 
+    def storage(self) -> Any:
+        self._refuse_packed()  # safetensors asks for it, and would else fail with no reason given
+        raise ValueError("a weight that gemm8 holds as 8-bit codes has no storage: save the layer's state_dict")
+
+    def share_memory_(self) -> Weight:
+        for each in (self.exposed(), self.scale):
+            each.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self.codes.is_shared())
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.dequantize(self.dtype).numpy(force=force)
+        values.flags.writeable = False  # a write would not reach the codes
+        return values
+
+    def tolist(self) -> Any:
+        return self.dequantize(self.dtype).tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else repr(self)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Weight({list(self.shape)}, {self.dtype} in {self.codes.dtype} by {self.granularity}, {self.device})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Weight.of, tuple(self._fields().values())
+        self._refuse_packed()
+        return Weight.of, tuple((self._fields() | {"codes": self.exposed()}).values())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Weight:
         return self.but(codes=copy.deepcopy(self.codes, memo), scale=copy.deepcopy(self.scale, memo))
@@ -135,6 +184,8 @@ class Weight(HoldsCodes, torch.Tensor):
         def kind(weight: Weight) -> tuple[Any, ...]:
             return weight.codes.dtype, weight.shape, weight.scale.shape, weight.views
 
+        if self.is_meta and not self.scale.is_meta:  # the scales are here, and the codes that go with them are not
+            raise refusal("while it is offloaded, nothing can be copied into")
         if isinstance(source, Weight) and kind(source) == kind(self) and self.views in ((), TRANSPOSED):
             self.scale.copy_(source.scale)
             source = source.viewed_codes()
@@ -157,6 +208,8 @@ class Weight(HoldsCodes, torch.Tensor):
                 return func(self.codes.new_empty((), dtype=self.dtype).expand(self.shape), *args[1:], **kwargs)
             if func is aten.view.dtype or (dtype and (dtype.itemsize == 1 or not dtype.is_floating_point)):
                 raise refusal(f"{name} to that type would garble")
+            if name in ("copy_", "mul_", "div_") and is_fake(self.codes):
+                raise refusal("a compiled graph cannot write")
             if name == "copy_":
                 return self._copy(args[1])
             if (
@@ -176,7 +229,7 @@ class Weight(HoldsCodes, torch.Tensor):
                 return self.but(
                     codes=codes, scale=self.scale if codes.is_meta else self.scale.to(codes.device, copy=True)
                 )
-            if func.is_view and name != "as_strided":
+            if func.is_view and name != "as_strided" and not self.is_packed:
                 view, parts = (name, func._overloadname, args[1:]), func(_viewed(self.codes, self.views), *args[1:])
                 if isinstance(parts, torch.Tensor):
                     return self.but(views=(*self.views, (*view, None)))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from gemm8 import nn
 from gemm8.nn import _schemes
-from gemm8.parallel._layers import _Shard
+from gemm8.parallel._layers import _refuse_attached, _Shard
 from gemm8.parallel._shards import Split
 
 
@@ -41,6 +41,7 @@ class Experts(_Shard):
             raise TypeError(
                 f"Experts.shard: module is a {type(module).__name__}: expected gemm8.nn.Experts (quantize first)"
             )
+        _refuse_attached(cls, module)
         if by == "expert":
             split = Split.of(module.num_experts, group, 1)
             first, second = (
@@ -49,6 +50,8 @@ class Experts(_Shard):
             )
         elif callable(module.activation):
             raise ValueError("Experts.shard: these experts have an activation of their own: expected by='expert'")
+        elif module._parameters["down_proj"].is_packed:
+            raise ValueError("Experts.shard: packed MXFP4 experts cannot be cut by width: expected by='expert'")
         else:
             celled = module._parameters["down_proj"].granularity != "row"
             split = Split.of(module.intermediate_dim, group, _schemes.CELL if celled else 16)

@@ -14,10 +14,18 @@ import torch.distributed as dist
 import gemm8
 from gemm8 import nn
 from gemm8._operators import cells_along
-from gemm8.nn import _schemes
+from gemm8.nn import _attached, _schemes
 from gemm8.nn._layers import Heads, look_up
 from gemm8.nn._product import result_type, without_gradient
 from gemm8.parallel._shards import Split, cut_scale, is_celled
+
+
+def _refuse_attached(owner: type, module: torch.nn.Module) -> None:
+    if _attached.has_hooks(module, False) or _attached.replaced_forward(module) or _attached.has_own_code(module):
+        raise ValueError(
+            f"{owner.__name__}.shard: module has a hook or a forward of its own, which a shard would not run: "
+            "attach it to the shard instead"
+        )
 
 
 def _quantized_linear(owner: type, module: torch.nn.Module) -> nn.Linear:
@@ -26,6 +34,7 @@ def _quantized_linear(owner: type, module: torch.nn.Module) -> nn.Linear:
             f"{owner.__name__}.shard: module is a {type(module).__module__}.{type(module).__name__}: "
             "expected gemm8.nn.Linear (quantize first, then shard)"
         )
+    _refuse_attached(owner, module)
     return module
 
 
@@ -220,6 +229,7 @@ class Embedding(_Shard):
                 f"Embedding.shard: module is a {type(module).__name__}: "
                 "expected gemm8.nn.Embedding, or torch.nn.Embedding without max_norm"
             )
+        _refuse_attached(cls, module)
         dim, table = int(by == "width"), _schemes.float_matrix(module)
         split = Split.of(table.shape[dim], group, multiple_of)
         if isinstance(module, nn.Embedding):
