@@ -6,22 +6,13 @@ import torch
 
 import gemm8
 from gemm8 import Activation
-from gemm8.compat._experts import VLLM_ACTIVATIONS
+from gemm8.compat._activations import SETTINGS, VLLM_ACTIVATIONS, vllm_activation
 
 from ._policy import device_refusal, float_refusal, options
 from ._report import Verdict, verdict
 from ._scales import BLOCK_32, BLOCK_64, checkpoint_block, coarsen_, is_exact_by_32, join_halves_
 from ._vllm import ActivationFormat, AlreadyReduced, ModularExperts, TritonExperts, current_config, keys
 
-# A gated squared ReLU stays with vLLM, whose usual kernels have none to agree with.
-_ACTIVATIONS = {name: activation for name, activation in VLLM_ACTIVATIONS.items() if name != "relu2"}
-# The parameters of a layer that vLLM's kernels agree to apply to each activation.
-_PARAMETERS = {
-    "silu": {"limit"},
-    "situ": {"softcap", "up_softcap"},
-    "swigluoai_uninterleave": {"limit", "alpha", "beta"},
-    "swiglustep": {"limit"},
-}
 # How the activations are quantized for each kind of weight.
 _SCHEMES = {
     keys.kFp8Static128BlockSym: keys.kFp8Dynamic128Sym,
@@ -37,15 +28,13 @@ _FP8_BY_TENSOR = (keys.kFp8StaticTensorSym, keys.kFp8DynamicTensorSym)
 _OWN_COMBINE = "ergo", "muse_spark"
 
 
-def _activation(config: Any, **overrides: float) -> Activation | None:
-    """None if the layer has a parameter that its activation does not take, which only some kernels would apply."""
-    name, up_softcap = config.activation.value, config.activation_situ_linear_beta
-    stated = {"limit": config.swiglu_limit, "alpha": config.swiglu_alpha, "beta": config.swiglu_beta}
-    stated |= {"softcap": config.activation_situ_beta, "up_softcap": up_softcap if (up_softcap or 0) > 0 else None}
-    stated |= overrides
-    usual = _ACTIVATIONS[name]
-    changes = {field: value for field, value in stated.items() if value not in (None, getattr(usual, field))}
-    return usual._replace(**changes) if set(changes) <= _PARAMETERS.get(name, set()) else None
+def _activation(config: Any, quant_config: Any = None) -> Activation:
+    """A layer's quantization may override the settings that its kernel was selected with."""
+    settings = {"gemm1_clamp_limit": config.swiglu_limit, "gemm1_alpha": config.swiglu_alpha}
+    settings |= {"gemm1_beta": config.swiglu_beta, "activation_situ_beta": config.activation_situ_beta}
+    settings |= {"activation_situ_linear_beta": config.activation_situ_linear_beta}
+    settings |= {name: value for name in SETTINGS if (value := getattr(quant_config, name, None)) is not None}
+    return vllm_activation(config.activation.value, settings)
 
 
 def _refusal(config: Any, weight_key: Any) -> str | None:
@@ -55,8 +44,12 @@ def _refusal(config: Any, weight_key: Any) -> str | None:
     model = getattr(current_config(), "model_config", None)
     if model is not None and model.hf_text_config.model_type.startswith(_OWN_COMBINE):
         return "the model combines the experts' results itself"
-    if config.activation.value in _ACTIVATIONS and _activation(config) is None:
-        return f"vLLM's kernels differ on what these parameters do to a {config.activation.value} activation"
+    try:
+        _activation(config)
+    except NotImplementedError as lacking:
+        return f"it has no {lacking}"
+    except ValueError as error:
+        return str(error)
     if weight_key == BLOCK_32 and checkpoint_block() == 128:
         return "a shard cuts their scale blocks twice: pass --enable-expert-parallel, or --moe-backend gemm8 to pad it"
     if weight_key == BLOCK_64 and (
@@ -104,15 +97,10 @@ class Gemm8Experts(_Stacks, ModularExperts):
 
     def __init__(self, moe_config: Any, quant_config: Any, activation_key: Any = None) -> None:
         super().__init__(moe_config, quant_config)  # some INT8 layers also pass the key that they were selected by
-        # A layer may override the parameters that it was selected with.
-        later = {
-            "limit": quant_config.gemm1_clamp_limit,
-            "alpha": quant_config.gemm1_alpha,
-            "beta": quant_config.gemm1_beta,
-        }
-        activation = _activation(moe_config, **{field: value for field, value in later.items() if value is not None})
-        if activation is None:
-            raise NotImplementedError(f"gemm8's experts cannot apply {later}: pass --moe-backend triton")
+        try:
+            activation = _activation(moe_config, quant_config)
+        except NotImplementedError as lacking:
+            raise NotImplementedError(f"gemm8's experts have no {lacking}: pass --moe-backend triton") from None
         self.options = options() | {"activation": activation}
         scales = "block" if self.block_shape else "channel" if self.w1_scale.dim() > 1 else "tensor"
         codes = "INT8" if self.quant_dtype == torch.int8 else "FP8"
@@ -150,7 +138,7 @@ class Gemm8Experts(_Stacks, ModularExperts):
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
-        return activation.value in _ACTIVATIONS
+        return activation.value in VLLM_ACTIVATIONS
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:

@@ -92,8 +92,9 @@ def _is_residual_add(node: Any) -> bool:
     return all(torch.is_tensor(term) and term.dtype == total.dtype and same_shape(term, total) for term in terms)
 
 
-def _take_norm(call: fx.Node, target: Any, given: dict[str, Any], settings: Settings) -> None:
-    """Replaces the call by one of ``target`` that starts from the input of the norm before it."""
+def _join_norm(call: fx.Node) -> None:
+    """Replaces the call by one that starts from the input of the norm before it."""
+    given, settings = _read(call)
     views = behind_views(given["x"])
     norm = producer(views[-1]) or views[-1]
     _require(
@@ -116,32 +117,40 @@ def _take_norm(call: fx.Node, target: Any, given: dict[str, Any], settings: Sett
     fused = ("add",) * (residual is not None) + ("RMSNorm", *(settings.fused or ["linear"]))
     settings = replace(settings, epsilon=normed["epsilon"], offset=offset, fused=fused)
     named = given | {"x": x, "norm": weight, "residual": residual, "settings": settings.encode()}
-    replace_call(call, target, named, [result(call, 0), total])
+    replace_call(call, call.target, named, [result(call, 0), total])
 
 
-def _join_norm(call: fx.Node) -> None:
-    _take_norm(call, call.target, *_read(call))
+def _router_before(call: fx.Node) -> dict[str, Any] | None:
+    """The weight and bias of the router that the graph applies to the experts' input, if that is all it does."""
+    given = arguments(call)
+    product = given["router_logits"]
+    if name_of(product) not in ("aten.mm", "aten.addmm") or set(product.users) != {call} or product.kwargs:
+        return None
+    operands = arguments(product)
+    x, bias = (operands["mat1"], operands["self"]) if "mat1" in operands else (operands["self"], None)
+    if behind_views(x)[-1] is not behind_views(given["hidden_states"])[-1]:
+        return None
+    if name_of(operands["mat2"]) != "aten.permute" or list(operands["mat2"].args[1]) != [1, 0]:
+        return None
+    weight = operands["mat2"].args[0]
+    plain = value(weight).is_contiguous() and (bias is None or value(bias).shape == value(weight).shape[:1])
+    return {"gate": weight, "gate_bias": bias} if plain else None
 
 
-def _join_norm_and_experts(call: fx.Node, name: str) -> None:
+def _join_router(call: fx.Node, name: str) -> None:
     """vLLM's operator is handed the hidden states in place of logits when it holds the router's weight."""
     given = arguments(call)
-    x = given["hidden_states"]
-    plain = given["router_logits"] is x and given["shared_experts_input"] is None and not given["hidden_dim_unpadded"]
-    if plain and result(call, 1) is None:
-        named = {"x": x, "layer_name": given["layer_name"]}
+    router = {} if given["router_logits"] is given["hidden_states"] else _router_before(call)
+    plain = given["shared_experts_input"] is None and not given["hidden_dim_unpadded"]
+    if router is not None and plain and result(call, 1) is None:
         settings = Settings(name, "", {}, fused=("router", "top-k", "experts"))
-        target = torch.ops.gemm8_vllm.experts.default
-        try:
-            _take_norm(call, target, named, settings)
-        except _Apart as reason:
-            named["settings"] = replace(settings, fused=(), apart=str(reason)).encode()
-            replace_call(call, target, named, [result(call, 0)])
+        named = {"x": given["hidden_states"], "layer_name": given["layer_name"], "settings": settings.encode()}
+        replace_call(call, torch.ops.gemm8_vllm.experts.default, named | router, [result(call, 0)])
 
 
 class FusionPass(InductorPass):
     def __init__(self, experts: str) -> None:
-        """``experts`` names the model's expert layers if gemm8 runs them all from the router on, and is else empty."""
+        """``experts`` names the model's expert layers if gemm8 can run all from the router on, or is empty."""
         self.experts = experts
 
     def uuid(self) -> str:
@@ -150,15 +159,16 @@ class FusionPass(InductorPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         with going_without("fusion of some layers"):
-            for join, targets in (_join_mlp, [LINEAR]), (_join_norm, [LINEAR, MLP]):
+            tidy(graph)
+            for call in [node for node in graph.nodes if self.experts and name_of(node) == "vllm.moe_forward"]:
+                _join_router(call, self.experts)
+            for join, targets in (_join_mlp, ["linear"]), (_join_norm, ["linear", "mlp", "experts"]):
                 tidy(graph)
-                for call in [node for node in graph.nodes if node.target in targets]:
+                for call in [node for node in graph.nodes if name_of(node).removeprefix("gemm8_vllm.") in targets]:
                     try:
                         join(call)
                     except _Apart as reason:
                         _note(call, reason)
-            for call in [node for node in graph.nodes if self.experts and name_of(node) == "vllm.moe_forward"]:
-                _join_norm_and_experts(call, self.experts)
         tidy(graph)
 
 

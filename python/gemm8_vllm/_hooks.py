@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from functools import partial, wraps
 from pkgutil import resolve_name
 from typing import Any
@@ -70,6 +71,17 @@ def _install_mxfp8_experts() -> None:
     oracle._mxfp8_backend_to_kernel_cls = lambda backend: [Gemm8Experts] if backend is ours else classes(backend)
 
 
+def _install_mxfp4_experts(*names: str) -> None:
+    from ._experts import Gemm8Experts
+    from ._mxfp4 import Gemm8Mxfp4Experts, offering_gemm8
+
+    _check_interface(Gemm8Experts)
+    _check_interface(Gemm8Mxfp4Experts)
+    for method in [getattr(_vllm, name) for name in names]:
+        if "__init__" in vars(method):  # and not one that is inherited, and so wrapped already
+            method.__init__ = offering_gemm8(method.__init__)
+
+
 def _install_fusion() -> None:
     platform = type(_vllm.platform)
     stock = platform.get_pass_manager_cls()
@@ -125,10 +137,13 @@ def install() -> None:
         GEMM8_VLLM_FAST_ACCUM=partial(switched_on, "GEMM8_VLLM_FAST_ACCUM"),
         **{name: partial(os.getenv, name) for name in ("GEMM8_PLAN", "GEMM8_TIER", "GEMM8_CPU_ISA")},
     )
-    parts = {
+    parts: dict[str, Callable[[], None]] = {
         "linear kernels": _install_linear_kernels,
         "experts": _install_experts,
         "MXFP8 experts": _install_mxfp8_experts,
+        "MXFP4 experts": partial(_install_mxfp4_experts, "Mxfp4Method", "GptOssMethod"),
+        "MXFP4 experts of compressed-tensors": partial(_install_mxfp4_experts, "CompressedMxfp4Method"),
+        "MXFP4 experts of Quark": partial(_install_mxfp4_experts, "QuarkMxMethod"),
         "fusion of norms and MLPs": _install_fusion,
         "routing and log of layers": _install_loader,
     }

@@ -33,6 +33,15 @@ def log_counted(lines: list[tuple[str, str, str]]) -> None:
         logger.info("gemm8 %s %s (x%d): %s", verb, name, count, words)
 
 
+def _scheme_of(method: Any) -> str:
+    """vLLM's methods state their weights' format in no one way, so this goes by their names where it can."""
+    stated = f"{type(method).__name__} {getattr(method, 'quant_type', '')}".lower()
+    for name, pattern in ("NVFP4", "nvfp4|a4fp4"), ("INT4", "int4"):
+        if re.search(pattern, stated):
+            return f"{name} weights"
+    return f"{type(method).__name__} as it is configured"
+
+
 def _fate(layer: Any) -> tuple[bool, str]:
     """Whether gemm8 runs a quantized layer; and in which scheme, or why not."""
     method = getattr(layer, "scheme", None) or layer.quant_method
@@ -47,7 +56,7 @@ def _fate(layer: Any) -> tuple[bool, str]:
     kind = "moe" if hasattr(layer, "moe_config") else "linear"
     if (backend := getattr(current_config().kernel_config, f"{kind}_backend")) != "auto":
         return False, f"--{kind}-backend is {backend}"
-    return False, f"it has no kernel for {type(method).__name__} as it is configured"
+    return False, f"it has no kernel for {_scheme_of(method)}"
 
 
 def _is_quantized(layer: torch.nn.Module) -> bool:

@@ -1,10 +1,9 @@
 """Expert layers in one call: ``gemm8.moe`` also routes the tokens, and in a compiled graph normalizes them first."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import rms_norm
+from torch.nn.functional import linear, rms_norm
 
 import gemm8
 
@@ -19,7 +18,6 @@ from ._vllm import (
     current_config,
     padding_mask,
     quantization,
-    resolve_layer_name,
     runner_named,
 )
 
@@ -35,7 +33,7 @@ def _refusal(runner: Any) -> str | None:
     groups, experts = getattr(router, "num_expert_group", 1), stack.global_num_experts
     if type(runner) is not MoERunner or type(stack).forward_modular is not RoutedExperts.forward_modular:
         return "the model runs its experts in a way of its own"
-    if not type(stack.quant_method).__module__.startswith(quantization.__name__):
+    if not type(stack.quant_method).apply.__module__.startswith(quantization.__name__):
         return f"it does not stand in for {type(stack.quant_method).__name__}"
     if parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.use_all2all_kernels or parallel.is_sequence_parallel:
         return "tokens are exchanged between ranks"
@@ -69,29 +67,32 @@ class _Layer:
 
     def __init__(self, runner: Any) -> None:
         self.runner, self.router, self.stack, gate = runner, runner.router, runner.routed_experts, runner.gate
-        self.route = partial(
-            gemm8.Router,
-            self.router.top_k,
-            scoring=self.router.scoring_func,
-            renormalize=self.router.renormalize,
-            groups=getattr(self.router, "num_expert_group", 1),
-            top_groups=getattr(self.router, "topk_group", 1),
-            scaling_factor=getattr(self.router, "routed_scaling_factor", 1.0),
-        )
+        self.scoring = self.router.scoring_func, self.router.renormalize
+        self.groups = getattr(self.router, "num_expert_group", 1), getattr(self.router, "topk_group", 1)
+        self.factor = getattr(self.router, "routed_scaling_factor", 1.0)
         in_float = type(gate).__name__ in _GATES and type(gate.quant_method).__name__ == "UnquantizedLinearMethod"
         self.gate = gate if in_float and not gate.skip_bias_add else None
+        self.can_score = self.gate is gate  # so vLLM holds no router that gemm8 cannot apply
 
     def is_watched(self) -> bool:
         """Whether something has asked for the experts' ids since the model was loaded."""
         return self.router.capture_fn is not None or self.router._routing_replay_out is not None
 
-    def run(self, x: Tensor, logits: Tensor | None, **stream: Any) -> Any:
-        stack, gate = self.stack, self.gate
-        scores = {"logits": logits} if gate is None else {"weight": gate.weight, "bias": gate.bias}
+    def run(self, x: Tensor, scores: tuple[Any, Any, Any], norm: Any = None, residual: Tensor | None = None) -> Any:
+        """``scores`` are the logits, weight and bias of a router that the model applies by itself."""
+        if self.gate is not None:
+            scores = None, self.gate.weight, self.gate.bias
         correction = getattr(self.router, "e_score_correction_bias", None)
-        router = self.route(**scores, correction_bias=correction, padding=padding_mask(x.shape[0]))
-        experts = stack.quant_method.moe_kernel.fused_experts
-        return experts.run(x, stack.w13_weight, stack.w2_weight, router=router, expert_map=stack.expert_map, **stream)
+        router = gemm8.Router(
+            self.router.top_k, *scores, *self.scoring, correction, *self.groups, self.factor,
+            padding=padding_mask(x.shape[0]),
+        )  # fmt: skip
+        # A module's own search for a parameter is slow enough to show in each step.
+        stack, weights = self.stack, self.stack._parameters
+        return stack.quant_method.moe_kernel.fused_experts.run(
+            x, weights["w13_weight"], weights["w2_weight"],
+            router=router, expert_map=stack.expert_map, norm=norm, residual=residual,
+        )  # fmt: skip
 
     def __call__(
         self,
@@ -106,9 +107,9 @@ class _Layer:
         overlapping = shared is not None and shared.maybe_forward_async(shared_experts_input)
         if shared is not None:
             shared(shared_experts_input, SharedExpertsOrder.NO_OVERLAP)
-        if self.gate is None and runner.gate is not None:
+        if not self.can_score:
             router_logits, _ = runner.gate(hidden_states)
-        y = self.run(hidden_states, router_logits)
+        y = self.run(hidden_states, (router_logits, None, None))
         if overlapping:
             shared.wait()
         return y if shared is None else (shared.output, y)
@@ -126,27 +127,34 @@ def take_routing(model: Any) -> None:
             lines.append(("does not fuse", name, f"vLLM routes the tokens, since {refusal}"))
             continue
         layer = runner._forward_impl = _Layer(runner)
-        runner.gemm8_whole = "" if layer.gate is None else name
+        runner.gemm8_whole = name if layer.can_score else ""
         lines.append(("fuses", name, "top-k, experts" if layer.gate is None else "router, top-k, experts"))
     log_counted(lines)
 
 
 def _experts(
-    x: Tensor, layer_name: LayerName, settings: str, norm: Tensor | None = None, residual: Tensor | None = None
+    x: Tensor,
+    layer_name: LayerName,
+    settings: str,
+    norm: Tensor | None = None,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_bias: Tensor | None = None,
 ) -> list[Tensor]:
     _, epsilon, offset = read(settings)
-    layer = runner_named(resolve_layer_name(layer_name))._forward_impl
+    layer = runner_named(getattr(layer_name, "value", layer_name))._forward_impl
     rows = x if x.dim() == 2 else x.flatten(0, -2)
-    if norm is None:
-        return [layer(rows, rows, None).view(x.shape)]
-    if isinstance(layer, _Layer) and layer.gate is not None and not layer.is_watched():
-        added = residual if residual is None or rows is x else residual.flatten(0, -2)
-        results = layer.run(rows, None, norm=gemm8.RmsNorm(norm, epsilon, offset), residual=added)
-        results = [results] if residual is None else [*results]
+    added = residual if residual is None or rows is x else residual.flatten(0, -2)
+    if isinstance(layer, _Layer) and layer.can_score and not layer.is_watched():
+        normalizer = None if norm is None else gemm8.RmsNorm(norm, epsilon, offset)
+        results = layer.run(rows, (None, gate, gate_bias), normalizer, added)
+        results = [results] if added is None else [*results]
     else:  # the graph was compiled before anything asked for the experts' ids
-        total = rows if residual is None else rows + residual.flatten(0, -2)
-        normalized = rms_norm(total.float(), norm.shape, norm.float() + offset, epsilon).to(x.dtype)
-        results = [layer(normalized, normalized, None), total][: 1 if residual is None else 2]
+        states = total = rows if added is None else rows + added
+        if norm is not None:
+            states = rms_norm(total.float(), norm.shape, norm.float() + offset, epsilon).to(x.dtype)
+        logits = states if gate is None else linear(states, gate, gate_bias)
+        results = [layer(states, logits, None), total][: 1 if added is None else 2]
     return results if rows is x else [result.view(x.shape) for result in results]
 
 

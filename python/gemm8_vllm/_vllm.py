@@ -10,6 +10,7 @@ from typing import Any
 _KERNELS = "vllm.model_executor.kernels.linear"
 _LAYERS = "vllm.model_executor.layers"
 _MOE = f"{_LAYERS}.fused_moe"
+_COMPRESSED = f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors_moe"
 
 _PLACES = {
     # All parts
@@ -41,12 +42,21 @@ _PLACES = {
     "TritonExperts": f"{_MOE}.experts.triton_moe:TritonExperts",
     "int8_oracle": f"{_MOE}.oracle.int8",
     "mxfp8_oracle": f"{_MOE}.oracle.mxfp8",
+    # MXFP4 experts
+    "Mxfp4Method": f"{_LAYERS}.quantization.mxfp4:Mxfp4MoEMethod",
+    "GptOssMethod": f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod",
+    "CompressedMxfp4Method": f"{_COMPRESSED}.compressed_tensors_moe_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod",
+    "QuarkMxMethod": f"{_LAYERS}.quantization.quark.quark_moe:QuarkOCP_MX_MoEMethod",
+    "MoEMethod": f"{_MOE}:FusedMoEMethodBase",
+    "MoEQuantConfig": f"{_MOE}:FusedMoEQuantConfig",
+    "make_moe_kernel": f"{_MOE}.oracle.base:make_moe_kernel",
+    "model_utils": "vllm.model_executor.utils",
+    "requantization": f"{_LAYERS}.quantization.online.requantization",
     # Routing
     "MoERunner": f"{_MOE}.runner.moe_runner:MoERunner",
     "RoutedExperts": f"{_MOE}.routed_experts:RoutedExperts",
     "SharedExpertsOrder": f"{_MOE}.runner.shared_experts:SharedExpertsOrder",
     "LayerName": f"{_MOE}.runner.moe_runner:_layer_name_type",
-    "resolve_layer_name": f"{_MOE}.runner.moe_runner:_resolve_layer_name",
     "runner_named": f"{_MOE}.runner.moe_runner:get_layer_from_name",
     "quantization": f"{_LAYERS}.quantization",
     "padding_mask": f"{_MOE}.router.base_router:get_moe_padding_mask",

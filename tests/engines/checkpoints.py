@@ -1,5 +1,6 @@
 """Random weights as published checkpoints store them, each with the floats that it stands for."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -93,6 +94,68 @@ SCHEMES = {
     "ct-int8-channel-azp": Scheme(_CT, INT8, "channel", zero_points=True),
     "ct-int8-channel-static-azp": Scheme(_CT, INT8, "channel", static=True, zero_points=True),
     "ct-int8-tensor-static-azp": Scheme(_CT, INT8, "tensor", static=True, zero_points=True),
+}
+
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """For experts alone. ``activation_bits`` is what the checkpoint declares."""
+
+    method: str
+    activation_bits: int = 16
+    has_groups: bool = False  # those of compressed-tensors
+    dtype, static = FP8, False
+
+    def config(self, ignore=()):
+        if self.method == "quark":
+            weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+            inputs = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False, "symmetric": True}
+            layers = {"weight": weight, "input_tensors": inputs if self.activation_bits == 8 else None}
+            return {
+                "quant_method": self.method,
+                "global_quant_config": layers,
+                "layer_quant_config": {},
+                "layer_type_quant_config": {},
+                "exclude": [*ignore],
+                "export": {"kv_cache_group": [], "pack_method": "reorder"},
+            }
+        if "fp8" in self.method:
+            return SCHEMES["fp8-block"].config(ignore) | {"scale_fmt": "ue8m0", "store_dtype": "mxfp4"}
+        if not self.has_groups:
+            return {"quant_method": self.method}
+        weights = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "group", "group_size": 32}
+        inputs = weights | {"num_bits": self.activation_bits, "dynamic": True} if self.activation_bits < 16 else None
+        return {
+            "quant_method": self.method,
+            "format": "mxfp4-pack-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+            "ignore": [*ignore],
+        }
+
+    def tensors(self, n, k, input_range=None):
+        """As in :class:`Scheme`. Neighbouring scales differ up to fourfold."""
+        blocks = torch.randint(256, (n, k // 2))
+        powers = torch.randint(-1, 2, (n, k // 32)) - round(math.log2(4 * k**0.5))
+        weight = _E2M1[torch.stack([blocks % 16, blocks // 16], -1)].view(n, k) * 2.0 ** powers.repeat_interleave(32, 1)
+        name = "weight_packed" if self.method == _CT else "weight"
+        tensors = {name: blocks.to(torch.uint8), "weight_scale": (powers + 127).to(torch.uint8)}
+        if (self.method, self.activation_bits) == ("quark", 8):
+            tensors["input_scale"] = torch.tensor([6 / 448])
+        return tensors, weight
+
+
+MXFP4_SCHEMES = {
+    "mxfp4": Mxfp4("mxfp4"),
+    "fp8-with-mxfp4": Mxfp4("fp8"),
+    "deepseek-v4": Mxfp4("deepseek_v4_fp8", 8),
+    "kimi-k3": Mxfp4("mxfp4", 8, has_groups=True),  # as vLLM renames it
+    "ct-w4a16": Mxfp4(_CT, has_groups=True),
+    "ct-w4a8": Mxfp4(_CT, 8, has_groups=True),
+    "ct-w4a4": Mxfp4(_CT, 4, has_groups=True),
+    "quark-w4a16": Mxfp4("quark"),
+    "quark-w4a8": Mxfp4("quark", 8),
 }
 
 

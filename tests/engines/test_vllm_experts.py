@@ -46,6 +46,7 @@ ACTIVATIONS = {
         {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 3.0},
         lambda gate, up: 4 * torch.tanh(gate / 4) * gate.sigmoid() * 3 * torch.tanh(up / 3),
     ),
+    "relu2": ({}, lambda gate, up: gate.relu() ** 2 * up),
     "relu2_no_mul": ({}, lambda _, up: up.relu() ** 2),
     "silu_no_mul": ({}, lambda _, up: silu(up)),
     "gelu_no_mul": ({}, lambda _, up: gelu(up)),
@@ -210,8 +211,9 @@ def test_a_cuda_graph_of_the_compiled_layer_follows_the_routing(scheme):
 @pytest.mark.parametrize(
     ("keywords", "reason"),
     [
-        ({"swiglu_alpha": 1.702}, "differ on what"),
-        ({"activation": "relu2"}, "RELU2 activation"),
+        ({"swiglu_alpha": 1.702}, "gemm1_alpha with activation 'silu'"),
+        ({"activation": "swigluoai", "swiglu_limit": 5.0}, "gemm1_clamp_limit with activation 'swigluoai'"),
+        ({"activation": "situ"}, "expected activation_situ_beta"),
         ({}, "no tuned kernels"),
         ({}, "combines"),
     ],

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from checkpoints import FP8, SCHEMES
+from checkpoints import FP8, MXFP4_SCHEMES, SCHEMES
 from compiled_support import worker
 from models import VOCABULARY, save_model
 
@@ -14,6 +14,7 @@ from gemm8_vllm import _fusion, _graph, _operators
 slow = pytest.mark.slow
 QKV, MLP = "model.layers.*.self_attn.qkv_proj", "model.layers.*.mlp.gate_up_proj + down_proj"
 EXPERTS = "model.layers.*.mlp.experts"
+MXFP4, FP8_ACTIVATIONS = MXFP4_SCHEMES["mxfp4"], {"moe": {"activation": "fp8_per_block_dynamic"}}
 
 
 def forget_what_was_logged():
@@ -39,7 +40,7 @@ def chains(monkeypatch):
         calls = [_graph.name_of(node) for node in graph.nodes if not _graph.keeps_rows(node)]
         calls = [name for name in calls if name not in ("", "aten.permute", "aten.reshape", "aten.select")]
         ours = [index for index, name in enumerate(calls) if name.startswith("gemm8")]
-        seen.append([name.partition(".")[2] for name in calls[ours[0] : ours[-1] + 1]])
+        seen.append([name.partition(".")[2] for name in calls[ours[0] : ours[-1] + 1]] if ours else [])
 
     monkeypatch.setattr(_fusion.FusionPass, "__call__", record)
     return seen
@@ -56,6 +57,15 @@ def check(run, reference, scheme):
     for length in 37, 1:
         tokens = torch.randint(VOCABULARY, (length,))
         assert_close(run(tokens), reference.model(tokens[None]).last_hidden_state[0], scheme)
+
+
+def check_when_watched(model, run, reference, scheme):
+    """vLLM may ask for the routing after the graph is compiled. Its own top-k is in its binaries."""
+    router, captured = model.model.layers[1].mlp.experts.router, []
+    router.set_capture_fn(captured.append)
+    with patch.object(router, "_compute_routing", lambda _, logits, *__, **___: logits.float().softmax(-1).topk(4)):
+        check(run, reference, scheme)
+    assert [ids.shape for ids in captured] == [(37, 4), (1, 4)]
 
 
 def lines(log):
@@ -103,13 +113,30 @@ def test_an_expert_layer_is_three_calls(name, tmp_path, chains, log):
         check(run, reference, SCHEMES[name])
         assert chains == [["linear"], ["linear", "experts", "linear"], ["linear", "experts"]]
         assert f"fuses {EXPERTS}: add, RMSNorm, router, top-k, experts" in lines(log)
+        check_when_watched(model, run, reference, SCHEMES[name])
 
-        # vLLM may ask for the routing after the graph is compiled. Its own top-k is in its binaries.
-        router, captured = model.model.layers[1].mlp.experts.router, []
-        router.set_capture_fn(captured.append)
-        with patch.object(router, "_compute_routing", lambda _, logits, *__, **___: logits.float().softmax(-1).topk(4)):
-            check(run, reference, SCHEMES[name])
-        assert [ids.shape for ids in captured] == [(37, 4), (1, 4)]
+
+def test_mxfp4_experts_are_one_call(tmp_path, chains, log):
+    reference = save_model(tmp_path, MXFP4, "qwen3_moe")
+    with worker(tmp_path, quantization_config=FP8_ACTIVATIONS) as (_, run):
+        check(run, reference, MXFP4)
+    assert chains == [[], ["experts"], ["experts"]]
+    assert f"runs {EXPERTS} (x2): MXFP4, FP8 activations with dynamic scales" in lines(log)
+    assert f"fuses {EXPERTS}: add, RMSNorm, router, top-k, experts" in lines(log)
+
+
+@pytest.mark.parametrize("router_has_bias", [True, pytest.param(False, marks=slow)])
+def test_gpt_oss(router_has_bias, tmp_path, chains, log):
+    """Its router is in the graph, and its sides are no multiples of 128."""
+    reference = save_model(tmp_path, MXFP4, "gpt_oss")
+    with worker(tmp_path, quantization_config=FP8_ACTIVATIONS) as (model, run):
+        for ours, theirs in () if router_has_bias else zip(model.model.layers, reference.model.layers, strict=True):
+            ours.mlp.router.bias = None
+            theirs.mlp.router.bias.zero_()
+        check(run, reference, MXFP4)
+        assert chains == [[], ["experts"], ["experts"]]
+        assert f"fuses {EXPERTS}: add, RMSNorm, router, top-k, experts" in lines(log)
+        check_when_watched(model, run, reference, MXFP4)
 
 
 @slow

@@ -10,9 +10,11 @@ import sys
 
 import pytest
 import torch
-from checkpoints import SCHEMES
+from checkpoints import MXFP4_SCHEMES, SCHEMES
 from models import VOCABULARY, allow_old_pytorch, save_model
 
+# Asked on import, whether there is a GPU would break vLLM's fork.
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("not torch.cuda.is_available()", reason="no GPU")]
 NEW_TOKENS = 12
 PROMPTS = [[(7 * length + 31 * i * i) % VOCABULARY for i in range(length)] for length in (5, 40, 90)]
 
@@ -33,31 +35,50 @@ def generate(folder):
         json.dump(list(zip([list(answer.token_ids) for answer in answers], steps, strict=True)), file)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif("not torch.cuda.is_available()", reason="no GPU")  # asked on import, it would break vLLM's fork
+def generated_log(folder):
+    """Runs the user's script, and returns its log."""
+    environment = {"VLLM_CACHE_ROOT": str(folder / "cache"), **os.environ, "GEMM8_VLLM": "1"}
+    environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
+    with open(folder / "log", "w") as log:
+        status = subprocess.call([sys.executable, __file__, folder], env=environment, stdout=log, stderr=log)
+    log = (folder / "log").read_text()
+    assert status == 0, log
+    return log
+
+
+def check_answers(model, folder):
+    errors = []
+    for prompt, (tokens, steps) in zip(PROMPTS, json.loads((folder / "answers.json").read_text()), strict=True):
+        expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:].log_softmax(-1)
+        errors += [abs(got - row[token]) for row, step in zip(expected, steps, strict=True) for token, got in step]
+    error = torch.tensor(errors).mean().item()
+    print(f"log-probabilities differ by {error:.3f} on average")
+    assert error < 0.2  # the logits' standard deviation is 1.5
+
+
 @pytest.mark.parametrize(
     ("name", "has_experts"),
     [("fp8-block", True), ("ct-int8-channel", True), ("ct-fp8-tensor-static", False), ("ct-int8-channel-azp", False)],
 )
 def test_generation(name, has_experts, tmp_path):
     model = save_model(tmp_path, SCHEMES[name], "qwen3_moe" if has_experts else "qwen3")
-    environment = {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), **os.environ, "GEMM8_VLLM": "1"}
-    environment |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-    with open(tmp_path / "log", "w") as log:
-        status = subprocess.call([sys.executable, __file__, tmp_path], env=environment, stdout=log, stderr=log)
-    log = (tmp_path / "log").read_text()
-    assert status == 0, log
+    log = generated_log(tmp_path)
     for layer in "self_attn.qkv_proj", "self_attn.o_proj", "mlp.experts" if has_experts else "mlp.down_proj":
         assert log.count(f"gemm8 runs model.layers.*.{layer} (x2):") == 1, log
     assert "self_attn.qkv_proj: add, RMSNorm, linear" in log, log
+    check_answers(model, tmp_path)
 
-    errors = []
-    for prompt, (tokens, steps) in zip(PROMPTS, json.loads((tmp_path / "answers.json").read_text()), strict=True):
-        expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -NEW_TOKENS:].log_softmax(-1)
-        errors += [abs(got - row[token]) for row, step in zip(expected, steps, strict=True) for token, got in step]
-    error = torch.tensor(errors).mean().item()
-    print(f"{name}: log-probabilities differ by {error:.3f} on average")
-    assert error < 0.2  # the logits' standard deviation is 1.5
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_generation_with_mxfp4_experts(model_type, tmp_path, monkeypatch):
+    arguments = json.loads(os.environ.get("GEMM8_TEST_LLM_ARGUMENTS", "{}"))
+    arguments["quantization_config"] = {"moe": {"activation": "fp8_per_block_dynamic"}}
+    monkeypatch.setenv("GEMM8_TEST_LLM_ARGUMENTS", json.dumps(arguments))
+    model = save_model(tmp_path, MXFP4_SCHEMES["mxfp4"], model_type)
+    log = generated_log(tmp_path)
+    assert "gemm8 runs model.layers.*.mlp.experts (x2): MXFP4" in log, log
+    assert "mlp.experts: add, RMSNorm, router, top-k, experts" in log, log
+    check_answers(model, tmp_path)
 
 
 if __name__ == "__main__":
