@@ -1,12 +1,20 @@
 """The codes in a layer's state_dict, which must not end up where floats are expected."""
 
 import traceback
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from gemm8._frameworks import HoldsCodes
 from gemm8.nn._schemes import CODES
+
+# These give the same numbers in another type, place or shape, as loaders do on the way into a float layer.
+_CONVERSIONS = {
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "pin_memory"),
+    *("detach", "clone", "contiguous", "t", "transpose", "view", "reshape", "__get__", "__getitem__"),
+}
+_DATA = torch.Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 def _refuse_foreign_save(codes: torch.Tensor) -> None:
@@ -25,8 +33,21 @@ def _refuse_foreign_save(codes: torch.Tensor) -> None:
         )
 
 
+def _is_float(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype not in CODES
+
+
+def _holds_codes(value: Any) -> bool:
+    """Floats that were written, as by their scales, hold codes no longer, and become an ordinary tensor."""
+    if isinstance(value, Codes) and value.dtype not in CODES and value._version != value._cast_version:
+        value.__class__ = torch.Tensor  # type: ignore[assignment]
+    return isinstance(value, Codes)
+
+
 class Codes(HoldsCodes, torch.Tensor):
-    """An ordinary 8-bit tensor, and pickled as one, but for the refusals of what would misread it."""
+    """An ordinary tensor, and pickled as one, but for the refusals of what would misread it, even after a cast."""
+
+    _cast_version: int | None = None  # the version counter's value when floats were last known to be codes
 
     def viewed_codes(self) -> torch.Tensor:
         return self.as_subclass(torch.Tensor)
@@ -39,13 +60,25 @@ class Codes(HoldsCodes, torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = torch.Tensor.detach if func == _DATA else func  # a write through `data` would not be counted
         name = getattr(func, "__name__", "")
-        if name in ("data_ptr", "untyped_storage", "storage"):
-            _refuse_foreign_save(args[0])
         with torch._C.DisableTorchFunctionSubclass():
-            copied = name == "copy_" and args[0].is_floating_point()
-            assigned = name == "requires_grad_" and args[1:] == (True,)  # as the parameter of a float layer
-            if assigned or (copied and getattr(args[0], "codes", args[0]).dtype not in CODES):
-                raise ValueError("gemm8's 8-bit codes cannot be copied into floats: load them into a converted model")
-            result = func(*args, **kwargs or {})
-            return result.as_subclass(cls) if type(result) is torch.Tensor and result.dtype in CODES else result
+            first, second, *_ = *map(_holds_codes, args), False, False
+            if first and name in ("data_ptr", "untyped_storage", "storage"):
+                _refuse_foreign_save(args[0])
+            copied = name == "copy_" and second and not first and _is_float(getattr(args[0], "codes", args[0]))
+            assigned = name == "requires_grad_" and first and (args[1:] == (True,) or _is_float(args[0]))
+            if copied or assigned:  # into the parameter of a float layer, or as one
+                raise ValueError(
+                    "gemm8's 8-bit codes cannot be copied into floats: load them into a converted model, or multiply "
+                    "them by their scales"
+                )
+            converted = first and name in _CONVERSIONS
+            with torch.inference_mode(False) if converted else nullcontext():  # inference tensors count no writes
+                result = func(*args, **kwargs or {})
+                if type(result) is not torch.Tensor or not result.ndim:
+                    return result
+                if converted and _is_float(result):
+                    result = result.as_subclass(cls)
+                    result._cast_version = result._version
+                return result.as_subclass(cls) if result.dtype in CODES else result
