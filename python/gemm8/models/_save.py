@@ -88,12 +88,16 @@ def save_pretrained(
     model: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, **options: Any
 ) -> None:
     """Stands in for an 8-bit model's own method, and has that write compressed-tensors: whole, or not at all."""
+    if not is_main_process or (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        return
+    folder, variant = Path(save_directory).absolute(), options.get("variant")
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)
     twin = copy.copy(model)
     twin.hf_quantizer = None  # transformers would drop a given state_dict for its quantizer's
     if model._hf_peft_config_loaded:  # only the adapter is saved
-        type(model).save_pretrained(twin, save_directory, is_main_process, state_dict, **options)
-        return
-    if not is_main_process or (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+        with _checkpoint.new_folder(folder, ()) as draft:
+            type(model).save_pretrained(twin, draft, True, state_dict, **options)
         return
     export = Export(model, _open_origin(model, with_files=False))
     tensors, storages = dict(export.of_model(state_dict)), set()
@@ -101,10 +105,7 @@ def save_pretrained(
         if tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() > tensor.nbytes:
             tensors[key] = tensor.to("cpu", copy=True)
         storages.add(tensor.untyped_storage().data_ptr())
-    folder, variant = Path(save_directory).absolute(), options.get("variant")
     options["save_original_format"] = False  # the tensors have their checkpoint names already
-    if options.get("push_to_hub"):
-        options.setdefault("repo_id", folder.name)
     with _checkpoint.new_folder(folder, _replaced(folder, variant)) as draft:
         export.write_companions(draft, tensors_only=True)
         model.config.quantization_config = export.config()
