@@ -63,12 +63,13 @@ def test_a_state_dict_is_saved_as_plain_tensors(write, read, tmp_path):
     same_state(other, layer)
 
 
-def test_save_pretrained_saves_the_state_dict_that_it_is_given(tmp_path):
+@pytest.mark.parametrize("skip", ["lm_head", ()])
+def test_save_pretrained_saves_the_state_dict_that_it_is_given(skip, tmp_path):
     model, other = (tiny_llama(num_hidden_layers=1, seed=seed, tie_word_embeddings=True) for seed in (0, 1))
-    quantize_(model)
+    quantize_(model, skip=skip)
     with pytest.raises(ValueError, match="state_dict"):
         model.save_pretrained(tmp_path, state_dict=other.state_dict())
-    quantize_(other)
+    quantize_(other, skip=skip)
     model.save_pretrained(tmp_path, state_dict=other.state_dict())
     same_state(load(tmp_path), other)
 

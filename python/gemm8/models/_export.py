@@ -186,17 +186,18 @@ class Export:
         model, source = self.model, self.source
         _check_can_save(model)
         matrices, places = _matrices.held_by(model), model.state_dict(keep_vars=True)
-        ties = {name: to for name, to in model.all_tied_weights_keys.items() if places.get(name) is places.get(to)}
+        # Other loaders tie only float weights, so each 8-bit layer gets codes and scales of its own.
+        pairs = model.all_tied_weights_keys.items()
+        ties = {name: to for name, to in pairs if name not in matrices and places.get(name) is places.get(to)}
         if state is not None:
-            if differing := (state.keys() ^ places.keys()) - (ties.keys() - matrices.keys()):
+            if differing := (state.keys() ^ places.keys()) - ties.keys():
                 raise ValueError(f"save_pretrained: state_dict and the model differ in {_choose.summary(differing)}")
             matrices = {name: _given(name, matrix, places[name], state) for name, matrix in matrices.items()}
             ties = {name: to for name, to in ties.items() if name not in state or _equal(state[name], state.get(to))}
             places |= state
         scales = {each for name in matrices for each in (f"{name}_scale", *_read.companions(name))}
         places = {name: each for name, each in places.items() if name not in scales}
-        # Other loaders tie only float weights, so each 8-bit layer gets codes and scales of its own.
-        wanted = {name: each for name, each in places.items() if name in matrices or name not in ties}
+        wanted = {name: each for name, each in places.items() if name not in ties}
         recast = source is None or model.dtype != vars(model)["_gemm8_origin"].dtype
         for layout in self._layouts(places, wanted):
             for group in layout.groups:
