@@ -82,8 +82,9 @@ def test_codes_and_values_are_not_copied_into_each_other(write, scheme):
     codes, before = layer.state_dict()["weight"], layer.dequantize()
     with pytest.raises(ValueError, match="codes cannot be copied into floats"):
         write(plain.weight, codes)
-    for values in (plain.weight, other.weight):
-        with pytest.raises(ValueError, match="floats cannot be copied into"):
+    unlike = Linear.from_float(plain, "int8" if scheme == "fp8" else "fp8").state_dict()["weight"]
+    for values in (plain.weight, other.weight, unlike):
+        with pytest.raises(ValueError, match="cannot be copied into gemm8's"):
             write(codes, values)
     assert torch.equal(layer.dequantize(), before)
     for name in ("weight", "weight_scale"):

@@ -59,9 +59,11 @@ def _holds_codes(value: Any) -> bool:
 def _refuse_mixing(target: Any, source: Any) -> None:
     if _holds_codes(source) and not _holds_codes(target) and _is_float(getattr(target, "codes", target)):
         raise ValueError(_INTO_FLOATS)
-    values = isinstance(source, torch.Tensor) and _is_float(source) and not _holds_codes(source)
-    if values and _holds_codes(target) and target.dtype in CODES:
-        raise ValueError("floats cannot be copied into gemm8's 8-bit codes: change the float model, and quantize that")
+    if _holds_codes(target) and target.dtype in CODES and getattr(source, "dtype", target.dtype) != target.dtype:
+        raise ValueError(
+            f"{source.dtype} cannot be copied into gemm8's {target.dtype} codes: change the float model, and quantize "
+            "that by the same scheme"
+        )
 
 
 class Codes(HoldsCodes, torch.Tensor):
