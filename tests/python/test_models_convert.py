@@ -94,6 +94,14 @@ def test_a_weight_that_is_not_finite_is_named():
     assert not any(isinstance(module, Linear) for module in model.modules())
 
 
+@pytest.mark.parametrize("options", [{"static": True}, {"smoothing": 0.5}])
+def test_each_batch_runs_before_the_next_is_drawn(options):
+    model, runs, drawn_after = tiny_llama(num_hidden_layers=1), [], []
+    model.register_forward_hook(lambda *_: runs.append(1))
+    quantize_(model, "int8", calibration=(drawn_after.append(len(runs)) or IDS for _ in range(3)), **options)
+    assert drawn_after == [0, 1, 2]
+
+
 def test_static_scales_cover_all_the_calibration():
     model, seen = tiny_llama(), []
     model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].abs().max()))

@@ -6,6 +6,7 @@ architectures, each likely pair is tried with powers of two, which must leave th
 on a few tokens, and then with all the others on every batch.
 """
 
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -271,15 +272,19 @@ def calibrate(
     modules = {name: model.get_submodule(name) for name in names}
     layers = {name: layer for name, layer in modules.items() if _schemes.is_plain_linear(layer)}
     distinct = list(dict.fromkeys(layers.values()))
-    if not (inputs := list(_inputs(batches, next(modules[names[0]].parameters()).device))):
+    inputs = _inputs(batches, next(modules[names[0]].parameters()).device)
+    if (first := next(inputs, None)) is None:
         raise ValueError("quantize_: calibration is empty")
+    inputs = itertools.chain([first], inputs)
+    if smoothing is not None:  # only smoothing runs the batches again, and so holds them all
+        inputs, again = itertools.tee(inputs)
     with _evaluating(model):
         amax = _observe(model, distinct, inputs)
         for name, layer in layers.items():
             if layer in amax and not amax[layer].isfinite().all():
                 raise ValueError(f"quantize_: calibration gave {name} a NaN or an infinity")
         if smoothing is not None:
-            smoothed = _smooth(model, distinct, inputs, amax, smoothing)
+            smoothed = _smooth(model, distinct, list(again), amax, smoothing)
             rest = [
                 name for name, each in modules.items() if not (each in smoothed or isinstance(each, torch.nn.Embedding))
             ]
