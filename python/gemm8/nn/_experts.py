@@ -124,8 +124,7 @@ class Experts(Coded):
             packed = w.dtype == _schemes.MXFP4
             by_row = scale_w.shape[-1] == 1 and not packed
             codes, scale_a = gemm8.quantize(a, "fp8" if packed else w.dtype, "row" if by_row else "group")
-            out = a.new_zeros((len(a), _schemes.shaped(w, scale_w).shape[1]), dtype=dtype)
-            return gemm8.grouped_mm(codes, w, scale_a, scale_w, ends, bias, out=out, **self._options())
+            return gemm8.grouped_mm(codes, w, scale_a, scale_w, ends, bias, out_dtype=dtype, **self._options())
 
         rows = product(self.activation(product(x[order // ids.shape[-1]], *first)), *second)
         slots = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, self.hidden_dim)
