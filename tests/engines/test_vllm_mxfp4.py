@@ -69,6 +69,12 @@ def loaded(layer, tensors):
     return layer
 
 
+def load_again(config, layer, tensors):
+    reload.start_reload(layer)
+    list(layer.load_weights(tensors))
+    reload.finish_reload(layer, config.model_config, torch.device(DEVICE))
+
+
 def check(config, layer, weights, activation="silu", gain=1):
     x, logits = inputs(37)
     want = expected(gain * x, logits, weights, 2, activation)
@@ -89,9 +95,7 @@ def test_values_before_and_after_a_reload(scheme, log):
             "gemm8 runs layers.*.mlp.experts (x1): MXFP4, FP8 activations with dynamic scales"
         ]
         (tensors, weights), before = checkpoint(scheme), addresses(layer)
-        reload.start_reload(layer)
-        list(layer.load_weights(tensors))
-        reload.finish_reload(layer, config.model_config, torch.device(DEVICE))
+        load_again(config, layer, tensors)
         check(config, layer, weights)
         assert addresses(layer) == before
 
@@ -181,9 +185,7 @@ def test_load_balancing_may_move_experts_even_after_a_reload():
     tensors, weights = checkpoint(PLAIN)
     with asked(PLAIN) as config:
         layer = loaded(experts(config), checkpoint(PLAIN)[0])
-        reload.start_reload(layer)
-        list(layer.load_weights(tensors))
-        reload.finish_reload(layer, config.model_config, torch.device(DEVICE))
+        load_again(config, layer, tensors)
         for stack in layer.get_expert_weights():
             stack.copy_(stack.roll(1, 0))
         check(config, layer, weights[-1:] + weights[:-1])
@@ -221,9 +223,7 @@ def test_a_cuda_graph_follows_the_routing_and_a_reload():
         run(config, layer, x, logits)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = run(config, layer, x, logits)
-        reload.start_reload(layer)
-        list(layer.load_weights(tensors))
-        reload.finish_reload(layer, config.model_config, torch.device(DEVICE))
+        load_again(config, layer, tensors)
     for old, new in zip((x, logits), inputs(24), strict=True):
         old.copy_(new)
     graph.replay()

@@ -50,6 +50,8 @@ def test_a_model_that_does_not_know_of_its_codes_cannot_save_them_as_floats(part
     for state in (None, {name: each.cpu().clone() for name, each in model.state_dict().items()}):
         with pytest.raises(ValueError, match=r"8-bit codes.*gemm8\.models\.save"):
             model.save_pretrained(tmp_path / "theirs", state_dict=state)
+    with pytest.raises(RuntimeError, match="codes cannot be copied into floats"):
+        tiny_llama(num_hidden_layers=1).load_state_dict(model.state_dict(), strict=False)
     save(model, tmp_path / "ours")
     same_state(load(tmp_path / "ours"), model)
 
