@@ -18,7 +18,7 @@ from huggingface_hub.utils import filter_repo_objects
 from model_support import claims, edit_json, edit_tensors, same_state, tiny_llama
 from safetensors.torch import load_file, save_file
 
-from gemm8.models import Gemm8Config, _checkpoint, load, load_config, quantize_, save
+from gemm8.models import Gemm8Config, _checkpoint, capture_, load, load_config, quantize_, save
 from gemm8.models.cli import main
 from gemm8.nn import Linear
 
@@ -170,6 +170,17 @@ def test_the_next_save_clears_a_killed_ones_draft_and_spares_a_running_ones(sour
 def quantized(seed=0, scheme="fp8"):
     quantize_(model := tiny_llama(num_hidden_layers=1, seed=seed), scheme)
     return model
+
+
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_saves_casts_and_decodes_itself(clone, tmp_path):
+    capture_(model := quantized(scheme="int8"))
+    twin = clone(clone(model))
+    twin._modules = twin._modules | {"lm_head": quantized(1).lm_head}
+    for name, each in {"model": model, "twin": twin}.items():
+        each.save_pretrained(tmp_path / name)
+        same_state(load(tmp_path / name), each)
+        assert each.float() is each.get_compiled_call(None).model is each
 
 
 def contents(folder):

@@ -20,7 +20,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from gemm8.models import _choose, _fuse
+from gemm8.models import _choose, _fuse, _methods
 from gemm8.nn import _attached
 from gemm8.nn._coded import Coded
 
@@ -180,4 +180,4 @@ def capture_(model: transformers.PreTrainedModel, *, compile_layers: bool = True
         raise ValueError(f"capture_: rope_type is {rope!r}, whose frequencies change with the length")
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         raise ValueError("capture_: the model is spread over devices: expected it on one")
-    vars(model)["get_compiled_call"] = functools.partial(_steps, model, compile_layers)
+    _methods.bind(model, "get_compiled_call", _steps, compile_layers)

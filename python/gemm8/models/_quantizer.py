@@ -21,7 +21,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemm8.models import _checkpoint, _choose, _draft, _export, _formats, _layout, _matrices, _read, _save
+from gemm8.models import _checkpoint, _choose, _draft, _export, _formats, _layout, _matrices, _methods, _read, _save
 from gemm8.models._checkpoint import Checkpoint
 from gemm8.models._matrices import Matrix
 from gemm8.nn import _schemes
@@ -138,7 +138,7 @@ class Gemm8Quantizer(HfQuantizer):
             setattr(module, leaf, torch.nn.Parameter(_matrices.as_held(module, matrix.codes).contiguous(), False))
             getattr(module, leaf)._is_hf_initialized = True
         vars(model)["_gemm8_rescaled"] = any(each.granularity == _formats.FINE for each in matrices.values())
-        vars(model)["_get_candidate_generator"] = partial(_draft.candidate_generator, model)
+        _methods.bind(model, "_get_candidate_generator", _draft.candidate_generator)
         ties = model.all_tied_weights_keys.items()
         model.all_tied_weights_keys = {target: to for target, to in ties if matrices.keys().isdisjoint((target, to))}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _SCALES}
@@ -244,14 +244,11 @@ def adopt(model: torch.nn.Module) -> None:
         for module in model.modules():
             if isinstance(module, transformers.PreTrainedModel):
                 module.config._is_quantized = True  # some models then call a layer in place of reading its weight
-        vars(model).update(
-            is_quantized=True,
-            hf_quantizer=Gemm8Quantizer(Gemm8Config()),
-            save_pretrained=partial(_save.save_pretrained, model),
+        vars(model).update(is_quantized=True, hf_quantizer=Gemm8Quantizer(Gemm8Config()))
+        _methods.bind(model, "save_pretrained", _save.save_pretrained)
+        for cast in (torch.nn.Module.half, torch.nn.Module.float):
             # transformers refuses these to any quantized model, but the layers keep their codes in a cast.
-            half=partial(torch.nn.Module.half, model),
-            float=partial(torch.nn.Module.float, model),
-        )
+            _methods.bind(model, cast.__name__, cast)
 
 
 def _run_experts(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
