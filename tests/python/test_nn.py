@@ -99,6 +99,41 @@ def test_the_row_sums_of_zero_points_follow_any_write(write, inference, device):
         assert error(layer(x), x @ other.dequantize().T) < 1e-3
 
 
+def int8(*shape):
+    return torch.randint(-127, 128, shape, dtype=torch.int8)
+
+
+BUILT_ON = {
+    "linear": lambda scale: Linear(int8(16, 16), scale[0]),
+    "static": lambda scale: Linear(int8(16, 16), torch.rand(1), input_scale=scale[0, 0]),
+    "table": lambda scale: Embedding(int8(16, 16), scale[0]),
+    "experts": lambda scale: Experts(int8(2, 16, 16), scale, int8(2, 16, 16), scale, activation=torch.relu),
+}
+
+
+@pytest.mark.parametrize("kind", BUILT_ON)
+def test_layers_that_are_built_on_one_scale_each_get_their_own(kind):
+    scale = torch.ones(2, 16, 1)
+    model, other = (
+        torch.nn.ModuleList(BUILT_ON[kind](make()) for _ in range(3)) for make in (lambda: scale, scale.clone)
+    )
+    for name, tensor in other.state_dict().items():
+        if name.endswith("_scale"):
+            tensor.uniform_(1, 2)
+    model.load_state_dict(other.state_dict())
+    same_state(model, other)
+
+
+def test_a_layer_shares_codes_and_their_scale_together_or_not_at_all():
+    codes, scale = gemm8.quantize(torch.randn(144, 200), "int8")
+    first, tied, apart = Linear(codes, scale), Embedding(codes, scale), Linear(codes, scale, symmetric=False)
+    before, other = first.dequantize(), linear("int8")
+    gemm8.quantize(other.dequantize(), "int8", out=codes, out_scale=scale)
+    for each in (first, tied):
+        assert error(each.weight.dequantize(), other.dequantize()) < 1e-6
+    assert torch.equal(apart.dequantize(), before)
+
+
 def test_row_sums_are_kept_only_while_nothing_else_holds_the_codes(monkeypatch):
     source, x, sums, real = linear("int8"), torch.rand(4, 200) + 3, [], gemm8.scaled_mm
     layer = Linear(source.weight, source.weight_scale, symmetric=False)

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -11,6 +12,7 @@ from gemm8.nn._weight import Weight
 
 OPTIONS = ("fast_accum", "batch_invariant", "constant_weight")
 _Layer = TypeVar("_Layer", bound="Coded")
+_OWNERS: WeakValueDictionary[int, "Coded"] = WeakValueDictionary()  # the layer that was built on each scale's address
 
 
 def scale_of(name: str) -> Any:
@@ -54,6 +56,19 @@ class Coded(torch.nn.Module):
                     if getattr(hook, "offload", False):
                         hook.weights_map = _Offloaded(hook.weights_map, self._weights())
             super().__setattr__(name, value)
+
+    def _hold(self, name: str, weight: Weight) -> None:
+        """A new layer shares the caller's tensors, but copies a scale that a layer has for other codes already."""
+        if type(weight.scale) is torch.Tensor:  # a fake tensor has no address
+            address = weight.scale.data_ptr()
+            taken = [
+                each for each in _OWNERS.get(address, self)._weights().values() if each.scale.data_ptr() == address
+            ]
+            if not taken:
+                _OWNERS[address] = self
+            elif taken[0].data_ptr() != weight.data_ptr():
+                weight.scale = weight.scale.clone()
+        self._parameters[name] = weight
 
     def _with_options(self, other: _Layer) -> _Layer:
         for name in OPTIONS:

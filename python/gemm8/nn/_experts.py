@@ -72,8 +72,8 @@ class Experts(Coded):
             if bias is not None and bias.shape != like.shape[:2]:
                 raise ValueError(f"Experts: the bias of {name} is {list(bias.shape)}: expected {list(like.shape[:2])}")
             codes, views = (codes.detach().contiguous(), TRANSPOSED) if self.transposed else (codes.detach(), ())
-            self._parameters[name] = Weight.of(codes, scale, granularity, dtype, views)
-            self.register_buffer(f"{name}_bias", None if bias is None else bias.detach())
+            self._hold(name, Weight.of(codes, scale, granularity, dtype, views))
+            self._buffers[f"{name}_bias"] = None if bias is None else bias.detach()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("act_fn", "_apply_gate"):

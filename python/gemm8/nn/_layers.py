@@ -55,7 +55,7 @@ class Quantized(Coded):
             raise ValueError(f"{name}: granularity_w is {granularity_w!r}: expected one of {_schemes.GRANULARITIES}")
         allowed = (granularity_w,) if granularity_w else _schemes.GRANULARITIES
         scale, granularity = _schemes.fit_scale(f"{name}: weight_scale", weight_scale, weight, allowed)
-        self._parameters["weight"] = Weight.of(weight.detach(), scale, granularity, dtype)
+        self._hold("weight", Weight.of(weight.detach(), scale, granularity, dtype))
 
     @property
     def granularity_w(self) -> Granularity:
@@ -116,6 +116,7 @@ class Linear(Quantized, torch.nn.Linear):
             if granularity_a not in (None, "tensor") or amax_limit is not None:
                 raise ValueError("Linear: input_scale is static, so it takes no amax_limit and no finer granularity_a")
             input_scale, granularity_a = _schemes.fit_scale("Linear: input_scale", input_scale, weight, ("tensor",))
+            input_scale = input_scale.clone()  # layers that read one input are often given the same tensor
         self.granularity_a: Granularity = granularity_a or (
             "group" if self.granularity_w in ("group", "block") else "row"
         )
@@ -126,8 +127,8 @@ class Linear(Quantized, torch.nn.Linear):
         self.symmetric = symmetric and input_zero_point is None
         if not self.symmetric:
             self._check_zero_points(input_zero_point)
-            self.weight.data = self.weight.codes.clone()  # so that no tensor of the caller's outdates the row sums
-        self.input_zero_point = None if input_zero_point is None else input_zero_point.reshape(1).int()
+            self.weight.data = self.weight.clone()  # so that no tensor of the caller's outdates the row sums
+        self.input_zero_point = None if input_zero_point is None else input_zero_point.reshape(1).int().clone()
 
     def _check_zero_points(self, static: torch.Tensor | None) -> None:
         if self.weight.codes.dtype != torch.int8 or self.granularity_w in ("group", "block"):
