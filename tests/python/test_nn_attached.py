@@ -127,6 +127,15 @@ def test_what_a_layer_would_get_wrong_is_refused():
         torch.compile(lambda: layer.weight.copy_(other.weight), backend="aot_eager")()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("trace", [torch.jit.script, torch.fx.symbolic_trace])
+def test_a_tracer_that_cannot_record_a_layer_is_refused(trace):
+    for layer in (linear(), Embedding.from_float(torch.nn.Embedding(2, 16)), experts()):
+        for model in (layer, torch.nn.Sequential(torch.nn.ReLU(), layer)):
+            with pytest.raises(NotImplementedError, match=f"{trace.__name__} cannot record.*use torch.export"):
+                trace(model)
+
+
 def test_an_offloaded_weight_keeps_the_scales_of_its_codes():
     expected = (layer := linear())(X)
     accelerate.cpu_offload(layer, torch.device("cpu"))

@@ -57,6 +57,12 @@ class Coded(torch.nn.Module):
                         hook.weights_map = _Offloaded(hook.weights_map, self._weights())
             super().__setattr__(name, value)
 
+    def __prepare_scriptable__(self) -> None:
+        raise self._untraceable("torch.jit.script")
+
+    def _untraceable(self, tracer: str = "torch.fx.symbolic_trace") -> NotImplementedError:
+        return NotImplementedError(f"{tracer} cannot record gemm8's {type(self).__name__}: use torch.export")
+
     def _hold(self, name: str, weight: Weight) -> None:
         """A new layer shares the caller's tensors, but copies a scale that a layer has for other codes already."""
         if type(weight.scale) is torch.Tensor:  # a fake tensor has no address

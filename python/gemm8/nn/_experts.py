@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
+from torch.fx import Proxy
 
 import gemm8
 from gemm8._frameworks import codes_of
@@ -92,6 +93,8 @@ class Experts(Coded):
         top_k_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Takes [T, H] and two of [T, k]. Weights default to 1. With no ids, experts take equal runs of the rows."""
+        if isinstance(hidden_states, Proxy):
+            raise self._untraceable()
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
         if top_k_index is None:
             if top_k_weights is not None or len(x) % self.num_experts:

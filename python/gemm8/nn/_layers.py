@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import Proxy
 
 import gemm8
 from gemm8._frameworks import codes_of
@@ -160,8 +161,11 @@ class Linear(Quantized, torch.nn.Linear):
         super().__setattr__(name, value)
 
     def forward(self, input: torch.Tensor | Projected) -> torch.Tensor:
-        if isinstance(input, Projected):
-            return input.outputs[self._position]
+        if type(input) is not torch.Tensor:
+            if isinstance(input, Projected):
+                return input.outputs[self._position]
+            if isinstance(input, Proxy):
+                raise self._untraceable()
         if (y := direct(self, input)) is not None:
             return y
         if input.is_nested:
@@ -246,6 +250,8 @@ class Embedding(Quantized):
         return self.weight.dtype
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if isinstance(input, Proxy):
+            raise self._untraceable()
         return look_up(input, self._weight("weight"), self.num_embeddings if self.check_ids else None)
 
 
