@@ -160,6 +160,18 @@ def test_smoothing_leaves_a_norm_that_others_read():
     same_state(model, before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_smoothing_that_is_tried_and_given_up_leaves_every_bit(dtype):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(16), torch.nn.Linear(16, 16)).requires_grad_(False).to(dtype)
+    model[1].weight[0, 1:3] = torch.tensor([1e-7, 2e4])  # in fp16, a subnormal and a value that a trial would overflow
+    model[0].register_forward_hook(lambda _, inputs, y: y / 64)
+    model[1].register_forward_hook(lambda _, inputs, y: y + inputs[0] * 1e4)
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="smoothing found no norm"):
+        quantize_(model, "int8", calibration=[torch.randn(4, 16).to(dtype)], smoothing=0.5)
+    same_state(model, before)
+
+
 def test_smoothing_keeps_every_output():
     class Two(torch.nn.Sequential):
         def forward(self, x):

@@ -6,6 +6,7 @@ architectures, each likely pair is tried with powers of two, which must leave th
 on a few tokens, and then with all the others on every batch.
 """
 
+import copy
 import itertools
 import warnings
 from collections import Counter
@@ -13,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -22,7 +24,8 @@ from gemm8.models import _choose
 from gemm8.nn import _schemes
 
 Batch = torch.Tensor | Mapping[str, Any]
-Pair = tuple[Module, int, list[Module]]  # a maker, its offset, and its readers
+Pair = tuple[Module, list[Module]]  # a maker and its readers
+Call = tuple[Module, Any, Any]  # a module, its arguments and its keywords
 
 _TRIAL_TOKENS = 4
 _LIKELY_MAKERS = 2  # how far back to look from a layer for the maker of its input
@@ -110,21 +113,20 @@ def _channels(module: Module) -> int | None:
     return len(weight) if isinstance(weight, torch.nn.Parameter) and weight.ndim == 1 else None
 
 
-def _likely_pairs(model: Module, layers: list[Module], sample: Batch) -> list[tuple[list[Module], list[Module]]]:
-    """For each tensor that layers read: the last modules before it that have its width, and those layers."""
-    ran: list[Module] = []
-    pairs: dict[int, tuple[list[Module], list[Module]]] = {}
-    alive = []  # so that no id is used twice
+def _likely_pairs(model: Module, layers: list[Module], sample: Batch) -> list[tuple[list[Call], list[Module]]]:
+    """For each tensor that layers read: the calls of the last modules before it that have its width, and the layers."""
+    ran: list[Call] = []  # it also keeps the inputs alive, so that no id is used twice
+    pairs: dict[int, tuple[list[Call], list[Module]]] = {}
     chosen = set(layers)
 
     def note(module: Module, arguments: Any, keywords: Any, _: object) -> None:
         if module in chosen:
-            alive.append(x := _input(arguments, keywords))
-            makers = [maker for maker in ran[: -_LIKELY_MAKERS - 1 : -1] if _channels(maker) == x.shape[-1]]
+            x = _input(arguments, keywords)
+            makers = [call for call in ran[: -_LIKELY_MAKERS - 1 : -1] if _channels(call[0]) == x.shape[-1]]
             readers = pairs.setdefault(id(x), (makers, []))[1]
             if module not in readers:
                 readers.append(module)
-        ran.append(module)
+        ran.append((module, arguments, keywords))
 
     with ExitStack() as hooks:
         for module in model.modules():
@@ -150,16 +152,6 @@ def _divide(maker: Module, factors: torch.Tensor, offset: int) -> torch.Tensor:
     return factors
 
 
-@contextmanager
-def _restoring(modules: Iterable[Module]) -> Iterator[None]:
-    saved = {parameter: parameter.clone() for module in modules for parameter in module.parameters(False)}
-    try:
-        yield
-    finally:
-        for parameter, value in saved.items():
-            parameter.copy_(value)
-
-
 def _tensors(output: Any) -> Iterator[torch.Tensor]:
     """Every tensor in a model's result, but those of a key-value cache, which serves only the model itself."""
     if isinstance(output, torch.Tensor):
@@ -176,9 +168,24 @@ def _powers(maker: Module) -> torch.Tensor:
     return (2.0 ** (torch.arange(len(weight), device=weight.device) % 3)).to(weight.dtype)
 
 
-def _gives(model: Module, batch: Batch, before: list[torch.Tensor], dtype: torch.dtype) -> bool:
-    """Powers of two change no bit of the result, except through fp16's subnormals."""
-    after, tolerance = list(_tensors(_run(model, batch))), 5e-3 if dtype == torch.float16 else 1e-6
+def _fits(y: Any, factors: torch.Tensor) -> bool:
+    return isinstance(y, torch.Tensor) and y.shape[-1:] == factors.shape
+
+
+def _holds(model: Module, pairs: list[Pair], batch: Batch, before: list[torch.Tensor]) -> bool:
+    """Powers of two change no bit of the result, except through fp16's subnormals, and leave no trace in a weight."""
+
+    def divide(factors: torch.Tensor, _: Module, __: Any, y: Any) -> Any:
+        return y / factors.to(y.dtype) if _fits(y, factors) else y
+
+    with ExitStack() as undo:
+        for maker, readers in pairs:
+            undo.enter_context(maker.register_forward_hook(partial(divide, factors := _powers(maker))))
+            for weight in map(_schemes.float_matrix, readers):
+                if not (weight.abs().amax(0) * factors.to(weight)).isfinite().all():  # that could not be undone
+                    return False
+                undo.callback(weight.mul_(factors).div_, factors)
+        after, tolerance = list(_tensors(_run(model, batch))), 5e-3 if factors.dtype == torch.float16 else 1e-6
     if [each.shape for each in after] != [each.shape for each in before]:
         return False
     return all((new - old).norm() <= tolerance * old.norm() for new, old in zip(after, before, strict=True))
@@ -186,46 +193,22 @@ def _gives(model: Module, batch: Batch, before: list[torch.Tensor], dtype: torch
 
 def _sound(model: Module, pairs: list[Pair], batch: Batch, before: list[torch.Tensor]) -> list[Pair]:
     """The pairs that hold on this batch too, which may take branches that the few tokens did not."""
-
-    def divide(factors: torch.Tensor, _: Module, __: Any, y: Any) -> Any:
-        return y / factors.to(y.dtype) if isinstance(y, torch.Tensor) and y.shape[-1:] == factors.shape else y
-
-    def multiply(factors: torch.Tensor, _: Module, arguments: Any, keywords: Any) -> Any:
-        x = _input(arguments, keywords)
-        return (x * factors.to(x.dtype),), {}
-
-    with ExitStack() as hooks:
-        for maker, _, readers in pairs:
-            factors = _powers(maker)
-            hooks.enter_context(maker.register_forward_hook(partial(divide, factors)))
-            for reader in readers:
-                hooks.enter_context(reader.register_forward_pre_hook(partial(multiply, factors), with_kwargs=True))
-        if not pairs or _gives(model, batch, before, factors.dtype):
-            return pairs
+    if not pairs or _holds(model, pairs, batch, before):
+        return pairs
     halves = (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]) if len(pairs) > 1 else ()
     return [pair for half in halves for pair in _sound(model, half, batch, before)]
 
 
-def _offset(model: Module, maker: Module, readers: list[Module], sample: Batch, before: list[Any]) -> int | None:
-    """What `_divide` needs for this maker, 1 for a norm like Gemma's; or None if the pair cannot be smoothed."""
-    weight, factors, calls = _schemes.float_matrix(maker), _powers(maker).float(), []
-
-    def divide(_: Module, arguments: Any, keywords: Any, y: Any) -> Any:
-        if not isinstance(y, torch.Tensor) or y.shape[-1:] != factors.shape:
-            return y
-        calls.append((arguments, keywords, y.float()))
-        return y / factors.to(y.dtype)
-
-    with _restoring(readers), maker.register_forward_hook(divide, with_kwargs=True):
-        for reader in readers:
-            _schemes.float_matrix(reader).mul_(factors)
-        if not _gives(model, sample, before, weight.dtype) or not calls:
-            return None
-    arguments, keywords, y = calls[0]
+def _offset(maker: Module, arguments: Any, keywords: Any) -> int | None:
+    """What `_divide` needs for this maker, 1 for a norm like Gemma's; or None if no offset divides its result."""
+    weight, factors, y = _schemes.float_matrix(maker), _powers(maker).float(), maker(*arguments, **keywords)
+    if not _fits(y, factors):
+        return None
+    tolerance = 4 * torch.finfo(weight.dtype).eps * y.float().norm()
     for offset in (0, 1) if weight.ndim == 1 else (0,):
-        with _restoring([maker]):
+        with patch.dict(maker._parameters, copy.deepcopy(maker._parameters)):
             applied = _divide(maker, factors, offset)
-            if (maker(*arguments, **keywords) * applied - y).norm() <= 4 * torch.finfo(weight.dtype).eps * y.norm():
+            if (maker(*arguments, **keywords) * applied - y).norm() <= tolerance:
                 return offset
     return None
 
@@ -241,28 +224,30 @@ def _smooth(
         sample = sample[:1, :_TRIAL_TOKENS]
     before = list(_tensors(_run(model, sample)))
     holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
-    pairs = []
-    for makers, readers in _likely_pairs(model, layers, sample):
-        for maker in makers if before else ():
+    pairs, offsets = [], {}
+    for calls, readers in _likely_pairs(model, layers, sample):
+        for maker, *given in calls if before else ():
             tied = any(holders[id(each)] > 1 for each in maker.parameters(recurse=False))
-            if not tied and (offset := _offset(model, maker, readers, sample, before)) is not None:
-                pairs.append((maker, offset, readers))
+            offset = None if tied else _offset(maker, *given)
+            if offset is not None and _holds(model, [(maker, readers)], sample, before):
+                pairs.append((maker, readers))
+                offsets[maker] = offset
                 break
     for batch in batches:
         pairs = _sound(model, pairs, batch, list(_tensors(_run(model, batch))))
     if not pairs:
         raise ValueError(f"quantize_: smoothing found no norm or layer in this {type(model).__name__} that can take it")
-    for maker, offset, readers in pairs:
+    for maker, readers in pairs:
         inputs = torch.stack([amax[reader] for reader in readers]).amax(0)
         weights = torch.stack([_schemes.float_matrix(reader).abs().amax(0) for reader in readers]).amax(0).float()
         # A channel that is nearly silent here may not be so on other text, so the boost it gets is bounded.
         inputs, weights = (each.clamp(min=each.median().item() / 16 + 1e-12) for each in (inputs, weights))
         factors = inputs**alpha / weights ** (1 - alpha)
-        factors = _divide(maker, factors / factors.median(), offset)  # the median keeps 16-bit weights in their range
+        factors = _divide(maker, factors / factors.median(), offsets[maker])  # the median keeps 16-bit weights in range
         for reader in readers:
             _schemes.float_matrix(reader).mul_(factors)
             amax[reader] = amax[reader] / factors
-    return {reader for *_, readers in pairs for reader in readers}
+    return {reader for _, readers in pairs for reader in readers}
 
 
 def calibrate(
