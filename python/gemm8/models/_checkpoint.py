@@ -35,6 +35,15 @@ SHARD_BYTES = 1 << 30  # a shard is gathered in memory before it is written
 Source = str | os.PathLike[str]
 
 
+@contextmanager
+def explaining(failure: str, *caught: type[Exception], kind: type[Exception] = ValueError) -> Iterator[None]:
+    """Says which file or tensor another library's error is about."""
+    try:
+        yield
+    except caught as error:
+        raise kind(f"{failure}: {error}") from error
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
@@ -47,20 +56,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    try:
+    with explaining(f"{path} is not valid JSON", ValueError, RecursionError):
         values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise ValueError(f"{path} holds a {type(values).__name__}: expected a JSON object")
     return values
 
 
 def _download(repo_id: str, **which: Any) -> Path:
-    try:
+    caught = OSError, huggingface_hub.errors.HFValidationError
+    with explaining(f"{repo_id} is not a folder, and the Hub did not give it", *caught, kind=FileNotFoundError):
         return Path(huggingface_hub.snapshot_download(repo_id, **which))
-    except (OSError, huggingface_hub.errors.HFValidationError) as error:
-        raise FileNotFoundError(f"{repo_id} is not a folder, and the Hub did not give it: {error}") from error
 
 
 def _inside(name: Any, subject: str) -> str:
@@ -83,10 +89,9 @@ def variant_of(file: str) -> str | None:
 
 
 def _open(path: Path) -> Any:
-    try:  # a mapping would count twice towards memory, and would tie the model to the file
+    """A mapping would count twice towards memory, and would tie the model to the file."""
+    with explaining(f"{path} is truncated or damaged", safetensors.SafetensorError):
         return safetensors.safe_open(path, "pt", backend="pread")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from None
 
 
 def codes_in(path: Path) -> list[str]:
@@ -190,10 +195,8 @@ class Checkpoint:
     def read(self, key: str) -> torch.Tensor:
         if key not in self:
             raise ValueError(f"{key} is missing from {self.folder}")
-        try:
+        with explaining(f"{key} cannot be read from {self.folder}", safetensors.SafetensorError):
             tensor: torch.Tensor = self._files[key].get_tensor(key)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{key} cannot be read from {self.folder}: {error}") from None
         return tensor
 
 
@@ -280,10 +283,8 @@ def write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def write_file(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    try:
+    with explaining(f"cannot write {path}", safetensors.SafetensorError, kind=OSError):
         safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 

@@ -18,7 +18,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from gemm8.models import _matrices
-from gemm8.models._checkpoint import Checkpoint
+from gemm8.models._checkpoint import Checkpoint, explaining
 from gemm8.nn._schemes import CELL
 
 Tensors = dict[str, torch.Tensor]
@@ -152,12 +152,9 @@ class Layout:
         converter = copy.deepcopy(group.converter)
         for key, pattern in group.sources.items():
             converter.add_tensor(group.name, key, pattern, fetch(key))
-        try:
+        failure = f"{next(iter(group.sources))} and its like do not make up {group.name}"
+        with explaining(failure, Exception):  # each operation has its own ways to fail
             made = converter.convert(group.name, model=self.model, config=self.model.config)
-        except Exception as error:  # each operation has its own ways to fail
-            raise ValueError(
-                f"{next(iter(group.sources))} and its like do not make up {group.name}: {error}"
-            ) from error
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
     def backward(self, group: Group, tensors: Tensors) -> Tensors:

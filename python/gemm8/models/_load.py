@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from gemm8.models import _checkpoint, _choose, _formats, _layout, _matrices, _quantizer, _read, _save
-from gemm8.models._checkpoint import Checkpoint
+from gemm8.models._checkpoint import Checkpoint, explaining
 from gemm8.nn import _schemes
 
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}
@@ -45,10 +45,8 @@ def _describing(checkpoint: Checkpoint) -> Any:
     kind = (config := _architecture(checkpoint.config)).get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"config.json: model_type is {kind!r}, which transformers lacks (remote code is never run)")
-    try:
+    with explaining(f"config.json does not describe a {kind} model", Exception):  # each has its own ways to fail
         return transformers.CONFIG_MAPPING[kind].from_dict(config)
-    except Exception as error:  # each architecture has its own ways to fail on a bad field
-        raise ValueError(f"config.json does not describe a {kind} model: {error}") from error
 
 
 def load_config(
@@ -72,7 +70,7 @@ def _config(checkpoint: Checkpoint, expert_activations: str | None) -> transform
 def _skeleton(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
     """The checkpoint's model on the meta device, in the checkpoint's type."""
     config = _describing(checkpoint)
-    try:
+    with explaining(f"config.json does not describe a {config.model_type} model", Exception):
         if config.architectures:
             architecture = getattr(transformers, config.architectures[0], None)
         else:
@@ -83,8 +81,6 @@ def _skeleton(checkpoint: Checkpoint) -> transformers.PreTrainedModel:
         dtype = config.dtype if config.dtype in _schemes.FLOATS else next(filter(None, stored), torch.float32)
         with torch.device("meta"):
             model: transformers.PreTrainedModel = architecture._from_config(config, dtype=dtype)
-    except Exception as error:
-        raise ValueError(f"config.json does not describe a {config.model_type} model: {error}") from error
     model.config.dtype = dtype
     return model
 
@@ -130,14 +126,12 @@ def survey(checkpoint: Checkpoint) -> tuple[_layout.Layout, list[str]]:
 
 
 def _generation(checkpoint: Checkpoint, config: transformers.PreTrainedConfig) -> Any:
-    fields = _checkpoint.read_json(path := checkpoint.folder / _checkpoint.GENERATION)
-    try:
-        if fields is not None:
-            return transformers.GenerationConfig.from_dict(fields)
-        path = checkpoint.folder / _checkpoint.CONFIG  # older checkpoints have these settings there
-        return transformers.GenerationConfig.from_model_config(config.to_dict() | checkpoint.config)
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ValueError(f"{path} has a bad generation setting: {error}") from error
+    fields = _checkpoint.read_json(checkpoint.folder / _checkpoint.GENERATION)
+    path = checkpoint.folder / (_checkpoint.CONFIG if fields is None else _checkpoint.GENERATION)
+    with explaining(f"{path} has a bad generation setting", TypeError, ValueError, AttributeError):
+        if fields is None:  # older checkpoints have these settings in their config
+            return transformers.GenerationConfig.from_model_config(config.to_dict() | checkpoint.config)
+        return transformers.GenerationConfig.from_dict(fields)
 
 
 def load(

@@ -16,19 +16,8 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from gemm8.models import (
-    _checkpoint,
-    _choose,
-    _companions,
-    _evaluate,
-    _formats,
-    _load,
-    _matrices,
-    _save,
-    load,
-    quantize_,
-)
-from gemm8.models._checkpoint import Checkpoint
+from gemm8.models import _checkpoint, _choose, _companions, _evaluate, _formats, _load, _matrices, _save, quantize_
+from gemm8.models._checkpoint import Checkpoint, explaining
 from gemm8.nn import _schemes
 
 _MOST_TOKENS = 1 << 30
@@ -53,10 +42,8 @@ def _tokenizer(source: Checkpoint, name: str) -> Any:
     if not any(file.match(pattern) for file in _companions.files(source) for pattern in _companions.TOKENIZERS):
         raise FileNotFoundError(f"{name} has no tokenizer")
     config = _load.load_config(source.folder)
-    try:
+    with explaining(f"the tokenizer of {name} cannot be read", Exception):  # tokenizers raises the base class
         return transformers.AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False)
-    except Exception as error:  # the tokenizers package raises the base class
-        raise ValueError(f"the tokenizer of {name} cannot be read: {error}") from error
 
 
 def _windows(source: Checkpoint, model: Any, path: Path, arguments: argparse.Namespace) -> list[torch.Tensor]:
@@ -101,12 +88,12 @@ def _running(
     windows: list[torch.Tensor], arguments: argparse.Namespace, doing: str
 ) -> Iterator[Iterable[torch.Tensor]]:
     """Only running a model shows whether it needs an image too, has fewer positions than it says, or lacks memory."""
-    try:
-        with tqdm(windows, doing, unit="window") as batches:
-            yield batches
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError) as error:
-        how = f"on a text alone, in windows of {windows[0].shape[1]} tokens (--context)"
-        raise ValueError(f"{doing} {arguments.model} failed {how}: {error}") from error
+    failure = (
+        f"{doing} {arguments.model} failed on a text alone, in windows of {windows[0].shape[1]} tokens (--context)"
+    )
+    caught = ArithmeticError, AttributeError, LookupError, RuntimeError
+    with explaining(failure, *caught), tqdm(windows, doing, unit="window") as batches:
+        yield batches
 
 
 def _quantize(arguments: argparse.Namespace) -> None:
@@ -119,7 +106,7 @@ def _quantize(arguments: argparse.Namespace) -> None:
         else:
             skeleton = _check_reads_text(source, arguments, "calibration for --static or --smooth")
             windows = _windows(source, skeleton, arguments.calibration, arguments)
-            model = load(arguments.model, arguments.device)
+            model = _load.load(arguments.model, arguments.device)
             options = {"static": arguments.static, "smoothing": arguments.smooth}
             with _running(windows, arguments, "calibrating") as batches:
                 names = quantize_(model, arguments.scheme, arguments.skip, calibration=batches, **options)
@@ -135,10 +122,10 @@ def _eval(arguments: argparse.Namespace) -> None:
     if not (model := _check_reads_text(source, arguments, "eval")).can_generate():
         raise ValueError(f"{arguments.model} is a {type(model).__name__}: expected a causal language model")
     windows = _windows(source, model, arguments.text, arguments)
-    reference = load(source.folder, arguments.device, arguments.dtype and getattr(torch, arguments.dtype))
+    reference = _load.load(source.folder, arguments.device, arguments.dtype and getattr(torch, arguments.dtype))
     models: dict[str, torch.nn.Module] = {}
     for name in arguments.quantized:
-        models[name] = load(name, arguments.device, reference.dtype)
+        models[name] = _load.load(name, arguments.device, reference.dtype)
         if not _matrices.held_by(models[name]):
             raise ValueError(f"{name} has no 8-bit layer")
         if not isinstance(models[name], type(reference)):
