@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import gemm8
 from gemm8.compat import vllm
 from gemm8.nn import Embedding, Experts, Linear
+from gemm8.nn._weight import Weight
 
 
 def linear(scheme="fp8", seed=0, device="cpu"):
@@ -174,6 +175,15 @@ def test_other_code_reads_a_weights_values(read, inference, device):
         assert error(READS[read](layer.weight), values) < 1e-6
 
 
+@pytest.mark.parametrize("granularity", ["tensor", "row", "group", "block"])
+def test_a_stack_has_the_values_of_its_matrices(granularity, device):
+    matrices = [gemm8.quantize(each, "fp8", granularity) for each in torch.randn(3, 144, 200, device=device)]
+    codes, scale = map(torch.stack, zip(*matrices, strict=True))
+    expected = torch.stack([gemm8.dequantize(*each, torch.float32) for each in matrices])
+    for held in (codes, codes.mT.contiguous().mT):
+        assert torch.equal(Weight.of(held, scale, granularity, torch.float32), expected)
+
+
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize(
     "misuse",
@@ -185,6 +195,7 @@ def test_other_code_reads_a_weights_values(read, inference, device):
         lambda layer: layer.weight.copy_(linear("fp8-block").weight),
         lambda layer: torch.add(torch.ones(144, 200), 1, out=layer.weight),
         lambda layer: setattr(layer.weight, "data", torch.ones(144, 200)),
+        lambda layer: setattr(layer.weight, "data", layer.state_dict()["weight"].float()),
         lambda layer: setattr(layer, "weight", torch.nn.Parameter(torch.ones(144, 200))),
         lambda layer: layer.weight.view(torch.uint8),
         lambda layer: layer.weight.sum(1, dtype=torch.int32),

@@ -4,8 +4,6 @@ transformers would compile the whole model, which takes minutes where this takes
 the cache for each head that shares it.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Measures how far quantized language models stray from a float one."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math
@@ -13,14 +11,6 @@ from typing import Any
 import torch
 
 from gemm8.nn import Linear, _schemes
-
-
-def _spread(scale: torch.Tensor, granularity: str, like: torch.Tensor) -> torch.Tensor:
-    if granularity == "block":
-        scale = scale.repeat_interleave(_schemes.CELL, 0)[: len(like)]
-    if granularity in ("block", "group"):
-        scale = scale.repeat_interleave(_schemes.CELL, -1)[..., : like.shape[-1]]
-    return scale
 
 
 class Imitation(torch.nn.Module):
@@ -35,11 +25,10 @@ class Imitation(torch.nn.Module):
         if layer.input_scale is not None:
             return layer.input_scale
         if layer.granularity_a == "group":
-            amax = torch.stack([group.abs().amax(-1) for group in x.split(_schemes.CELL, -1)], -1)
+            amax = torch.cat([each.abs().amax(-1, True).expand_as(each) for each in x.split(_schemes.CELL, -1)], -1)
         else:
             amax = x.abs().amax(-1, keepdim=True) if layer.granularity_a == "row" else x.abs().amax()
-        scale = (amax.clamp(max=layer.amax_limit or math.inf) / largest_code).clamp(min=2.0**-126)
-        return _spread(scale, layer.granularity_a, x)
+        return (amax.clamp(max=layer.amax_limit or math.inf) / largest_code).clamp(min=2.0**-126)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         layer, wide = self.layer, x.float()
@@ -56,9 +45,11 @@ class Imitation(torch.nn.Module):
             if integer
             else ratio.clamp(-448, 448).to(layer.weight.codes.dtype).float()
         )
-        weight = layer.weight.codes.float() * _spread(layer.weight_scale, layer.granularity_w, layer.weight)
+        cells = _schemes.by_rows(layer.weight_scale, layer.granularity_w, layer.out_features)
+        if layer.granularity_w in ("block", "group"):
+            cells = cells.repeat_interleave(_schemes.CELL, 1)[:, : layer.in_features]
         bias = None if layer.bias is None else layer.bias.float()
-        return torch.nn.functional.linear(codes * scale, weight, bias).to(x.dtype)
+        return torch.nn.functional.linear(codes * scale, layer.weight.codes.float() * cells, bias).to(x.dtype)
 
 
 def imitate(model: torch.nn.Module) -> torch.nn.Module:

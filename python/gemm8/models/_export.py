@@ -1,7 +1,5 @@
 """Turns a model's tensors into a compressed-tensors checkpoint's: their names, their layout and their config."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import warnings

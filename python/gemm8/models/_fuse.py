@@ -4,8 +4,6 @@ A fused layer keeps no copy and no decision. At each call it bypasses only the m
 made them, and calls the others as usual.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -218,11 +216,8 @@ def has_users_forward(module: torch.nn.Module) -> bool:
 
 def _fuse(layer: Any) -> bool:
     attention: Any = getattr(layer, "self_attn", None)
-    if has_users_forward(layer) or not all(
-        isinstance(getattr(attention, f"{part}_proj", None), Linear) for part in "qkv"
-    ):
-        return False
-    if attention.q_proj.weight.is_meta:
+    coded = all(isinstance(getattr(attention, f"{part}_proj", None), Linear) for part in "qkv")
+    if has_users_forward(layer) or not coded or attention.q_proj.weight.is_meta:
         return False
     layer.qkv = _Joined(attention, "q_proj", "k_proj", "v_proj")
     layer.gate_up = _Joined(layer.mlp, "gate_proj", "up_proj") if type(layer.mlp).__name__.endswith("MLP") else None

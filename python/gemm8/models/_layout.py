@@ -4,8 +4,6 @@ A converter stacks experts, or cuts a packed projection in three. Scales go thro
 under their codes' names, with a row for each row of codes. So no converter needs a twin for scales.
 """
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Checks a checkpoint against its model, and has transformers load it."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ transformers loads codes into the float layers, as it would any weight, and plac
 take over afterwards, with scales that were read beforehand.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -73,17 +71,8 @@ class Published(Gemm8Config):
         return self.described
 
 
-class _Convert(ConversionOps):
-    def __init__(self, quantizer: Gemm8Quantizer) -> None:
-        self.quantizer = quantizer
-
-    def convert(self, input_dict: dict[str, Any], *_: Any, model: Any, **__: Any) -> dict[str, torch.Tensor]:  # type: ignore[override]
-        tensors = {name: each[0] if isinstance(each, list) else each for name, each in input_dict.items()}
-        return {name: self.quantizer.convert(model, name, each) for name, each in tensors.items()}
-
-
 @register_quantizer(NAME)
-class Gemm8Quantizer(HfQuantizer):
+class Gemm8Quantizer(HfQuantizer, ConversionOps):
     quantization_config: Gemm8Config
     is_trainable, is_compileable = False, True
 
@@ -169,9 +158,13 @@ class Gemm8Quantizer(HfQuantizer):
         return 1 if param_name in self.chosen else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Convert(self)
+        return self
 
-    def convert(self, model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def convert(self, input_dict: dict[str, Any], *_: Any, model: Any, **__: Any) -> dict[str, torch.Tensor]:  # type: ignore[override]
+        tensors = {name: each[0] if isinstance(each, list) else each for name, each in input_dict.items()}
+        return {name: self._convert(model, name, each) for name, each in tensors.items()}
+
+    def _convert(self, model: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """What takes the place of a tensor that transformers has read. It may have cast codes to floats."""
         module, _ = _matrices.owner(model, name)
         if name in self.chosen:

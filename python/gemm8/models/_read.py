@@ -1,7 +1,5 @@
 """Reads and checks the scales of a quantized checkpoint, before any weight is loaded."""
 
-from __future__ import annotations
-
 import json
 import re
 

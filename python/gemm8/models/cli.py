@@ -88,12 +88,10 @@ def _running(
     windows: list[torch.Tensor], arguments: argparse.Namespace, doing: str
 ) -> Iterator[Iterable[torch.Tensor]]:
     """Only running a model shows whether it needs an image too, has fewer positions than it says, or lacks memory."""
-    failure = (
-        f"{doing} {arguments.model} failed on a text alone, in windows of {windows[0].shape[1]} tokens (--context)"
-    )
+    how = f"on a text alone, in windows of {windows[0].shape[1]} tokens (--context)"
     caught = ArithmeticError, AttributeError, LookupError, RuntimeError
-    with explaining(failure, *caught), tqdm(windows, doing, unit="window") as batches:
-        yield batches
+    with explaining(f"{doing} {arguments.model} failed {how}", *caught), tqdm(windows, doing, unit="window") as bar:
+        yield bar
 
 
 def _quantize(arguments: argparse.Namespace) -> None:

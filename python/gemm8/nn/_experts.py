@@ -1,7 +1,5 @@
 """The 8-bit experts of a mixture-of-experts layer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, get_args
 

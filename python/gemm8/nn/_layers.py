@@ -192,17 +192,15 @@ class Linear(Quantized, torch.nn.Linear):
         )  # fmt: skip
         return without_gradient(y, w)
 
-    def _with(
-        self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, granularity: Granularity
-    ) -> Linear:
-        """A layer that treats its inputs as this one does, around another weight."""
+    def _with(self, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        """A layer that treats its inputs as this one does, around a part of its weight."""
         layer = Linear(
             weight,
             scale,
             bias,
             input_scale=self.input_scale,
             granularity_a=self.granularity_a,
-            granularity_w=granularity,
+            granularity_w=self.granularity_w,
             amax_limit=self.amax_limit,
             symmetric=self.symmetric,
             input_zero_point=self.input_zero_point,

@@ -116,15 +116,12 @@ class Weight(HoldsCodes, torch.Tensor):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         self._refuse_packed()
-        codes, scale, granularity = self.codes, self.scale, self.granularity
+        codes, scale = self.codes, self.scale[..., None] if self.granularity == "tensor" else self.scale
         if codes.is_meta:
             return _viewed(codes.new_empty(codes.shape, dtype=dtype), self.views)
-        if codes.ndim == 3:
-            scale = _schemes.by_rows(scale, granularity, codes.shape[1]).flatten(0, 1)
-            granularity = "row" if scale.shape[1] == 1 else "group"
         made = dtype if dtype in _schemes.FLOATS else torch.float32
-        values = gemm8.dequantize(codes.flatten(0, -2), scale, made, granularity=granularity)
-        return _viewed(values.view(codes.shape).to(dtype), self.views)
+        values = gemm8.dequantize(codes.contiguous(), scale, made, granularity=self.granularity)
+        return _viewed(values.to(dtype), self.views)
 
     @property
     def data(self) -> torch.Tensor:

@@ -121,9 +121,7 @@ class ColumnLinear(_Shard):
             rows = split.moved(offset + split.start, offset + split.stop)
             lead = rows.lead(is_celled(layer, 0))
             bias = None if layer.bias is None else rows.cut(layer.bias, 0, lead)
-            local = layer._with(
-                rows.cut(layer.weight.codes, 0, lead), cut_scale(layer, rows, 0), bias, layer.granularity_w
-            )
+            local = layer._with(rows.cut(layer.weight.codes, 0, lead), cut_scale(layer, rows, 0), bias)
             shards.append(shard := cls(local, split, lead))
             shard._gather, shard._others = gather, torch.nn.ModuleList()
             offset += size
@@ -165,9 +163,7 @@ class RowLinear(_Shard):
         split = Split.of(layer.in_features, group, multiple_of)
         lead = split.lead(is_celled(layer, 1) or layer.granularity_a == "group")
         bias = layer.bias.clone() if layer.bias is not None and dist.get_rank(group) == 0 else None
-        local = layer._with(
-            split.cut(layer.weight.codes, 1, lead), cut_scale(layer, split, 1), bias, layer.granularity_w
-        )
+        local = layer._with(split.cut(layer.weight.codes, 1, lead), cut_scale(layer, split, 1), bias)
         shard = cls(local, split, lead)
         shard._share_scales = share_scales
         return shard
