@@ -215,6 +215,7 @@ def test_the_experts_of_transformers_own_fp8_layers_run_here():
     inputs = torch.randn(12, 256), IDS.t() % 4, torch.rand(12, 2)
     run = transformers.integrations.finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["gemm8"]
     assert torch.equal(run(theirs, *inputs), ours(*inputs))
+    assert torch.equal(torch.compile(lambda: run(theirs, *inputs) * 1, backend="aot_eager")(), ours(*inputs))
 
 
 def test_the_experts_of_transformers_own_fp8_layers_may_have_tensor_scales():

@@ -244,6 +244,7 @@ def adopt(model: torch.nn.Module) -> None:
             _methods.bind(model, cast.__name__, cast)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # the compiler fails on making a layer
 def _run_experts(module: Any, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Any:
     """Runs experts that transformers' own FP8 quantizer has loaded. A gemm8.nn.Experts needs no such choice."""
     if not isinstance(module, finegrained_fp8.FP8Experts):

@@ -27,6 +27,7 @@ class Experts(Coded):
     """
 
     gate_up_proj_scale, up_proj_scale, down_proj_scale = map(scale_of, NAMES)
+    first_expert = 0
 
     def __init__(
         self,
@@ -62,7 +63,6 @@ class Experts(Coded):
         self.num_experts, self.hidden_dim, self.intermediate_dim = second
         self.activation, self.transposed = activation, transposed and w2.dtype != _schemes.MXFP4
         self.names = ("up_proj" if first[1] == second[2] else "gate_up_proj", "down_proj")
-        self.first_expert = 0
         for name, codes, scale, bias in zip(self.names, (w13, w2), (scale13, scale2), (bias13, bias2), strict=True):
             like = _schemes.shaped(codes, scale)
             scale, granularity = _schemes.fit_scale(f"Experts: the scale of {name}", scale, like)
