@@ -108,6 +108,21 @@ TEST_P(Experts, ManyExpertsOrSlots) {
   ExpertRun(*this, {.tokens = 20000, .experts = 4, .top_k = 4, .hidden = 16, .inner = 16}).check_all();
 }
 
+TEST_P(Experts, ManySlotsOfCodes) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU counts them in a launch of their own";
+  for (const auto& [tokens, experts, ids] : {std::tuple{2049, 9, Ids::kGarbage}, {4100, 600, Ids::kSkewed}}) {
+    const ExpertCase layer{.tokens = tokens,
+                           .experts = experts,
+                           .top_k = 8,
+                           .hidden = 32,
+                           .inner = 32,
+                           .input = Input::kCodes,
+                           .ids = ids};
+    ExpertRun(*this, layer).check({});
+    ExpertRun(*this, with_mxfp4(layer)).check({});
+  }
+}
+
 TEST_P(Experts, ANanTokenSpoilsOnlyItself) {
   for (const int64_t tokens : {12, 140}) {
     check_schemes(*this, {.tokens = tokens,

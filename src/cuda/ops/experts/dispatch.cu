@@ -3,7 +3,7 @@
 // An expert layer's one launch has two kinds of block. The first few sort the slots by expert, and the rest quantize x,
 // or shuffle its codes.
 // Each sorting block counts all slots, so that none waits for another and the workspace needs no clearing. It then
-// places its own share of them.
+// places its own share of them. Where many slots are all the work, a launch before it counts each share once.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/device/dependency.cuh"
@@ -47,6 +47,7 @@ struct Dispatch {
   bool many_dense_ids;
   int sorters;  // blocks
   int share;    // of the slots, for each
+  int* counts;  // of each share and expert, if they have been counted
   int* token_of_row;
   int* row_of_slot;
   BandTable table;
@@ -75,13 +76,13 @@ __device__ __forceinline__ void for_each_slot(unsigned first, unsigned end, cons
 }
 
 // The same for ids in any layout.
-template <class Visit>
+template <int kAtOnce = 1, class Visit>
 __device__ __forceinline__ void for_each_slot(const Dispatch& p, int first, int end, const Visit& visit) {
   const auto load = [&](unsigned slot) {
     const Place place = p.slots_per_token.split(slot);
     return p.routing.id_of(place.row, place.piece);
   };
-  for_each_slot<1>(
+  for_each_slot<kAtOnce>(
       first, end, load, [&](int64_t id) { return p.routing.expert_for(id); }, visit);
 }
 
@@ -103,6 +104,35 @@ __device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, const Vis
   for_each_slot<kIdsAtOnce>(0, p.slots, load, mapped, visit);
 }
 
+// A block counts one share's slots, for kThreads experts.
+__global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__ Dispatch p) {
+  __shared__ int counts[kThreads];
+  let_next_kernel_start();
+  const int first_slot = static_cast<int>(blockIdx.y) * p.share;
+  const int64_t first = int64_t{blockIdx.x} * kThreads;
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  wait_for_earlier_kernels();
+  for_each_slot<4>(p, first_slot, first_slot + min(p.share, p.slots - first_slot), [&](int /*slot*/, int expert) {
+    if (expert >= first && expert < first + kThreads) atomicAdd(&counts[expert - first], 1);
+  });
+  __syncthreads();
+  if (first + threadIdx.x < p.routing.experts)
+    p.counts[blockIdx.y * p.routing.experts + first + threadIdx.x] = counts[threadIdx.x];
+}
+
+// Gives an expert's slots before this block's share, and its others.
+__device__ __forceinline__ int2 add_counts(const Dispatch& p, int expert) {
+  int2 sums{};
+#pragma unroll 16
+  for (int share = 0; share < kMostSorters; ++share) {
+    const int count =
+        share < p.sorters && expert < p.routing.experts ? p.counts[share * p.routing.experts + expert] : 0;
+    (share < blockIdx.x ? sums.x : sums.y) += count;
+  }
+  return sums;
+}
+
 __device__ __forceinline__ void sort_slots(const Dispatch& p) {
   __shared__ int counts[2][kThreads];  // of the slots before this block's share, and of the rest
   int(&next_row)[kThreads] = counts[0];
@@ -118,7 +148,10 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     const auto count = [&](int slot, int expert) {
       if (in_window(expert)) atomicAdd(&counts[slot < first_slot ? 0 : 1][expert - first], 1);
     };
-    if (!p.many_dense_ids) {
+    if (p.counts != nullptr) {
+      const int2 sums = add_counts(p, first + static_cast<int>(threadIdx.x));
+      counts[0][threadIdx.x] = sums.x, counts[1][threadIdx.x] = sums.y;
+    } else if (!p.many_dense_ids) {
       for_each_slot(p, 0, p.slots, count);
     } else {
       p.routing.ids.type == Type::kInt32 ? for_each_dense_slot<int32_t>(p, count)
@@ -270,7 +303,7 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
   p.slots_per_token = Divisor(std::max<int64_t>(layer.routing.slots(), 1));
   p.slots = static_cast<int>(buffers.results.rows);
   p.many_dense_ids = p.slots > kThreads && has_dense_ids(layer.routing);
-  p.share = std::max(1, ceil_div(p.slots / 32, kThreads)) * kThreads;
+  p.share = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, kMostSorters * kThreads), 1)) * kThreads;
   p.sorters = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, p.share), 1));
   p.token_of_row = buffers.token_of_row;
   p.row_of_slot = buffers.row_of_slot;
@@ -282,8 +315,11 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
 
   const int64_t team_warps = ceil_div(layer.hidden(), 32 * kFragments * kFragmentLength);
   int64_t quantizers = 0;
-  if (is_code(layer.x.type)) {
-    if (!layer.x.has_aligned_rows()) copy_codes(layer.x, buffers.codes, context);
+  const Matrix* codes = &buffers.codes;
+  if (is_code(layer.x.type) && layer.x.has_aligned_rows()) {
+    codes = &layer.x;
+  } else if (is_code(layer.x.type)) {
+    copy_codes(layer.x, buffers.codes, context);
   } else if (!is_dense(p.quantization) || team_warps > kThreads / 32) {
     quantize(p.quantization, context);
   } else {  // a few tokens are spread over the multiprocessors
@@ -292,10 +328,11 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
     p.teams = static_cast<int>(std::min(kThreads / 32 / team_warps, wanted));
     quantizers = ceil_div(layer.tokens(), p.teams);
   }
-  if (buffers.shuffled && quantizers == 0) {
-    const bool ready = is_code(layer.x.type) && layer.x.has_aligned_rows();
-    return sort_and_shuffle(p, ready ? layer.x : buffers.codes, buffers.codes, context);
+  if (quantizers == 0 && p.slots > kManySlots) {
+    p.counts = buffers.counts;
+    launch(count_kernel, {dim3(ceil_div(layer.routing.experts, kThreads), p.sorters), kThreads}, context, p);
   }
+  if (buffers.shuffled && quantizers == 0) return sort_and_shuffle(p, *codes, buffers.codes, context);
   const auto kernel = with_float_type(layer.x.type, [&](auto type) {
     return buffers.shuffled ? dispatch_kernel<type(), true> : dispatch_kernel<type(), false>;
   });

@@ -44,6 +44,7 @@ ExpertBuffers lay_out(const ExpertLayer& layer, TokenTiles tiles, std::byte* wor
   buffers.results = parts.matrix(Type::kBFloat16, rows, layer.hidden(), 16);
   buffers.token_of_row = parts.take<int>(rows);
   buffers.row_of_slot = parts.take<int>(rows);
+  buffers.counts = parts.take<int>(rows > kManySlots ? kMostSorters * layer.routing.experts : 0);
   buffers.table = take_table(parts, rows, layer.routing.experts, tiles.rows);
   buffers.bytes = parts.bytes();
   return buffers;

@@ -17,6 +17,9 @@
 
 namespace gemm8::impl::gpu {
 
+inline constexpr int kMostSorters = 32;  // blocks that share out the slots
+inline constexpr int kManySlots = 16384;
+
 struct ExpertBuffers {
   Matrix codes;  // [tokens, hidden], with aligned rows: x itself, if that is such a matrix of codes
   Scales code_scales;
@@ -25,6 +28,7 @@ struct ExpertBuffers {
   Matrix results;       // [rows, hidden] bfloat16, with aligned rows
   int* token_of_row;
   int* row_of_slot;  // or -1, where the stacks do not hold the slot's expert
+  int* counts;       // with many slots: [kMostSorters, experts], for dispatch's own use
   BandTable table;
   bool shuffled;  // whether `codes` and `hidden` are in the order of shuffle.cuh
   size_t bytes;
