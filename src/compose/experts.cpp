@@ -36,12 +36,7 @@ class RoutedExperts final : public Around<ExpertLayer> {
   void launch(const ExpertLayer& layer, const Context& context) const override {
     if (!layer.norm.is_present() && !layer.router.is_present()) return inner_.launch(layer, context);
     const Steps steps = steps_of(layer, context.workspace);
-    if (steps.logits.weight.type != Type::kAbsent) {
-      backend_.router_logits(steps.logits, context);
-    } else if (layer.norm.is_present()) {
-      backend_.quantize(steps.logits.input, context);
-    }
-    if (steps.top_k.router.is_present()) backend_.top_k(steps.top_k, context);
+    prepare(steps, context);
     inner_.launch(steps.experts, context.after(steps.bytes));
   }
 
@@ -52,6 +47,16 @@ class RoutedExperts final : public Around<ExpertLayer> {
     ExpertLayer experts;
     size_t bytes;  // before the expert kernel's own workspace
   };
+
+  void prepare(const Steps& steps, const Context& context) const {
+    if (steps.logits.weight.type != Type::kAbsent) {
+      if (backend_.route(steps.logits, steps.top_k, steps.experts, context)) return;
+      backend_.router_logits(steps.logits, context);
+    } else if (steps.logits.input.norm.is_present()) {
+      backend_.quantize(steps.logits.input, context);
+    }
+    if (steps.top_k.router.is_present()) backend_.top_k(steps.top_k, context);
+  }
 
   Steps steps_of(const ExpertLayer& layer, std::byte* workspace = nullptr) const {
     Parts parts(workspace);

@@ -100,6 +100,13 @@ struct RouterLogits {
   Vector bias;
   Matrix logits;  // float32, with contiguous rows
   bool batch_invariant = false;
+
+  // Whether x and the weight have one 16-bit type, and aligned rows of whole 16-byte vectors.
+  bool has_aligned_halves() const {
+    const Matrix& x = input.x;
+    return bytes_of(x.type) == 2 && weight.type == x.type && x.cols % 8 == 0 && weight.has_aligned_rows() &&
+           x.has_aligned_rows();
+  }
 };
 
 struct TopK {

@@ -148,6 +148,10 @@ class CudaBackend final : public Backend {
     gpu::router_logits(problem, context);
   }
   void top_k(const TopK& problem, const Context& context) const override { gpu::top_k(problem, context); }
+  bool route(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& layer,
+             const Context& context) const override {
+    return sm90::route(logits, top_k, layer, context);
+  }
   void look_up(const Lookup& problem, const Context& context) const override { gpu::look_up(problem, context); }
   void pack(const Packing& problem, const Context& context) const override { gpu::pack(problem, context); }
 

@@ -15,5 +15,9 @@ void add_quantizing_kernels(LinearKernelTable& /*table*/, const CostModel& /*cos
 void add_activating_kernels(LinearKernelTable& /*table*/, const CostModel& /*costs*/) {}
 void add_kernels(GroupedKernelTable& /*table*/, const CostModel& /*costs*/) {}
 void add_kernels(ExpertKernelTable& /*table*/, const CostModel& /*costs*/) {}
+bool route(const RouterLogits& /*logits*/, const TopK& /*top_k*/, const ExpertLayer& /*layer*/,
+           const Context& /*context*/) {
+  return false;
+}
 
 }  // namespace gemm8::impl::sm90

@@ -142,6 +142,21 @@ TEST_P(Sanitizer, FusedLayers) {
   }
 }
 
+TEST_P(Sanitizer, RoutersOfSeveralPasses) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU routes in passes";
+  const ExactAllocations exact;
+  for (const auto& [tokens, hidden] : {std::pair{2100, 72}, {67, 2056}}) {
+    ExpertRun(*this, {.tokens = tokens,
+                      .experts = 19,
+                      .top_k = 8,
+                      .hidden = hidden,
+                      .inner = 16,
+                      .norm = {Start::kResidual},
+                      .router = {.logits = Logits::kFromWeight, .type = GEMM8_BFLOAT16}})
+        .check({});
+  }
+}
+
 TEST_P(Sanitizer, GroupedProducts) {
   const ExactAllocations exact;
   std::set<std::string> seen;

@@ -48,6 +48,21 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
   return value;
 }
 
+// Four matrices of 8 rows x 16 bytes. Lanes 8i to 8i + 7 give the rows of matrix i.
+__device__ __forceinline__ uint4 load_matrices(uint32_t row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
+// The place of a 16-byte vector among rows of 128 bytes, under TMA's swizzle. Eight rows' then meet different banks.
+__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned vector) {
+  return 128 * row + 16 * (vector ^ row % 8);
+}
+
 __device__ __forceinline__ float load_float(uint32_t address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");

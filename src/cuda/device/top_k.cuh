@@ -18,7 +18,13 @@ template <int kHeld>
 class TopKSearch {
  public:
   __device__ __forceinline__ TopKSearch(const Router& router, int64_t token, bool real)
-      : router_(router), token_(token), real_(real) {}
+      : TopKSearch(router, token, real,
+                   {advanced(router.logits.data, router.logits.type, token * router.logits.row_stride),
+                    router.logits.type, router.logits.col_stride}) {}
+
+  // The token's logits may also lie elsewhere.
+  __device__ __forceinline__ TopKSearch(const Router& router, int64_t token, bool real, const Vector& logits)
+      : router_(router), token_(token), real_(real), logits_(logits) {}
 
   __device__ __forceinline__ Slot run() {
     const Vector& mask = router_.padding;
@@ -36,7 +42,7 @@ class TopKSearch {
       for (int i = 0; i < kHeld; ++i) keys_[i] = expert(i) == best.id ? kTaken : keys_[i];
       if (lane_ == slot) id = best.id, key = best.key;
     }
-    const float logit = corrects() && real_ ? router_.logits.at(token_, id) : value_of(key);
+    const float logit = corrects() && real_ ? logits_.at(id) : value_of(key);
     float weight = lane_ < top_k ? score(logit) : 0;
     if (router_.renormalize) weight /= sum(weight) + kLeastScoreSum;
     if (padding != 0) return {-1, 0};
@@ -73,14 +79,13 @@ class TopKSearch {
     return router_.scoring == Scoring::kSigmoid ? 1 / (1 + expf(-logit)) : expf(logit - highest_) / denominator_;
   }
 
-  __device__ __forceinline__ void read(float (&values)[kHeld], const void* data, Type type, int64_t first,
-                                       int64_t stride) const {
+  __device__ __forceinline__ void read(float (&values)[kHeld], const Vector& from) const {
     uint32_t bits[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      bits[i] = real_ ? load_float_bits(data, type, first + min(expert(i), experts_ - 1) * stride) : 0;
+      bits[i] = real_ ? load_float_bits(from.data, from.type, min(expert(i), experts_ - 1) * from.stride) : 0;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) values[i] = from_float_bits(bits[i], type);
+    for (int i = 0; i < kHeld; ++i) values[i] = from_float_bits(bits[i], from.type);
   }
 
   __device__ __forceinline__ void set_keys(const float (&values)[kHeld]) {
@@ -89,9 +94,8 @@ class TopKSearch {
   }
 
   __device__ __forceinline__ void read_keys() {
-    const Matrix& logits = router_.logits;
     float values[kHeld];
-    read(values, logits.data, logits.type, token_ * logits.row_stride, logits.col_stride);
+    read(values, logits_);
     set_keys(values);
     if (router_.scoring == Scoring::kSoftmax) {
       uint32_t highest = 0;
@@ -106,8 +110,7 @@ class TopKSearch {
       }
     }
     if (!corrects()) return;
-    const Vector& bias = router_.correction_bias;
-    read(values, bias.data, bias.type, 0, bias.stride);
+    read(values, router_.correction_bias);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) values[i] += score(value_of(keys_[i]));
     set_keys(values);
@@ -151,12 +154,21 @@ class TopKSearch {
   const Router& router_;
   int64_t token_;
   bool real_;
+  Vector logits_;
   int lane_ = static_cast<int>(threadIdx.x % 32);
   int experts_ = static_cast<int>(router_.logits.cols);
   float highest_ = 0;  // of the logits, under softmax
   float denominator_ = 1;
   uint32_t keys_[kHeld];
 };
+
+// Each lane writes its own slot.
+__device__ __forceinline__ void write_slots(const TopK& problem, int64_t token, const Slot& chosen) {
+  const int slot = static_cast<int>(threadIdx.x % 32);
+  if (slot >= problem.ids.cols) return;
+  static_cast<int32_t*>(problem.ids.data)[problem.ids.offset(token, slot)] = chosen.id;
+  static_cast<float*>(problem.weights.data)[problem.weights.offset(token, slot)] = chosen.weight;
+}
 
 // A warp calls it before the wait.
 __device__ __forceinline__ void prefetch_for_top_k(const Router& router, int64_t token) {

@@ -1,6 +1,7 @@
 // The asynchronous copies and matrix instructions of the family. Shared addresses are 32-bit.
 #pragma once
 
+#include "cuda/device/accesses.cuh"
 #include "cuda/device/pieces.cuh"
 #include "cuda/device/widen.hpp"
 #include "cuda/sm80/tiles.hpp"
@@ -10,6 +11,7 @@ namespace gemm8::impl::sm80 {
 using gpu::commit_copies;
 using gpu::copy_async_if;
 using gpu::wait_for_copies;
+using gpu::accesses::load_matrices;
 
 __device__ __forceinline__ void copy_async(float* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
@@ -22,16 +24,6 @@ __device__ __forceinline__ void prefetch_span(const void* from, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 #endif
-}
-
-// Four matrices of 8 rows x 16 bytes. Lanes 8i to 8i + 7 give the rows of matrix i.
-__device__ __forceinline__ uint4 load_matrices(uint32_t row) {
-  uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(row)
-               : "memory");
-  return words;
 }
 
 // Four bytes from `shift` % 32 bits past an aligned word on.

@@ -15,4 +15,7 @@ void add_activating_kernels(LinearKernelTable& table, const CostModel& costs = f
 void add_kernels(GroupedKernelTable& table, const CostModel& costs = fitted_costs());
 void add_kernels(ExpertKernelTable& table, const CostModel& costs = fitted_costs());
 
+// It is Backend::route.
+bool route(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& layer, const Context& context);
+
 }  // namespace gemm8::impl::sm90

@@ -1,6 +1,7 @@
 // A router's logits, by three kernels for different numbers of tokens.
 #include "cuda/device/accesses.cuh"
 #include "cuda/device/dependency.cuh"
+#include "cuda/device/mma_halves.cuh"
 #include "cuda/host/launch.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/ops/quantize/fragment.cuh"
@@ -77,20 +78,8 @@ struct Octet {
   }
 
   __device__ __forceinline__ static void multiply(float (&sums)[4], const Octet (&w)[2], const Octet& x) {
-#define GEMM8_MMA(type, first, second)                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                    \
-      : "r"(w[0].pairs.first), "r"(w[1].pairs.first), "r"(w[0].pairs.second), "r"(w[1].pairs.second), \
-        "r"(x.pairs.first), "r"(x.pairs.second))
-    if constexpr (kType == Type::kBFloat16) {
-      GEMM8_MMA("bf16", x, y);
-      GEMM8_MMA("bf16", z, w);
-    } else {
-      GEMM8_MMA("f16", x, y);
-      GEMM8_MMA("f16", z, w);
-    }
-#undef GEMM8_MMA
+    multiply_halves<kType>(sums, {w[0].pairs.x, w[1].pairs.x, w[0].pairs.y, w[1].pairs.y}, {x.pairs.x, x.pairs.y});
+    multiply_halves<kType>(sums, {w[0].pairs.z, w[1].pairs.z, w[0].pairs.w, w[1].pairs.w}, {x.pairs.z, x.pairs.w});
   }
 };
 
@@ -203,60 +192,60 @@ constexpr int kStageBytes = (kTileExperts + kTileTokens) * 128;
 template <Type kType>
 __global__ void __launch_bounds__(32 * kWarps) tiled_logits_kernel(const __grid_constant__ RouterLogits p) {
   extern __shared__ __align__(128) uint4 stages[];
-  constexpr int kStageOctets = kStageBytes / 16;
+  constexpr int kCopies = (kTileExperts + kTileTokens) / 32;  // of a thread, for each stage
   let_next_kernel_start();
   const Matrix& x = p.input.x;
-  const auto thread = static_cast<int>(threadIdx.x);
+  const unsigned lane = threadIdx.x % 32;
   const auto expert_tiles = static_cast<unsigned>(ceil_div(p.weight.rows, kTileExperts));
   const int64_t first_expert = blockIdx.x % expert_tiles * kTileExperts;
   const int64_t first_token = int64_t{blockIdx.x / expert_tiles} * kTileTokens;
-  // Neighbouring rows take the two halves of their 128 bytes in opposite orders, so that they meet different banks.
-  const auto place = [](int row, int octet) { return 8 * row + (octet ^ row % 2 * 4); };
-  const int own_expert = thread / 32 % 4 * 32 + thread % 32 / 4;
-  const int own_token = thread / 128 * 32 + thread % 32 / 4;
+  const unsigned own_experts = threadIdx.x / 32 % 4 * 32;
+  const unsigned own_tokens = threadIdx.x / 128 * 32;
+  const uint32_t base = accesses::shared_address(stages);
+  const uint32_t to = base + accesses::swizzled(threadIdx.x / 8, threadIdx.x % 8);
+  const uint32_t experts = base + accesses::swizzled(own_experts + lane % 16, lane / 16);
+  const uint32_t tokens = base + accesses::swizzled(kTileExperts + own_tokens + lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  const uint16_t* from[kCopies];
+#pragma unroll
+  for (int i = 0; i < kCopies; ++i) {
+    const Matrix& matrix = 32 * i < kTileExperts ? p.weight : x;
+    const int64_t row = (32 * i < kTileExperts ? first_expert : first_token - kTileExperts) + 32 * i + threadIdx.x / 8;
+    from[i] = static_cast<const uint16_t*>(matrix.data) + min(row, matrix.rows - 1) * matrix.row_stride;
+  }
   wait_for_earlier_kernels();
 
-  float sums[2][4][4]{};
-  const auto steps = static_cast<int>(ceil_div(x.cols, 64));
+  float sums[4][2][4]{};
+  const auto cols = static_cast<int>(x.cols);
 #pragma unroll 1
-  for (int step = 1 - kTileStages; step < steps; ++step) {
+  for (int step = 1 - kTileStages; 64 * step < cols; ++step) {
     asm volatile("cp.async.wait_group %0;" ::"n"(kTileStages - 2) : "memory");
     __syncthreads();
-    const int next = step + kTileStages - 1;
-    const int col = 64 * next + 8 * (thread % 8);
+    const unsigned next = step + kTileStages - 1;
+    const unsigned col = 64 * next + 8 * (lane % 8);
 #pragma unroll
-    for (int first = 0; first < kTileExperts + kTileTokens; first += 32) {
-      const Matrix& from = first < kTileExperts ? p.weight : x;
-      const int row = first + thread / 8;
-      const int64_t source =
-          min((first < kTileExperts ? first_expert : first_token - kTileExperts) + row, from.rows - 1);
-      const uint32_t to = accesses::shared_address(stages + next % kTileStages * kStageOctets + place(row, thread % 8));
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(static_cast<const uint16_t*>(from.data) + source * from.row_stride + (col < x.cols ? col : 0)),
-                   "r"(col < x.cols ? 16 : 0)
+    for (int i = 0; i < kCopies; ++i) {
+      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
+                       to + next % kTileStages * kStageBytes + 32 * 128 * i),
+                   "l"(from[i] + (col < cols ? col : 0)), "r"(col < cols ? 16 : 0)
                    : "memory");
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
-    if (step < 0) continue;
-    const uint4* stage = stages + step % kTileStages * kStageOctets;
-#pragma unroll
-    for (int octet = 0; octet < 8; octet += 4) {
-      Octet<kType> rows[2][2], tokens[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        rows[i / 2][i % 2].pairs = stage[place(own_expert + 8 * i, octet + thread % 4)];
-        tokens[i].pairs = stage[place(kTileExperts + own_token + 8 * i, octet + thread % 4)];
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) Octet<kType>::multiply(sums[i / 4][i % 4], rows[i / 4], tokens[i % 4]);
-    }
+    const unsigned stage = (next + 1) % kTileStages * kStageBytes;
+    if (step >= 0) multiply_swizzled<kType>(sums, experts + stage, tokens + stage);
   }
   accesses::wait_for_copies();
 #pragma unroll
-  for (int i = 0; i < 32; ++i) {
-    const int64_t token = first_token + thread / 128 * 32 + i / 4 % 4 * 8 + thread % 4 * 2 + i % 2;
-    const int64_t expert = first_expert + own_expert + i / 16 * 16 + i / 2 % 2 * 8;
-    if (token < x.rows && expert < p.weight.rows) write_logit(p, token, expert, sums[i / 16][i / 4 % 4][i % 4]);
+  for (int i = 0; i < 4; ++i) {
+    const int64_t expert = first_expert + own_experts + 8 * i + lane / 4;
+    if (expert >= p.weight.rows) break;
+    const float bias = p.bias.type != Type::kAbsent ? p.bias.at(expert) : 0;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const int64_t token = first_token + own_tokens + j / 2 * 8 + lane % 4 * 2 + j % 2;
+      if (token < x.rows)
+        static_cast<float*>(p.logits.data)[token * p.logits.row_stride + expert] =
+            sums[j / 2][i / 2][i % 2 * 2 + j % 2] + bias;
+    }
   }
 }
 
@@ -279,11 +268,6 @@ void launch_logits(const RouterLogits& problem, const Context& context) {
          {.blocks = tiles(16 * side, 8 * side), .threads = 32 * kWarps, .among_gemms = true}, context, problem);
 }
 
-bool has_halves_like(const Matrix& weight, const Matrix& x) {
-  return bytes_of(x.type) == 2 && weight.type == x.type && x.cols % 8 == 0 && weight.has_aligned_rows() &&
-         x.has_aligned_rows();
-}
-
 }  // namespace
 
 void router_logits(const RouterLogits& problem, const Context& context) {
@@ -292,9 +276,8 @@ void router_logits(const RouterLogits& problem, const Context& context) {
   if (input.prologue == Prologue::kRmsNorm) {
     const dim3 blocks(ceil_div(problem.weight.rows, kRowExperts) + 1, input.x.rows);
     const int64_t threads = round_up(ceil_div(input.x.cols, kScaleBlock) * kGroupLanes, 32);
-    if (!problem.batch_invariant && !input.norm.in_place && has_halves_like(problem.weight, input.x) &&
-        is_dense(input) && threads <= kMostRowThreads &&
-        blocks.x * input.x.rows <= 4 * context.hardware.multiprocessors) {
+    if (!problem.batch_invariant && !input.norm.in_place && problem.has_aligned_halves() && is_dense(input) &&
+        threads <= kMostRowThreads && blocks.x * input.x.rows <= 4 * context.hardware.multiprocessors) {
       return launch(
           input.x.type == Type::kBFloat16 ? norm_logits_kernel<Type::kBFloat16> : norm_logits_kernel<Type::kFloat16>,
           {.blocks = blocks, .threads = static_cast<int>(threads), .among_gemms = true}, context, problem);
@@ -302,7 +285,7 @@ void router_logits(const RouterLogits& problem, const Context& context) {
     quantize(input, context);
     plain.input.x = input.normalized;
   }
-  if (!has_halves_like(plain.weight, plain.input.x)) return launch_logits<Type::kFloat32>(plain, context);
+  if (!plain.has_aligned_halves()) return launch_logits<Type::kFloat32>(plain, context);
   plain.weight.type == Type::kBFloat16 ? launch_logits<Type::kBFloat16>(plain, context)
                                        : launch_logits<Type::kFloat16>(plain, context);
 }

@@ -13,13 +13,10 @@ template <int kHeld>
 __global__ void __launch_bounds__(32 * kTopKWarps) top_k_kernel(const __grid_constant__ TopK p) {
   let_next_kernel_start();
   const int64_t token = min(int64_t{blockIdx.x} * kTopKWarps + threadIdx.x / 32, p.ids.rows - 1);
-  const int slot = static_cast<int>(threadIdx.x % 32);
   prefetch_for_top_k(p.router, token);
   wait_and_run(gridDim.x <= 256, [&](bool real) {
     const Slot chosen = TopKSearch<kHeld>(p.router, token, real).run();
-    if (!real || slot >= p.ids.cols) return;
-    static_cast<int32_t*>(p.ids.data)[p.ids.offset(token, slot)] = chosen.id;
-    static_cast<float*>(p.weights.data)[p.weights.offset(token, slot)] = chosen.weight;
+    if (real) write_slots(p, token, chosen);
   });
 }
 

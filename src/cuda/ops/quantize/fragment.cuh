@@ -10,9 +10,6 @@
 
 namespace gemm8::impl::gpu {
 
-inline constexpr int kFragmentLength = 16;
-inline constexpr int kGroupLanes = kScaleBlock / kFragmentLength;
-
 // Where a fragment lies. Columns from `end` on read as zeros and are not written: a fragment below the matrix has none.
 struct Spot {
   int64_t row;
@@ -80,6 +77,13 @@ class Fragment {
     for (int i = 0; i < kVectors; ++i) {
       if (holds(spot, i)) vectors[i * kGroupLanes] = vectors_[i];
     }
+  }
+
+  // Calls visit(column, vector) for each vector, also for those beyond the row's end.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_vector(const Spot& spot, const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) visit(spot.col + i * kGroupLanes * kWidth, vectors_[i]);
   }
 
   // As magnitude_bits.

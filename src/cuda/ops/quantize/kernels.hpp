@@ -5,6 +5,10 @@
 
 namespace gemm8::impl::gpu {
 
+// A thread holds a fragment of a row, as fragment.cuh says.
+inline constexpr int kFragmentLength = 16;
+inline constexpr int kGroupLanes = kScaleBlock / kFragmentLength;
+
 // The largest magnitudes of parts of x, as bits. One kernel leaves them in the workspace, and the next ends the search.
 struct Maxima {
   static constexpr int kMost = 128;
