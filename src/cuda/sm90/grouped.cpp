@@ -97,9 +97,9 @@ void describe(GroupedParameters& p, const Variant& variant, const GroupedGemm& g
                    variant.split};
   schedule.clusters = variant.split > 1 ? units : std::min(units, variant.resident_clusters(hardware));
   schedule.pair = pair_if(config.trades_registers() && schedule.clusters % 2 == 0, schedule, hardware);
-  // Where most groups fit one tile, L2 should keep the results. A first GEMM gains nothing by that.
+  // Where most groups fit one tile, L2 should keep the results, and the other kernels' instructions.
   const bool is_tall = config.trades_registers();
-  const bool small_groups = is_tall && !config.activates() && sizes.tokens <= kSmallGroupRows * sizes.groups;
+  const bool small_groups = is_tall && sizes.tokens <= kSmallGroupRows * sizes.groups;
   schedule.reads_once = !is_tall || small_groups;
   fit_stages(schedule, config, kMaxStages,
              variant.is_half_size() ? half_multiprocessor_bytes(hardware) : hardware.shared_bytes_per_block);
@@ -107,7 +107,8 @@ void describe(GroupedParameters& p, const Variant& variant, const GroupedGemm& g
 
   // Fetches of 256 bytes are up to 5% faster on an H100. Those of 128 are on an H200, for the short runs of a
   // split, and where results fill L2: it would evict the second half of an evict-first fetch before that is read.
-  const bool short_fetches = hardware.memory_bytes_per_us > 4e6 || variant.split > 1 || small_groups;
+  const bool short_fetches =
+      hardware.memory_bytes_per_us > 4e6 || variant.split > 1 || (small_groups && !config.activates());
   describe(p, config, schedule, gemm, short_fetches ? 128 : 256);
   const int64_t batch_tile_rows = ceil_div(gemm.first.m(), variant.cluster_tokens());
   p.scheduler = {.shape = schedule.tile,

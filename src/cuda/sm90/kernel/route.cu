@@ -49,9 +49,9 @@ __device__ __forceinline__ void normalize_tokens(const Role& role) {
   __builtin_assume(threads > 32 && threads <= 32 * kNormWarps);
   const int team = (32 * role.warp >= threads) + (32 * role.warp >= 2 * threads);
   const int first_warp = team * threads / 32;
-  const int member = 32 * (role.warp - first_warp) + lane();
+  const auto member = [&] { return 32 * (role.warp - first_warp) + fresh_lane(); };
   const auto meet = [&] { team == 0 ? sync_named(1, threads) : sync_named(2, threads); };
-  const auto spot_in = [&](int pass) { return Fragment::locate(input.x, role.token(pass, team), member); };
+  const auto spot_in = [&](int pass) { return Fragment::locate(input.x, role.token(pass, team), member()); };
   if (team < p.teams) {
     if (blockIdx.x < 2) Fragment::prefetch(Matrix{norm.weight.data}, spot_in(0));
 #pragma unroll 1
@@ -64,14 +64,14 @@ __device__ __forceinline__ void normalize_tokens(const Role& role) {
   for (int pass = 0; role.has(pass); ++pass) {
     const int buffer = pass % 2;
     const gpu::Spot spot = spot_in(pass);
-    gpu::wait_for_earlier_kernels();  // within the loop, so that what the compiler hoists comes before it
+    gpu::wait_for_earlier_kernels();
     Fragment values, residual, factors;
     values.load(input.x, spot);
     if (norm.adds()) residual.load(norm.residual, spot);
     factors.load(Matrix{norm.weight.data}, spot);
     if (norm.adds()) values.add(residual), values.store(norm.sum, spot);
     float squares[]{values.dot(values)};
-    const float sum = gpu::row_sum(squares, member, threads, role.header.squares[buffer] + first_warp, meet);
+    const float sum = gpu::row_sum(squares, member(), threads, role.header.squares[buffer] + first_warp, meet);
     values.normalize(gpu::inverse_rms(input, sum), factors, norm.offset);
 
     role.wait_for_buffers(pass);
@@ -86,10 +86,10 @@ __device__ __forceinline__ void normalize_tokens(const Role& role) {
     float scale;
     if (input.dynamic && !input.scales.block_scaled()) {
       uint32_t* maxima = role.header.maxima[buffer] + first_warp;
-      maxima[member / 32] = gpu::lanes_max(values.largest(), 32);
+      maxima[role.warp - first_warp] = gpu::lanes_max(values.largest(), 32);
       meet();
       scale = input.scale_for(__uint_as_float(gpu::lanes_max(lane() < threads / 32 ? maxima[lane()] : 0, 32)));
-      if (member == 0 && spot.end > 0) input.scales.at(spot.row) = scale;
+      if (spot.col == 0 && spot.end > 0) input.scales.at(spot.row) = scale;
     } else {
       scale = values.cell_scale(input, spot);
     }
@@ -246,8 +246,9 @@ __device__ __forceinline__ void pick_experts(const Role& role) {
   }
 }
 
+// With few experts, a CTA fits beside any swap-AB CTA of up to 64 tokens, and so starts before that GEMM ends.
 template <Type kType, int kHeld>
-__global__ void __maxnreg__(32 * kHeld <= kFewExperts ? 64 : 72) route_kernel(const __grid_constant__ Parameters p) {
+__global__ void __maxnreg__(32 * kHeld <= kFewExperts ? 56 : 72) route_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(1024) uint4 space[];
   __shared__ Header header;
   gpu::let_next_kernel_start();
