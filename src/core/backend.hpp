@@ -37,8 +37,8 @@ class Backend {
   virtual void quantize(const Quantization& problem, const Context& context) const = 0;
   virtual void router_logits(const RouterLogits& problem, const Context& context) const = 0;
   virtual void top_k(const TopK& problem, const Context& context) const = 0;
-  // Runs those two as one launch before the layer's experts, if there is such a launch for the problem. If the top-k
-  // has no router, it writes the logits.
+  // Does the work of those two before the layer's experts, if it has faster kernels for the problem. If the top-k has
+  // no router, it writes the logits.
   virtual bool route(const RouterLogits& /*logits*/, const TopK& /*top_k*/, const ExpertLayer& /*layer*/,
                      const Context& /*context*/) const {
     return false;

@@ -98,7 +98,7 @@ struct RouterLogits {
   Quantization input;
   Matrix weight;
   Vector bias;
-  Matrix logits;  // float32, with contiguous rows
+  Matrix logits;  // float32, with aligned rows
   bool batch_invariant = false;
 
   // Whether x and the weight have one 16-bit type, and aligned rows of whole 16-byte vectors.

@@ -254,8 +254,8 @@ TEST_P(FusedRouter, AWeightOfEachType) {
 }
 
 // On Hopper, clusters share out a weight of the tokens' type. Each takes 8 or 16 tokens in each of up to five
-// passes. More tokens go through shared memory in tiles.
-TEST_P(FusedRouter, WeightsThatAClusterHolds) {
+// passes. More tokens or experts go in tiles.
+TEST_P(FusedRouter, WeightsOfTheTokensType) {
   int round = 0;
   for (const auto& [tokens, hidden, experts] : {std::tuple{9, 4096, 128},
                                                 {41, 2880, 33},
@@ -263,21 +263,21 @@ TEST_P(FusedRouter, WeightsThatAClusterHolds) {
                                                 {523, 1032, 129},
                                                 {2390, 72, 16},
                                                 {1100, 2056, 5},
-                                                {2500, 200, 140}}) {
+                                                {2500, 1096, 139},
+                                                {420, 200, 500}}) {
     if (!on_gpu() && tokens > 200) continue;
-    for (const Start start : {Start::kResidual, static_cast<Start>(++round % 4)}) {
+    for (const Start start : {kNormStarts[++round % 3], Start::kPlain}) {
       const gemm8_type type = round % 2 == 0 ? GEMM8_FLOAT16 : GEMM8_BFLOAT16;
       check_router(*this, {.tokens = tokens,
                            .experts = std::min(experts, 12),
-                           .top_k = 1 + experts / 16,
+                           .top_k = 1 + experts / 32,
                            .hidden = hidden,
                            .x = type,
                            .norm = {start},
-                           .options = start == Start::kResidual ? uint64_t{GEMM8_CONSTANT_WEIGHT} : 0,
                            .router = {.logits = Logits::kFromWeight,
                                       .experts = experts,
                                       .type = type,
-                                      .bias = round % 3 == 0 ? type : GEMM8_ABSENT}});
+                                      .bias = (start == Start::kPlain) == (round % 4 < 2) ? GEMM8_ABSENT : type}});
     }
   }
 }

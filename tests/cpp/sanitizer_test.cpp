@@ -142,17 +142,20 @@ TEST_P(Sanitizer, FusedLayers) {
   }
 }
 
-TEST_P(Sanitizer, RoutersOfSeveralPasses) {
-  if (!on_gpu()) GTEST_SKIP() << "only a GPU routes in passes";
+TEST_P(Sanitizer, RoutersOfManyTokens) {
+  if (!on_gpu()) GTEST_SKIP() << "only a GPU has kernels for them";
   const ExactAllocations exact;
-  for (const auto& [tokens, hidden] : {std::pair{2100, 72}, {67, 2056}}) {
+  for (const auto& [tokens, hidden, experts, start] : {std::tuple{2100, 72, 19, Start::kResidual},
+                                                       {67, 2056, 19, Start::kResidual},
+                                                       {1300, 72, 19, Start::kPlain},
+                                                       {700, 584, 301, Start::kPlain}}) {
     ExpertRun(*this, {.tokens = tokens,
                       .experts = 19,
                       .top_k = 8,
                       .hidden = hidden,
                       .inner = 16,
-                      .norm = {Start::kResidual},
-                      .router = {.logits = Logits::kFromWeight, .type = GEMM8_BFLOAT16}})
+                      .norm = {start},
+                      .router = {.logits = Logits::kFromWeight, .experts = experts, .type = GEMM8_BFLOAT16}})
         .check({});
   }
 }

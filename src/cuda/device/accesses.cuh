@@ -58,11 +58,6 @@ __device__ __forceinline__ uint4 load_matrices(uint32_t row) {
   return words;
 }
 
-// The place of a 16-byte vector among rows of 128 bytes, under TMA's swizzle. Eight rows' then meet different banks.
-__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned vector) {
-  return 128 * row + 16 * (vector ^ row % 8);
-}
-
 __device__ __forceinline__ float load_float(uint32_t address) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address) : "memory");

@@ -1,8 +1,10 @@
-// When an expert layer starts with route.cu's one launch, and on how many clusters.
+// Which of Hopper's kernels route an expert layer's tokens.
 #include "cuda/sm90/kernel/route.hpp"
 
 #include "cuda/host/tensor_map.hpp"
+#include "cuda/ops/operators.hpp"
 #include "cuda/ops/quantize/kernels.hpp"
+#include "cuda/sm90/kernel/logits.hpp"
 #include "cuda/sm90/kernels.hpp"
 #include "cuda/sm90/launch.hpp"
 #include "cuda/sm90/schedule.hpp"
@@ -15,6 +17,7 @@ using namespace routing;
 // Separate launches are faster with fewer logits for each multiprocessor, and with more passes.
 constexpr int kFewestLogits = 8;
 constexpr int kMostPasses = 5;
+constexpr int kFewestTiledLogits = 1500;  // for each multiprocessor, below which tiles leave most of them idle
 
 constexpr int kPrefetchedKBlocks = 3;  // 13 MB, which memory delivers before the first GEMM starts
 
@@ -31,18 +34,16 @@ void plan_prefetch(routing::Parameters& p, const ExpertLayer& layer, const Hardw
   p.prefetched_boxes = kPrefetchedKBlocks * p.first_wave.value();
 }
 
-}  // namespace
-
-bool route(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& layer, const Context& context) {
+bool route_in_clusters(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& layer,
+                       const Context& context) {
   const Hardware& card = context.hardware;
   const Matrix& x = logits.input.x;
   const int64_t experts = logits.weight.rows;
   const int64_t cells = ceil_div(x.cols, kCtas * kScaleBlock);  // of a CTA
   const int64_t threads = cells * kCtas * gpu::kGroupLanes;
   const bool normalizes = logits.input.norm.is_present();
-  const bool aligned = logits.has_aligned_halves() && (!normalizes || gpu::is_dense(logits.input));
-  if (card.capability != 90 || card.clusters[kCtas] == 0 || logits.batch_invariant || !aligned ||
-      experts > kMostExperts || threads > 32 * kNormWarps || x.rows * experts <= kFewestLogits * card.multiprocessors) {
+  if (card.clusters[kCtas] == 0 || (normalizes && !gpu::is_dense(logits.input)) || experts > kMostExperts ||
+      threads > 32 * kNormWarps || x.rows * experts <= kFewestLogits * card.multiprocessors) {
     return false;
   }
 
@@ -67,6 +68,28 @@ bool route(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& lay
       {dim3(kCtas * ceil_div(batches, passes)), routing::threads(normalizes), p.dynamic_bytes(), dim3(kCtas), true},
       context, &p);
   return true;
+}
+
+bool route_in_tiles(const RouterLogits& logits, const TopK& top_k, const Context& context) {
+  using P = LogitsParameters;
+  const Quantization& input = logits.input;
+  const Matrix& out = logits.logits;
+  if (out.rows * out.cols < kFewestTiledLogits * context.hardware.multiprocessors) return false;
+  if (input.norm.is_present()) gpu::quantize(input, context);
+  const P p{gpu::map_of({input.norm.is_present() ? input.normalized : input.x, 0, 0}, P::kTokens, P::kCols),
+            gpu::map_of({logits.weight, 0, 0}, P::kExperts, P::kCols),
+            static_cast<int>(ceil_div(input.x.cols, P::kCols)), logits.bias, out};
+  const dim3 tiles(ceil_div(out.rows, P::kTokens), ceil_div(out.cols, P::kExperts));
+  gpu::launch_untyped(logits_kernel(input.x.type), {tiles, P::kThreads, P::kStages * P::kStageBytes}, context, &p);
+  if (top_k.router.is_present()) gpu::top_k(top_k, context);
+  return true;
+}
+
+}  // namespace
+
+bool route(const RouterLogits& logits, const TopK& top_k, const ExpertLayer& layer, const Context& context) {
+  if (context.hardware.capability != 90 || logits.batch_invariant || !logits.has_aligned_halves()) return false;
+  return route_in_clusters(logits, top_k, layer, context) || route_in_tiles(logits, top_k, context);
 }
 
 }  // namespace gemm8::impl::sm90

@@ -1,5 +1,4 @@
-// A router's logits, by three kernels for different numbers of tokens.
-#include "cuda/device/accesses.cuh"
+// A router's logits, by two kernels for different numbers of tokens.
 #include "cuda/device/dependency.cuh"
 #include "cuda/device/mma_halves.cuh"
 #include "cuda/host/launch.hpp"
@@ -181,91 +180,14 @@ __global__ void __launch_bounds__(32 * kWarps, 1) logits_kernel(const __grid_con
   });
 }
 
-// ---- Thousands of tokens: the same through shared memory ----
-
-constexpr int kTileExperts = 128;
-constexpr int kTileTokens = 64;
-constexpr int kTileStages = 8;
-constexpr int kStageBytes = (kTileExperts + kTileTokens) * 128;
-
-// A stage has 64 values of each row, the weight's first. A warp makes 32 experts' logits for 32 tokens.
-template <Type kType>
-__global__ void __launch_bounds__(32 * kWarps) tiled_logits_kernel(const __grid_constant__ RouterLogits p) {
-  extern __shared__ __align__(128) uint4 stages[];
-  constexpr int kCopies = (kTileExperts + kTileTokens) / 32;  // of a thread, for each stage
-  let_next_kernel_start();
-  const Matrix& x = p.input.x;
-  const unsigned lane = threadIdx.x % 32;
-  const auto expert_tiles = static_cast<unsigned>(ceil_div(p.weight.rows, kTileExperts));
-  const int64_t first_expert = blockIdx.x % expert_tiles * kTileExperts;
-  const int64_t first_token = int64_t{blockIdx.x / expert_tiles} * kTileTokens;
-  const unsigned own_experts = threadIdx.x / 32 % 4 * 32;
-  const unsigned own_tokens = threadIdx.x / 128 * 32;
-  const uint32_t base = accesses::shared_address(stages);
-  const uint32_t to = base + accesses::swizzled(threadIdx.x / 8, threadIdx.x % 8);
-  const uint32_t experts = base + accesses::swizzled(own_experts + lane % 16, lane / 16);
-  const uint32_t tokens = base + accesses::swizzled(kTileExperts + own_tokens + lane % 8 + lane / 16 * 8, lane / 8 % 2);
-  const uint16_t* from[kCopies];
-#pragma unroll
-  for (int i = 0; i < kCopies; ++i) {
-    const Matrix& matrix = 32 * i < kTileExperts ? p.weight : x;
-    const int64_t row = (32 * i < kTileExperts ? first_expert : first_token - kTileExperts) + 32 * i + threadIdx.x / 8;
-    from[i] = static_cast<const uint16_t*>(matrix.data) + min(row, matrix.rows - 1) * matrix.row_stride;
-  }
-  wait_for_earlier_kernels();
-
-  float sums[4][2][4]{};
-  const auto cols = static_cast<int>(x.cols);
-#pragma unroll 1
-  for (int step = 1 - kTileStages; 64 * step < cols; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kTileStages - 2) : "memory");
-    __syncthreads();
-    const unsigned next = step + kTileStages - 1;
-    const unsigned col = 64 * next + 8 * (lane % 8);
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(
-                       to + next % kTileStages * kStageBytes + 32 * 128 * i),
-                   "l"(from[i] + (col < cols ? col : 0)), "r"(col < cols ? 16 : 0)
-                   : "memory");
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    const unsigned stage = (next + 1) % kTileStages * kStageBytes;
-    if (step >= 0) multiply_swizzled<kType>(sums, experts + stage, tokens + stage);
-  }
-  accesses::wait_for_copies();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int64_t expert = first_expert + own_experts + 8 * i + lane / 4;
-    if (expert >= p.weight.rows) break;
-    const float bias = p.bias.type != Type::kAbsent ? p.bias.at(expert) : 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const int64_t token = first_token + own_tokens + j / 2 * 8 + lane % 4 * 2 + j % 2;
-      if (token < x.rows)
-        static_cast<float*>(p.logits.data)[token * p.logits.row_stride + expert] =
-            sums[j / 2][i / 2][i % 2 * 2 + j % 2] + bias;
-    }
-  }
-}
-
 // The largest tile that leaves enough multiprocessors a CTA.
 template <Type kType>
 void launch_logits(const RouterLogits& problem, const Context& context) {
   const Matrix& logits = problem.logits;
-  const auto tiles = [&](int experts, int tokens) {
-    return dim3(ceil_div(logits.cols, experts) * ceil_div(logits.rows, tokens));
-  };
-  const int64_t each = logits.rows * logits.cols / context.hardware.multiprocessors;
-  if constexpr (kType != Type::kFloat32) {
-    if (each >= 1500 && !problem.batch_invariant) {
-      return launch(tiled_logits_kernel<kType>,
-                    {tiles(kTileExperts, kTileTokens), 32 * kWarps, kTileStages * kStageBytes}, context, problem);
-    }
-  }
-  const int side = each < 256 ? 1 : 2;
+  const int side = logits.rows * logits.cols / context.hardware.multiprocessors < 256 ? 1 : 2;
+  const dim3 tiles(ceil_div(logits.cols, 16 * side) * ceil_div(logits.rows, 8 * side));
   launch(side == 1 ? logits_kernel<kType, 1> : logits_kernel<kType, 2>,
-         {.blocks = tiles(16 * side, 8 * side), .threads = 32 * kWarps, .among_gemms = true}, context, problem);
+         {.blocks = tiles, .threads = 32 * kWarps, .among_gemms = true}, context, problem);
 }
 
 }  // namespace

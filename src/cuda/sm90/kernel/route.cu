@@ -18,6 +18,11 @@
 namespace gemm8::impl::sm90::routing {
 namespace {
 
+// The place of a 16-byte vector among rows of 128 bytes, under TMA's swizzle. Eight rows' then meet different banks.
+__device__ __forceinline__ uint32_t swizzled(unsigned row, unsigned vector) {
+  return 128 * row + 16 * (vector ^ row % 8);
+}
+
 // What all roles know of their place.
 struct Role {
   const Parameters& p;
@@ -165,7 +170,16 @@ __device__ __forceinline__ void multiply(const Role& role) {
       float sums[kMostTeams][2][4]{};
 #pragma unroll 1
       for (int box = 0; box < p.boxes.value(); ++box, weight += p.box_bytes(), columns += p.tokens_bytes()) {
-        gpu::multiply_swizzled<kType>(sums, weight, columns);
+#pragma unroll
+        for (int step = 0; step < kBoxCols / 16; ++step) {
+          const uint4 tokens = load_matrices(columns ^ 32 * step);
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const uint4 rows = load_matrices((weight ^ 32 * step) + 16 * half * kRowBytes);
+            gpu::multiply_halves<kType>(sums[0][half], rows, {tokens.x, tokens.y});
+            gpu::multiply_halves<kType>(sums[1][half], rows, {tokens.z, tokens.w});
+          }
+        }
       }
       const uint32_t to = role.base + p.sums(buffer) + tile * p.teams * kSumsBytes + 128 * role.rank + lane() / 4 * 16;
 #pragma unroll
