@@ -45,6 +45,7 @@ struct Dispatch {
   Divisor slots_per_token{1};
   int slots;
   bool many_dense_ids;
+  bool rehearses;
   int sorters;  // blocks
   int share;    // of the slots, for each
   int* counts;  // of each share and expert, if they have been counted
@@ -57,15 +58,17 @@ struct Dispatch {
   Divisor pieces{1};      // of 16 codes, in a shuffled row
 };
 
-// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight.
+// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight. Unless
+// it is `real`, it reads nothing, and every id is -1.
 template <int kAtOnce, class Load, class Map, class Visit>
-__device__ __forceinline__ void for_each_slot(unsigned first, unsigned end, const Load& load, const Map& map,
+__device__ __forceinline__ void for_each_slot(bool real, unsigned first, unsigned end, const Load& load, const Map& map,
                                               const Visit& visit) {
   for (unsigned slot = first + threadIdx.x; slot < end; slot += kAtOnce * kThreads) {
     int experts[kAtOnce];
-    decltype(load(slot)) ids[kAtOnce];
+    using Id = decltype(load(slot));
+    Id ids[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ids[i] = load(min(slot + i * kThreads, end - 1));
+    for (int i = 0; i < kAtOnce; ++i) ids[i] = real ? load(min(slot + i * kThreads, end - 1)) : ~Id{};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) experts[i] = map(ids[i]);
 #pragma unroll
@@ -77,18 +80,18 @@ __device__ __forceinline__ void for_each_slot(unsigned first, unsigned end, cons
 
 // The same for ids in any layout.
 template <int kAtOnce = 1, class Visit>
-__device__ __forceinline__ void for_each_slot(const Dispatch& p, int first, int end, const Visit& visit) {
+__device__ __forceinline__ void for_each_slot(const Dispatch& p, bool real, int first, int end, const Visit& visit) {
   const auto load = [&](unsigned slot) {
     const Place place = p.slots_per_token.split(slot);
     return p.routing.id_of(place.row, place.piece);
   };
   for_each_slot<kAtOnce>(
-      first, end, load, [&](int64_t id) { return p.routing.expert_for(id); }, visit);
+      real, first, end, load, [&](int64_t id) { return p.routing.expert_for(id); }, visit);
 }
 
 // Every sorting block reads all ids, so the usual kinds have loops of a few instructions an id.
 template <class Id, class Visit>
-__device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, const Visit& visit) {
+__device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, bool real, const Visit& visit) {
   using Unsigned = std::make_unsigned_t<Id>;
   const Routing& routing = p.routing;
   const auto load = [&](unsigned slot) { return static_cast<const Unsigned*>(routing.ids.data)[slot]; };
@@ -96,12 +99,12 @@ __device__ __forceinline__ void for_each_dense_slot(const Dispatch& p, const Vis
     id -= static_cast<unsigned>(routing.first_expert);
     return id < static_cast<unsigned>(routing.experts) ? static_cast<int>(id) : -1;
   };
-  if (routing.expert_map.type == Type::kAbsent) return for_each_slot<kIdsAtOnce>(0, p.slots, load, held, visit);
+  if (routing.expert_map.type == Type::kAbsent) return for_each_slot<kIdsAtOnce>(real, 0, p.slots, load, held, visit);
   const auto mapped = [&](Unsigned id) {
     const auto* map = static_cast<const unsigned*>(routing.expert_map.data);
     return held(id < static_cast<unsigned>(routing.mapped_ids) ? map[id] : ~0U);
   };
-  for_each_slot<kIdsAtOnce>(0, p.slots, load, mapped, visit);
+  for_each_slot<kIdsAtOnce>(real, 0, p.slots, load, mapped, visit);
 }
 
 // A block counts one share's slots, for kThreads experts.
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const __grid_constant__
   counts[threadIdx.x] = 0;
   __syncthreads();
   wait_for_earlier_kernels();
-  for_each_slot<4>(p, first_slot, first_slot + min(p.share, p.slots - first_slot), [&](int /*slot*/, int expert) {
+  for_each_slot<4>(p, true, first_slot, first_slot + min(p.share, p.slots - first_slot), [&](int /*slot*/, int expert) {
     if (expert >= first && expert < first + kThreads) atomicAdd(&counts[expert - first], 1);
   });
   __syncthreads();
@@ -133,7 +136,7 @@ __device__ __forceinline__ int2 add_counts(const Dispatch& p, int expert) {
   return sums;
 }
 
-__device__ __forceinline__ void sort_slots(const Dispatch& p) {
+__device__ __forceinline__ void sort_slots(const Dispatch& p, bool real) {
   __shared__ int counts[2][kThreads];  // of the slots before this block's share, and of the rest
   int(&next_row)[kThreads] = counts[0];
   const int first_slot = static_cast<int>(blockIdx.x) * p.share;
@@ -143,8 +146,7 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     const auto in_window = [&](int expert) { return static_cast<unsigned>(expert - first) < kThreads; };
     counts[0][threadIdx.x] = counts[1][threadIdx.x] = 0;
     __syncthreads();
-    wait_for_earlier_kernels();
-    if (threadIdx.x == kThreads - 1) let_next_kernel_read();
+    if (real && threadIdx.x == kThreads - 1) let_next_kernel_read();
     const auto count = [&](int slot, int expert) {
       if (in_window(expert)) atomicAdd(&counts[slot < first_slot ? 0 : 1][expert - first], 1);
     };
@@ -152,10 +154,10 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
       const int2 sums = add_counts(p, first + static_cast<int>(threadIdx.x));
       counts[0][threadIdx.x] = sums.x, counts[1][threadIdx.x] = sums.y;
     } else if (!p.many_dense_ids) {
-      for_each_slot(p, 0, p.slots, count);
+      for_each_slot(p, real, 0, p.slots, count);
     } else {
-      p.routing.ids.type == Type::kInt32 ? for_each_dense_slot<int32_t>(p, count)
-                                         : for_each_dense_slot<int64_t>(p, count);
+      p.routing.ids.type == Type::kInt32 ? for_each_dense_slot<int32_t>(p, real, count)
+                                         : for_each_dense_slot<int64_t>(p, real, count);
     }
     __syncthreads();
 
@@ -167,18 +169,19 @@ __device__ __forceinline__ void sort_slots(const Dispatch& p) {
     next_row[threadIdx.x] += group.first_token;
     __syncthreads();
 
-    for_each_slot(p, first_slot, end_slot, [&](int slot, int expert) {
-      if (expert < 0) p.row_of_slot[slot] = -1;
-      if (!in_window(expert)) return;
+    for_each_slot(p, real, first_slot, end_slot, [&](int slot, int expert) {
+      if (real && expert < 0) p.row_of_slot[slot] = -1;
+      if (!real || !in_window(expert)) return;
       const int row = atomicAdd(&next_row[expert - first], 1);
       p.row_of_slot[slot] = row;
       p.token_of_row[row] = p.slots_per_token.split(slot).row;
     });
-    if (blockIdx.x == 0) write_bands(p.table, group, tile_rows);
+    if (real && blockIdx.x == 0) write_bands(p.table, group, tile_rows);
     if (first + kThreads >= p.routing.experts) break;
     __syncthreads();
   }
-  if (blockIdx.x == 0) write_count(p.table, static_cast<int>(total >> 32));
+  if (real && blockIdx.x == 0) write_count(p.table, static_cast<int>(total >> 32));
+  if (!real) __syncthreads();
 }
 
 // A team of whole warps holds a token in its registers.
@@ -235,7 +238,7 @@ __device__ __forceinline__ void shuffle_tokens(const Dispatch& p) {
 template <Type kType, bool kShuffles>
 __global__ void __launch_bounds__(kThreads, kType == Type::kFloat32 ? 2 : 3)
     dispatch_kernel(const __grid_constant__ Dispatch p) {
-  if (blockIdx.x < p.sorters) return sort_slots(p);
+  if (blockIdx.x < p.sorters) return wait_and_run(p.rehearses, [&](bool real) { sort_slots(p, real); });
   if constexpr (kType == Type::kFp8) {
     shuffle_tokens(p);
   } else {
@@ -305,6 +308,7 @@ void dispatch(const ExpertLayer& layer, const ExpertBuffers& buffers, const Cont
   p.many_dense_ids = p.slots > kThreads && has_dense_ids(layer.routing);
   p.share = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, kMostSorters * kThreads), 1)) * kThreads;
   p.sorters = static_cast<int>(std::max<int64_t>(ceil_div(int64_t{p.slots}, p.share), 1));
+  p.rehearses = p.sorters <= 4;
   p.token_of_row = buffers.token_of_row;
   p.row_of_slot = buffers.row_of_slot;
   p.table = buffers.table;
