@@ -318,12 +318,14 @@ TEST_P(FusedRouter, TiesGoToTheLowestIdAndNanIsAboveEverything) {
       }
     }
   }
-  check_router(*this, {.tokens = 20,
-                       .experts = 9,
-                       .top_k = 2,
-                       .norm = {Start::kResidual},
-                       .nan_tokens = true,
-                       .router = {Logits::kFromWeight}});
+  for (const auto& [tokens, type] : {std::pair{20, GEMM8_FLOAT32}, {130, GEMM8_BFLOAT16}}) {
+    check_router(*this, {.tokens = tokens,
+                         .experts = 9,
+                         .top_k = 2,
+                         .norm = {Start::kResidual},
+                         .nan_tokens = true,
+                         .router = {.logits = Logits::kFromWeight, .type = type}});
+  }
 }
 
 // A tenth of such logits are minus infinity, whose sigmoid is zero.
@@ -342,6 +344,7 @@ TEST_P(FusedRouter, SharedExpertsShardsAndPadding) {
       layers[2].router.layout = tokens == 3 ? Layout::kEveryOther : Layout::kOffByOne;
       for (ExpertCase& layer : layers) {
         layer.router.logits = logits;
+        if (logits == Logits::kFromWeight && tokens > 3) layer.router.type = layer.x;
         check_router(*this, layer);
       }
     }

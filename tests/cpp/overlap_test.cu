@@ -201,6 +201,33 @@ TEST_P(Overlap, EveryMxfp4KernelWaits) {
   }
 }
 
+// The kernels differ with the numbers of tokens and experts. No promise covers a router's weight.
+TEST_P(Overlap, RoutersWait) {
+  for (const auto& [tokens, experts] : {std::pair{2, 16}, {140, 16}, {800, 264}}) {
+    for (const bool normalizes : {false, true}) {
+      Scene scene;
+      ExpertArgs layer;
+      layer.x = scene.add(Scene::kInputs, GEMM8_BFLOAT16, tokens, 64);
+      add_packed(scene, Scene::kConstants, experts, 64, 64, layer.w13, layer.scale13);
+      add_packed(scene, Scene::kConstants, experts, 64, 32, layer.w2, layer.scale2);
+      layer.router.weight = scene.add(Scene::kInputs, GEMM8_BFLOAT16, experts, 64);
+      layer.router.bias = as_vector(scene.add(Scene::kInputs, GEMM8_FLOAT32, 1, experts));
+      layer.router.top_k = 2;
+      if (normalizes) {
+        layer.norm.weight = as_vector(scene.add(Scene::kInputs, GEMM8_BFLOAT16, 1, 64));
+        layer.norm.residual = scene.add(Scene::kInputs, GEMM8_BFLOAT16, tokens, 64);
+        layer.norm.sum = scene.add(Scene::kResults, GEMM8_BFLOAT16, tokens, 64);
+        layer.norm.epsilon = 1e-6;
+      }
+      layer.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, tokens, 64);
+      layer.options = GEMM8_CONSTANT_WEIGHT;
+      scene.upload();
+      check_kernels<gemm8_expert_args>(*this, scene, layer, gemm8_moe,
+                                       std::to_string(tokens) + (normalizes ? " tokens, norm" : " tokens"));
+    }
+  }
+}
+
 TEST_P(Overlap, PackingMxfp4Waits) {
   Scene scene;
   PackArgs args;

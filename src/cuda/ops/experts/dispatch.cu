@@ -58,8 +58,8 @@ struct Dispatch {
   Divisor pieces{1};      // of 16 codes, in a shuffled row
 };
 
-// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight. Unless
-// it is `real`, it reads nothing, and every id is -1.
+// Calls visit(slot, expert) for the slots from `first` to `end`, with several loads in flight. Unless it is `real`, it
+// reads nothing, and every id is -1.
 template <int kAtOnce, class Load, class Map, class Visit>
 __device__ __forceinline__ void for_each_slot(bool real, unsigned first, unsigned end, const Load& load, const Map& map,
                                               const Visit& visit) {
