@@ -15,7 +15,7 @@ from torch import fx
 from . import going_without
 from ._formula import recognize, steps_before
 from ._graph import arguments, behind_views, name_of, producer, replace_call, result, same_shape, tidy, value
-from ._operators import LINEAR, MLP, Settings
+from ._operators import LINEAR, MLP, Settings, announce
 from ._vllm import InductorPass, StockPassManager
 
 _HALVES = torch.bfloat16, torch.float16
@@ -142,7 +142,11 @@ def _join_router(call: fx.Node, name: str) -> None:
     given = arguments(call)
     router = {} if given["router_logits"] is given["hidden_states"] else _router_before(call)
     plain = given["shared_experts_input"] is None and not given["hidden_dim_unpadded"]
-    if router is not None and plain and result(call, 1) is None:
+    if router is None:
+        announce(
+            "does not fuse", name, "its logits are not one plain GEMM of its input, so norm and router stay vLLM's"
+        )
+    elif plain and result(call, 1) is None:
         settings = Settings(name, "", {}, fused=("router", "top-k", "experts"))
         named = {"x": given["hidden_states"], "layer_name": given["layer_name"], "settings": settings.encode()}
         replace_call(call, torch.ops.gemm8_vllm.experts.default, named | router, [result(call, 0)])

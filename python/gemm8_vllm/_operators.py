@@ -44,7 +44,7 @@ class Settings:
 
 
 @cache
-def _announce(verb: str, name: str, words: str) -> None:
+def announce(verb: str, name: str, words: str) -> None:
     logger.info("gemm8 %s %s: %s", verb, name, words)
 
 
@@ -53,9 +53,9 @@ def read(text: str) -> tuple[dict[str, Any], float, float]:
     """An operator's keywords, and its norm's epsilon and offset. The first call logs what the graph has fused."""
     settings = Settings.decode(text)
     if settings.fused:
-        _announce("fuses", settings.name, ", ".join(settings.fused))
+        announce("fuses", settings.name, ", ".join(settings.fused))
     if settings.apart:
-        _announce("does not fuse", settings.name, settings.apart)
+        announce("does not fuse", settings.name, settings.apart)
     keywords = dict(settings.options)
     if settings.out_dtype:
         keywords["out_dtype"] = getattr(torch, settings.out_dtype)

@@ -16,7 +16,8 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size":
 _BY_MODEL = {
     "qwen2_moe": _EXPERTS,
     "qwen3_moe": _EXPERTS,
-    "gpt_oss": {"hidden_size": 288, "intermediate_size": 160, "num_local_experts": 4, "num_experts_per_tok": 4},
+    # On a GPU, Inductor may pad a router whose experts are no multiple of eight, and the pass leaves that one alone.
+    "gpt_oss": {"hidden_size": 288, "intermediate_size": 160, "num_local_experts": 8, "num_experts_per_tok": 8},
 }
 
 

@@ -19,7 +19,7 @@ MXFP4, FP8_ACTIVATIONS = MXFP4_SCHEMES["mxfp4"], {"moe": {"activation": "fp8_per
 
 def forget_what_was_logged():
     _operators.read.cache_clear()
-    _operators._announce.cache_clear()
+    _operators.announce.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -137,6 +137,19 @@ def test_gpt_oss(router_has_bias, tmp_path, chains, log):
         assert chains == [[], ["experts"], ["experts"]]
         assert f"fuses {EXPERTS}: add, RMSNorm, router, top-k, experts" in lines(log)
         check_when_watched(model, run, reference, MXFP4)
+
+
+@slow
+def test_a_router_of_another_form_is_kept_and_reported(tmp_path, chains, log):
+    reference = save_model(tmp_path, MXFP4, "gpt_oss")
+    with worker(tmp_path, quantization_config=FP8_ACTIVATIONS) as (model, run):
+        for ours, theirs in zip(model.model.layers, reference.model.layers, strict=True):
+            ours.mlp.router.register_forward_hook(lambda _, __, logits: logits / 2)
+            theirs.mlp.router.weight /= 2
+            theirs.mlp.router.bias /= 2
+        check(run, reference, MXFP4)
+    assert not any("experts" in chain for chain in chains)
+    assert sum(line.startswith(f"does not fuse {EXPERTS}: its logits are not") for line in lines(log)) == 1
 
 
 @slow
