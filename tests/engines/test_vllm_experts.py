@@ -180,14 +180,17 @@ def test_routing_weights_on_the_input():
     assert_near(y, expected(x, logits, weights, 1, on_input=True), scheme.dtype, products=1.5)
 
 
+def check_batch_invariance(config, layer):
+    x, logits = inputs(150)
+    assert layer.routed_experts.quant_method.moe_kernel.fused_experts.options["batch_invariant"]
+    assert torch.equal(run(config, layer, x, logits)[99:100], run(config, layer, x[99:100], logits[99:100]))
+
+
 @every_scheme
 def test_batch_invariance(scheme, monkeypatch):
-    x, logits = inputs(150)
     with engine(scheme) as config:
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-        layer = loaded(experts(config), checkpoint(scheme)[0])
-        assert layer.routed_experts.quant_method.moe_kernel.fused_experts.options["batch_invariant"]
-        assert torch.equal(run(config, layer, x, logits)[99:100], run(config, layer, x[99:100], logits[99:100]))
+        check_batch_invariance(config, loaded(experts(config), checkpoint(scheme)[0]))
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="no GPU")

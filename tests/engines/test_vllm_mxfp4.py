@@ -15,6 +15,7 @@ from test_vllm_experts import (
     ACTIVATIONS,
     EXPERTS,
     HIDDEN,
+    check_batch_invariance,
     checkpoint,
     chosen,
     expected,
@@ -192,12 +193,9 @@ def test_load_balancing_may_move_experts_even_after_a_reload():
 
 
 def test_batch_invariance(monkeypatch):
-    x, logits = inputs(150)
     with asked(PLAIN) as config:
         monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-        layer = loaded(experts(config), checkpoint(PLAIN)[0])
-        assert layer.routed_experts.quant_method.moe_kernel.fused_experts.options["batch_invariant"]
-        assert torch.equal(run(config, layer, x, logits)[99:100], run(config, layer, x[99:100], logits[99:100]))
+        check_batch_invariance(config, loaded(experts(config), checkpoint(PLAIN)[0]))
 
 
 def test_tokens_for_other_ranks_travel_as_codes():

@@ -7,6 +7,7 @@ FP8, INT8 = torch.float8_e4m3fn, torch.int8
 FLOATS = torch.float16, torch.bfloat16, torch.float32
 GRANULARITIES = "tensor", "row", "group", "block"
 LAYOUTS = "contiguous", "transposed", "padded", "stepped", "inner"
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
 def numbers(tensor):
@@ -28,6 +29,18 @@ def cell_of(granularity, rows, k):
 def real(codes, scale, granularity):
     values = matrix(codes)
     return values * numbers(scale).ravel()[cell_of(granularity, *values.shape)[0]]
+
+
+def mxfp4_values(blocks, exponents):
+    """The weights that a checkpoint's bytes and exponents stand for, as a float64 tensor."""
+    blocks = blocks.cpu().long()
+    scales = 2.0 ** (exponents.cpu().double() - 127)
+    return E2M1[torch.stack([blocks % 16, blocks // 16], -1)].flatten(-2) * scales.repeat_interleave(32, -1)
+
+
+def swiglu(both):
+    gate, up = both.chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up
 
 
 def dynamic_scale(x, dtype, granularity, amax_limit=np.inf, min_scale=2.0**-126):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 from command_support import listing, report, run, shapes, tune, write
+from reference import mxfp4_values
 
 import gemm8
 
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 MODEL = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 192, "num_experts_per_tok": 2}
 GPT_OSS = MODEL | {"num_local_experts": 4, "quantization_config": {"quant_method": "mxfp4"}}
 FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
@@ -95,7 +95,7 @@ def test_bench_dumps_a_checkpoints_bytes(device, tmp_path):
     )
     assert (blocks.dtype, blocks.shape, exponents.shape) == (np.uint8, (1, 40, 48), (1, 40, 3))
     assert len(np.unique(blocks)) > 200
-    w = E2M1[np.stack([blocks % 16, blocks // 16], -1)].reshape(40, 96) * 2.0 ** (exponents[0].repeat(32, 1) - 127.0)
+    w = mxfp4_values(torch.tensor(blocks[0]), torch.tensor(exponents[0])).numpy()
     assert (abs(out - a * scale_a @ w.T) <= 2**-9 * abs(a * scale_a) @ abs(w).T).all()
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from model_support import FP8, by_cell, edit_json, edit_tensors, error, logits, tiny_llama, tiny_moe, typical_error
+from reference import mxfp4_values, swiglu
 from safetensors.torch import load_file, save_file
 
 import gemm8
@@ -18,7 +19,6 @@ from gemm8.nn import Experts, Linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:widened to float", "ignore:transformers cannot load")
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E8M0 = torch.float8_e8m0fnu
 FP8_INPUTS = {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128, "dynamic": True}
 # FP8 activations cost these models' median token 0.03 to 0.11. Swapped nibbles or shifted exponents cost about 1.
@@ -31,8 +31,8 @@ def mxfp4(*shape):
     nibbles = torch.randint(16, shape)
     exponents = 127 - int(3 * k**0.5).bit_length() + torch.randint(-2, 2, (*rows, k // 32))
     exponents.view(-1)[0] = 0  # as quantizers write for a cell of zeros
-    values = E2M1[nibbles % 8] * (1 - nibbles // 8 * 2) * (2.0 ** (exponents - 127)).repeat_interleave(32, -1)
-    return (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).byte(), exponents.byte(), values
+    blocks = (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).byte()
+    return blocks, exponents.byte(), mxfp4_values(blocks, exponents).float()
 
 
 def publish(model, folder, spell, **fields):
@@ -280,11 +280,6 @@ def layer(device="cpu", **options):
     y = ((w2[ids] @ (torch.nn.functional.silu(gate) * up))[..., 0] * weights[..., None]).sum(1)
     experts = Experts(*gemm8.pack_mxfp4(*first), *gemm8.pack_mxfp4(*second), **options).to(device)
     return experts, [each.to(device) for each in (x, ids, weights)], y
-
-
-def swiglu(both):
-    gate, up = both.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
 
 
 @pytest.mark.parametrize("activation", ["silu", swiglu])

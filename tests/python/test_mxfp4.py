@@ -6,30 +6,17 @@ import numpy as np
 import pytest
 import reference as ref
 import torch
-from reference import FP8, INT8
-from torch.nn.functional import silu
+from reference import FP8, INT8, mxfp4_values, swiglu
 
 import gemm8
 
 BF16, F32, BYTES = torch.bfloat16, torch.float32, torch.uint8
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 
 
 def checkpoint(experts, rows, k, device="cpu", span=2):
     """Bytes and exponents."""
     exponents = 127 - int(2 * k**0.5).bit_length() - torch.randint(span + 1, (experts, rows, k // 32))
     return torch.randint(256, (experts, rows, k // 2)).to(device, BYTES), exponents.to(device, BYTES)
-
-
-def values_of(blocks, exponents):
-    blocks = blocks.cpu().long()
-    scales = 2.0 ** (exponents.cpu().double() - 127)
-    return E2M1[torch.stack([blocks % 16, blocks // 16], -1)].flatten(-2) * scales.repeat_interleave(32, -1)
-
-
-def swiglu(both):
-    gate, up = both.chunk(2, -1)
-    return silu(gate) * up
 
 
 class Layer:
@@ -46,7 +33,7 @@ class Layer:
         scale = ref.dynamic_scale(self.x, FP8, "group")
         codes = ref.code_values(self.x, FP8, scale, "group")
         x = torch.tensor(ref.real(torch.tensor(codes), torch.tensor(scale), "group"))
-        w13, w2 = (values_of(*pair) for pair in self.stored)
+        w13, w2 = (mxfp4_values(*pair) for pair in self.stored)
         hidden = activation(x @ w13.mT + (0 if bias13 is None else bias13.cpu()[:, None]))
         results = hidden @ w2.mT + (0 if bias2 is None else bias2.cpu()[:, None])
         ids, gates = (part.cpu() for part in self.route)
@@ -68,7 +55,7 @@ def grouped(device, n=36):
     stored = checkpoint(3, n, 160, device)
     w, scale_w = gemm8.pack_mxfp4(*stored)
     a, scale_a = gemm8.quantize(torch.randn(20, 160, device=device), FP8, "group")
-    return (a, w, scale_a, scale_w, torch.tensor([5, 5, 18], dtype=torch.int32, device=device)), values_of(*stored)
+    return (a, w, scale_a, scale_w, torch.tensor([5, 5, 18], dtype=torch.int32, device=device)), mxfp4_values(*stored)
 
 
 @pytest.mark.parametrize("rows", [1, 37, 64])
@@ -77,7 +64,7 @@ def test_packing_keeps_the_values_in_the_stated_bytes(device, rows):
     w, scale = gemm8.pack_mxfp4(*stored)
     assert (w.dtype, scale.dtype, w.device, scale.device) == (BYTES, F32, stored[0].device, stored[0].device)
     assert (w.nbytes, scale.nbytes) == (2 * -(-rows // 32) * 32 * 416 * 33 // 64, 2 * rows * 4)
-    assert torch.equal(read_back(w, scale), values_of(*stored))
+    assert torch.equal(read_back(w, scale), mxfp4_values(*stored))
 
 
 @pytest.mark.parametrize("layout", ref.LAYOUTS)
