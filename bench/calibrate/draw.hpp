@@ -36,11 +36,12 @@ class Draw {
   }
 
   // A decoder layer's steps, whole or as one rank of several holds it.
-  std::array<Problem, 4> layer() {
+  std::array<Problem, 4> layer(bool many_tokens) {
     while (true) {
       const std::string kind =
           pick(std::array{"fp8", "fp8", "fp8-block", "fp8-block", "fp8-static", "int8", "fp8-fast"});
-      const int64_t m = chance(0.15) ? 1 : chance(0.8) ? served(log_uniform(1.5, 200)) : served(log_uniform(200, 1024));
+      const double tokens = many_tokens ? log_uniform(80, chance(0.8) ? 300 : 4096) : log_uniform(1.5, 256);
+      const int64_t m = !many_tokens && chance(0.15) ? 1 : served(tokens);
       const int64_t hidden = multiple(log_uniform(chance(0.7) ? 3000 : 1400, chance(0.7) ? 5500 : 8400), 512);
       const double ranks = chance(hidden > 6000 ? 0.2 : 0.8) ? 1 : pick(std::array{2, 4, 8});
       const auto share = [&](double low, double high) {
@@ -49,6 +50,7 @@ class Draw {
       const int64_t heads = multiple(chance(0.7) ? share(1, 1) : share(0.8, 2), 128);
       const int64_t qkv = heads + multiple(share(0.2, 0.7), 256);
       const int64_t inner = multiple(share(2.5, 4.5), pick(std::array{128, 256, 512, 1024}));
+      if (m * hidden * inner > int64_t{1} << 38) continue;
       if (is_benchmarked(qkv, hidden) || is_benchmarked(hidden, heads) || is_benchmarked(hidden, inner)) continue;
       return {{{Role::kQkv, kind, m, qkv, hidden},
                {Role::kOutput, kind, m, hidden, heads},

@@ -88,7 +88,7 @@ class Bench {
 
   // Each step's ways in turn, between the other steps' best so far. A way's time is what it adds to the layer's, over
   // the best way's estimate.
-  void measure(std::array<Problem, 4> steps) {
+  void measure(std::array<Problem, 4> steps, bool gate_up_only) {
     std::array<Way, 4> chain;
     const auto take = [&](size_t step, const Way& way) {
       chain.at(step) = way;
@@ -116,6 +116,7 @@ class Bench {
       }
       take(step, ways[best]);
       print(steps.at(step), named, times);
+      if (gate_up_only) return;
     }
   }
 
@@ -216,8 +217,8 @@ class Bench {
 int main(int argc, char** argv) try {
   using calibrate::kSubjects;
   const std::string_view subject = argc == 4 ? argv[1] : "";
-  if (std::ranges::count(kSubjects, subject) == 0 && subject != "mxfp4") {
-    std::cerr << "usage: " << argv[0] << " gemm|layer|experts|mxfp4 SECONDS SEED > samples\n";
+  if (std::ranges::count(kSubjects, subject) == 0 && subject != "mlp" && subject != "mxfp4") {
+    std::cerr << "usage: " << argv[0] << " gemm|layer|mlp|experts|mxfp4 SECONDS SEED > samples\n";
     return 2;
   }
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(std::stod(argv[2]));
@@ -226,10 +227,10 @@ int main(int argc, char** argv) try {
   if (bench.card.capability != 90) throw std::runtime_error(bench.card.name + " is not a Hopper card");
   calibrate::write_card(std::cout, bench.card);
   while (std::chrono::steady_clock::now() < end) {
-    if (subject == "layer") bench.measure(draw.layer());
-    bench.measure(subject == "gemm"    ? draw.gemm()
-                  : subject == "layer" ? draw.linear()
-                                       : draw.experts(subject == "mxfp4"));
+    if (subject == "layer" || subject == "mlp") bench.measure(draw.layer(subject == "mlp"), subject == "mlp");
+    if (subject == "layer") bench.measure(draw.linear());
+    if (subject == "gemm") bench.measure(draw.gemm());
+    if (subject == "experts" || subject == "mxfp4") bench.measure(draw.experts(subject == "mxfp4"));
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

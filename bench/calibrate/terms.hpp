@@ -19,15 +19,15 @@ inline constexpr std::string_view kNames<sm90::Costs> =
     "promoted_step_us block_scaled_step_us block_scaled_area_us block_scaled_scale_us realign_step_us realign_us "
     "power_share load_us cache_us cache_limit_us straddle_share refill_us tile_end_us next_tile_us store_us "
     "terms_us large_tile_us unaligned_us delegated_unaligned_us split_block_us uneven_split_us late_meeting_us "
-    "exchange_us split_crowd_us bandwidth_factor stream_us reread_share result_share idle_share tail_share "
+    "exchange_us split_crowd_us bandwidth_factor stream_us reread_share result_share spill_share idle_share tail_share "
     "tall_share drift_share second_block_us coarseness_us overlap_exponent ";
 template <>
 inline constexpr std::string_view kNames<sm90::GroupedCosts> =
-    "launch_us stage_us unicast_us columns_us tile_us bandwidth_factor token_share reread_share split_us "
-    "split_cta_us overlap_exponent ";
+    "launch_us stage_us unicast_us columns_us tile_us bandwidth_factor token_share reread_share tail_share "
+    "split_us split_cta_us overlap_exponent ";
 template <>
 inline constexpr std::string_view kNames<sm90::FusedCosts> =
-    "persistent_us persistent_factor "
+    "persistent_us persistent_factor persistent_crowd_us gate_chain_factor "
     "gate_tile_us gate_us gate_tokens_us gate_split_us gate_factor gate_crowd_share quantize_us "
     "quantize_weight_us quantize_row_us quantize_step_us norm_us late_cta_share ";
 template <>

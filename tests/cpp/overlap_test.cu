@@ -201,6 +201,51 @@ TEST_P(Overlap, EveryMxfp4KernelWaits) {
   }
 }
 
+// An activating epilogue runs once on nothing before its wait, and so does a norm of many tokens.
+TEST_P(Overlap, EveryMlpKernelWaits) {
+  for (const int64_t tokens : {3, 140}) {
+    for (const bool is_static : {false, true}) {
+      Scene scene;
+      ExpertArgs layer;
+      layer.x = scene.add(Scene::kInputs, GEMM8_BFLOAT16, tokens, 384);
+      layer.norm.weight = as_vector(scene.add(Scene::kInputs, GEMM8_BFLOAT16, 1, 384));
+      layer.norm.epsilon = 1e-6;
+      layer.w13 = scene.add(Scene::kConstants, GEMM8_FLOAT8_E4M3, 512, 384);
+      layer.scale13 = scene.add_scales(Scene::kConstants, kPerRow, 512, 384);
+      layer.bias13 = as_vector(scene.add(Scene::kInputs, GEMM8_FLOAT32, 1, 512));
+      layer.w2 = scene.add(Scene::kConstants, GEMM8_FLOAT8_E4M3, 384, 256);
+      layer.scale2 = scene.add_scales(Scene::kConstants, kPerRow, 384, 256);
+      if (is_static) layer.scale_hidden = scene.add(Scene::kInputs, GEMM8_FLOAT32, 1, 1);
+      layer.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, tokens, 384);
+      layer.options = GEMM8_CONSTANT_WEIGHT | GEMM8_FAST_ACCUM;
+      scene.upload();
+      check_kernels<gemm8_expert_args>(*this, scene, layer, gemm8_mlp,
+                                       std::to_string(tokens) + (is_static ? " tokens, static" : " tokens"));
+    }
+  }
+}
+
+TEST_P(Overlap, EveryExpertKernelWaits) {
+  for (const int64_t tokens : {3, 140}) {
+    Scene scene;
+    ExpertArgs layer;
+    const auto add_stack = [&](int64_t rows, int64_t cols, gemm8_tensor& w, gemm8_scales& scales) {
+      w = as_stack(scene.add(Scene::kConstants, GEMM8_FLOAT8_E4M3, 16 * rows, cols), 16, rows, rows);
+      scales = scene.add_scales(Scene::kConstants, kPerRow, 16 * rows, cols);
+      scales.values = as_stack(scales.values, 16, rows, rows);
+    };
+    layer.x = scene.add(Scene::kInputs, GEMM8_BFLOAT16, tokens, 256);
+    add_stack(256, 256, layer.w13, layer.scale13);
+    add_stack(256, 128, layer.w2, layer.scale2);
+    layer.topk_ids = scene.add(Scene::kInputs, GEMM8_INT64, tokens, 2);
+    layer.topk_weights = scene.add(Scene::kInputs, GEMM8_FLOAT32, tokens, 2);
+    layer.out = scene.add(Scene::kResults, GEMM8_BFLOAT16, tokens, 256);
+    layer.options = GEMM8_CONSTANT_WEIGHT | GEMM8_FAST_ACCUM;
+    scene.upload();
+    check_kernels<gemm8_expert_args>(*this, scene, layer, gemm8_moe, std::to_string(tokens) + " tokens");
+  }
+}
+
 // The kernels differ with the numbers of tokens and experts. No promise covers a router's weight.
 TEST_P(Overlap, RoutersWait) {
   for (const auto& [tokens, experts] : {std::pair{2, 16}, {140, 16}, {800, 264}}) {

@@ -138,8 +138,7 @@ def test_numpy():
     layer.assert_result(torch.tensor(got))
 
 
-def test_one_graph_serves_any_routing(gpu):
-    layer = Layer(gpu, granularity="block", tokens=40, experts=8, hidden=256, inner=128)
+def assert_one_graph_serves_any_routing(layer):
     gemm8.moe(*layer.operands)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -148,6 +147,10 @@ def test_one_graph_serves_any_routing(gpu):
         layer.route[0].random_(-1, highest)
         graph.replay()
         layer.assert_result(got)
+
+
+def test_one_graph_serves_any_routing(gpu):
+    assert_one_graph_serves_any_routing(Layer(gpu, granularity="block", tokens=40, experts=8, hidden=256, inner=128))
 
 
 def grouped(device, dtype=FP8, cells=("row", "row")):

@@ -7,6 +7,7 @@ import pytest
 import reference as ref
 import torch
 from reference import FP8, INT8, mxfp4_values, swiglu
+from test_experts import assert_one_graph_serves_any_routing
 
 import gemm8
 
@@ -152,15 +153,7 @@ def test_compile(device):
 
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_one_graph_serves_any_routing(gpu, tokens):
-    layer = Layer(gpu, tokens, experts=8)
-    gemm8.moe(*layer.operands)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        got = gemm8.moe(*layer.operands, constant_weight=True)
-    for highest in 8, 2, 16:
-        layer.route[0].random_(-1, highest)
-        graph.replay()
-        layer.assert_result(got)
+    assert_one_graph_serves_any_routing(Layer(gpu, tokens, experts=8))
 
 
 def test_candidates_and_a_saved_plan(device, tmp_path):

@@ -51,6 +51,7 @@ struct Costs {
   double stream_us = 0;         // the least time of 128 rows of a stage from memory to one CTA
   double reread_share = 0;      // of the weight, when its readers may use both halves of L2
   double result_share = 0;      // of the result's bytes
+  double spill_share = 0;       // of the activation's bytes, once the operands that L2 keeps would fill it
   double idle_share = 0;        // of memory's time more, for the multiprocessors that have no CTA
   double tail_share = 0;        // the same for the empty places in the last of several waves
   double tall_share = 0;        // the same for a pipeline of few, tall stages that is alone on its multiprocessor
@@ -70,6 +71,7 @@ struct GroupedCosts {
   double bandwidth_factor = 1;  // of the card's peak bandwidth
   double token_share = 0;       // of memory's time more, for each 16 tokens of a tile
   double reread_share = 0;      // of a weight's time, for a group's later tiles, which find it in L2
+  double tail_share = 0;        // of memory's time for one wave of tiles, since the last ones end unevenly
   double split_us = 0;          // for each CTA of a split
   double split_cta_us = 0;      // for each CTA that a multiprocessor starts and ends
   double overlap_exponent = 1;
@@ -81,16 +83,18 @@ inline constexpr size_t kGroupedKinds = 7;
 struct FusedCosts {
   double persistent_us = 0;  // for a CTA that fills its multiprocessor, and so cannot start early
   double persistent_factor = 1;
-  double gate_tile_us = 0;        // a cooperative tile's activation
-  double gate_us = 0;             // that of a swap-AB launch
-  double gate_tokens_us = 0;      // more, for each 16 of a CTA's tokens
-  double gate_split_us = 0;       // more, for each wave of CTAs that split K
-  double gate_factor = 1;         // of a swap-AB launch's time
-  double gate_crowd_share = 0;    // of that time more, if its CTAs have to share multiprocessors
-  double quantize_us = 0;         // a quantizing launch
-  double quantize_weight_us = 0;  // more, for a weight of up to 16 MB, whose loads are in its way
-  double quantize_row_us = 0;     // each 4096 values that a CTA quantizes
-  double quantize_step_us = 0;    // each stage
+  double persistent_crowd_us = 0;  // more, if it leaves the next launch no multiprocessor to start on
+  double gate_chain_factor = 1;    // of its time, if no quantizer lies between it and an MLP's second GEMM
+  double gate_tile_us = 0;         // a cooperative tile's activation
+  double gate_us = 0;              // that of a swap-AB launch
+  double gate_tokens_us = 0;       // more, for each 16 of a CTA's tokens
+  double gate_split_us = 0;        // more, for each wave of CTAs that split K
+  double gate_factor = 1;          // of a swap-AB launch's time
+  double gate_crowd_share = 0;     // of that time more, if its CTAs have to share multiprocessors
+  double quantize_us = 0;          // a quantizing launch
+  double quantize_weight_us = 0;   // more, for a weight of up to 16 MB, whose loads are in its way
+  double quantize_row_us = 0;      // each 4096 values that a CTA quantizes
+  double quantize_step_us = 0;     // each stage
   double norm_us = 0;
   double late_cta_share = 0;  // of the time more, if some quantizing CTAs find no multiprocessor
 };

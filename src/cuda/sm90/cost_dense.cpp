@@ -92,7 +92,12 @@ struct Estimate {
     const auto weight = static_cast<double>(gemm.n() * gemm.k());
     const auto result = static_cast<double>(gemm.m() * gemm.n()) * bytes_of(gemm.out.type);
     const auto readers = static_cast<double>(ceil_div(gemm.m(), tile.cluster_tokens() * schedule.pair));
-    const double bytes = weight * (1 + costs.reread_share * (1 - 1 / readers)) + costs.result_share * result;
+    // Each half of L2 holds its own copy of what its multiprocessors read.
+    const auto activation = static_cast<double>(gemm.m() * gemm.k());
+    const double kept =
+        2 * (activation + (schedule.reads_once ? 0 : weight)) / static_cast<double>(hardware.cache_bytes);
+    const double bytes = weight * (1 + costs.reread_share * (1 - 1 / readers)) + costs.result_share * result +
+                         costs.spill_share * std::min(kept, 1.0) * activation;
     const double streaming = bytes / (costs.bandwidth_factor * hardware.memory_bytes_per_us);
     // Memory serves the multiprocessors alike, so those with a CTA more stream that one alone.
     const double last_streaming = streaming * (1 - (std::ceil(ctas_each) - 1) / ctas_each);
@@ -139,8 +144,10 @@ double microseconds(const Config& config, const Schedule& schedule, const GemmPr
                                                  : costs.alone.at(static_cast<size_t>(config.family));
   const Estimate estimate{config, schedule, gemm, hardware, own};
   if (config.swapped()) return estimate.overlapped_us();
-  return chained ? costs.fused.persistent_us + costs.fused.persistent_factor * estimate.persistent_us()
-                 : estimate.persistent_us();
+  if (!chained) return estimate.persistent_us();
+  const FusedCosts& more = costs.fused;
+  return more.persistent_us + more.persistent_factor * estimate.persistent_us() +
+         more.persistent_crowd_us * estimate.busy;
 }
 
 // As the plain kernel of the same tile. Under swap-AB, an activated tile's two passes count as a K twice as long.
@@ -158,7 +165,9 @@ double fused_microseconds(const Config& config, const Schedule& schedule, const 
   }
   double us = microseconds(plain, tiles, gemm, hardware, costs);
   const double waves = std::ceil(static_cast<double>(units_of(tiles, gemm)) / hardware.clusters[tiles.cluster()]);
-  if (config.activates() && !config.swapped()) return us + more.gate_tile_us * waves;
+  if (config.activates() && !config.swapped()) {
+    return us * (gemm.m() <= kMostChainedTokens ? more.gate_chain_factor : 1) + more.gate_tile_us * waves;
+  }
   if (config.activates()) {
     us = us * (more.gate_factor + (waves > 1 ? more.gate_crowd_share : 0)) + more.gate_us +
          more.gate_tokens_us * tiles.tile.tokens / 16 / tiles.tile.split +

@@ -55,7 +55,8 @@ double grouped_microseconds(const Variant& variant, const GemmProblem& gemm, con
   const double touched = expected_tile_rows(sizes, kMaxSide);
   const double reads = touched + costs.reread_share * (tile_rows - touched);
   const double memory = reads * static_cast<double>(gemm.n() * gemm.k()) * bytes_per_weight(gemm.w) *
-                        (1 + costs.token_share * static_cast<double>(sizes.tokens) / tile_rows / 16) /
+                        (1 + costs.token_share * static_cast<double>(sizes.tokens) / tile_rows / 16) *
+                        (1 + costs.tail_share / std::max(load, 1.0)) /
                         (costs.bandwidth_factor * hardware.memory_bytes_per_us);
   const double split =
       variant.split == 1 ? 0 : variant.split * (costs.split_us + costs.split_cta_us * units / hardware.multiprocessors);

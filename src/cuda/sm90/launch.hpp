@@ -37,9 +37,10 @@ template <class TileScheduler>
 void launch(const Instance& instance, const CommonParameters<TileScheduler>& p, const Context& context) {
   const dim3 cluster(p.schedule.cluster(), p.schedule.pair);
   const gpu::TileShape& tile = p.schedule.tile;
-  const dim3 ctas = instance.config.persistent() ? dim3(p.schedule.clusters / cluster.y * cluster.x, cluster.y)
-                                                 : dim3(cluster.x, ceil_div(p.gemm.m(), tile.tokens),
-                                                        ceil_div(tiled_channels(p.gemm), tile.channels));
+  const dim3 ctas =
+      instance.config.persistent()
+          ? dim3((p.schedule.clusters + p.schedule.spares) / cluster.y * cluster.x, cluster.y)
+          : dim3(cluster.x, ceil_div(p.gemm.m(), tile.tokens), ceil_div(tiled_channels(p.gemm), tile.channels));
   gpu::launch_untyped(p.gemm.has_zero_points() && instance.twin != nullptr ? instance.twin : instance.kernel,
                       {ctas, instance.config.threads(), p.layout.total, cluster}, context, &p);
 }

@@ -98,6 +98,9 @@ Schedule schedule_for(const Variant& variant, const GemmProblem& gemm, const Har
   const bool large = gemm.n() * gemm.k() >= 4 << 20;  // a smaller weight may stay in L2 from call to call
   const bool can_pair = config.swapped() ? token_tiles == 2 && large : token_tiles > 1 && schedule.clusters % 2 == 0;
   schedule.pair = pair_if(can_pair, schedule, hardware);
+  if (config.activates() && !config.swapped()) {
+    schedule.spares = (resident - schedule.clusters) / schedule.pair * schedule.pair;
+  }
   const bool together =
       config.swapped() ? schedule.pair > 1 : variant.split == 1 && (token_tiles <= 6 || units_each == 1);
   schedule.reads_once = token_tiles == variant.multicast || (large && together);

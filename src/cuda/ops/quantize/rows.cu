@@ -26,8 +26,8 @@ struct Rows {
   int team;
   int team_shift;  // turns a thread's index into its team's
   int teams;       // in a block
+  int rehearsers;  // the first blocks, which have no rows and do not wait
   bool small;
-
   float most_steps;
   Quantization problem;
 };
@@ -39,7 +39,9 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
   let_gemm_start();
   const Quantization& problem = rows.problem;
   const int member = threadIdx.x & ((1 << rows.team_shift) - 1);
-  const int64_t row = blockIdx.x * rows.teams + (threadIdx.x >> rows.team_shift);
+  const bool rehearses = kPrologue == Prologue::kRmsNorm && blockIdx.x < rows.rehearsers;
+  const unsigned block = blockIdx.x - (kPrologue == Prologue::kRmsNorm ? rows.rehearsers : 0);
+  const int64_t row = rehearses ? problem.x.rows : block * rows.teams + (threadIdx.x >> rows.team_shift);
   const Spot first = Fragment<kType, kDense>::locate(problem.x, row, member);
   const Norm& norm = problem.norm;
   const int step = rows.team * kFragmentLength;
@@ -54,7 +56,7 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
   if (kPrologue == Prologue::kRmsNorm && rows.small) {
     // Asked for after the wait, these would queue behind the next GEMM's early loads. All blocks share the weight.
     for_each_fragment([&](int i) {
-      if (blockIdx.x < 2) Fragment<kType>::prefetch(Matrix{norm.weight.data}, spot(i));
+      if (block < 2) Fragment<kType>::prefetch(Matrix{norm.weight.data}, spot(i));
       if (norm.adds()) Fragment<kType>::prefetch(norm.residual, spot(i));
     });
   } else if (rows.small) {
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(kMostThreads, kPrologue != Prologue::kNone ? 1
       if (kZeroPoints) prefetch_to_l2(&problem.zero_points.int32_at(row));
     }
   }
-  wait_for_earlier_kernels();
+  if (!rehearses) wait_for_earlier_kernels();
 
   Fragment<kType, kDense> fragments[kFragments];
 #pragma unroll
@@ -138,6 +140,22 @@ auto dense_kernel(bool spread) {
                 : rows_kernel<kType, kPrologue, fragments_per_thread(kType, kPrologue, true), true, kZeroPoints>;
 }
 
+// Blocks that start during a GEMM go where there is most room, so they pile up on the few multiprocessors that it left
+// idle, and end up to 2 us after the rest. The blocks of a cluster are spread out.
+int cluster_for(const Quantization& problem, int64_t blocks, const Hardware& hardware) {
+  if (hardware.capability != 90 || !is_small(problem.x)) return 1;
+  const int most = problem.prologue == Prologue::kRmsNorm ? 8 : 2;
+  const auto size = static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(blocks, most)));
+  return hardware.clusters.at(size) > 0 ? size : 1;
+}
+
+// A GEMM of more than 64 tokens asks for its first weights all at once, and a norm's instructions would queue behind
+// those. So some blocks run through them beforehand. They may not read a limit that lies in memory.
+bool rehearses(const Quantization& problem) {
+  return problem.prologue == Prologue::kRmsNorm && problem.x.rows > 64 && is_small(problem.x) &&
+         problem.amax_limit_pointer == nullptr;
+}
+
 }  // namespace
 
 int64_t longest_held_row(const Quantization& problem) {
@@ -169,8 +187,10 @@ void quantize_rows(const Quantization& problem, const Context& context) {
     return rows_kernel<type(), Prologue::kNone, fragments_per_thread(type(), Prologue::kNone, false), false, false>;
   });
   const int team_shift = std::countr_zero<unsigned>(team > 32 ? kMostThreads : team);
-  launch(kernel, {.blocks = dim3(blocks, shares), .threads = team * teams, .among_gemms = is_small(x)}, context,
-         Rows{team, team_shift, teams, is_small(x), most_steps(x.cols), problem});
+  const int cluster = cluster_for(problem, blocks, context.hardware);
+  const int rehearsers = rehearses(problem) ? cluster - static_cast<int>(blocks % cluster) : 0;
+  const Grid grid{dim3(round_up(rehearsers + blocks, cluster), shares), team * teams, 0, dim3(cluster), is_small(x)};
+  launch(kernel, grid, context, Rows{team, team_shift, teams, rehearsers, is_small(x), most_steps(x.cols), problem});
 }
 
 }  // namespace gemm8::impl::gpu

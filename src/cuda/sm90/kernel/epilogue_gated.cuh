@@ -23,29 +23,29 @@ class GatedEpilogue {
 
   __device__ __forceinline__ void skip() const { arrive(cta_.terms_empty()); }
 
-  __device__ __forceinline__ void store(Totals<kConfig>& totals, const WorkTile& tile) const {
-    const float static_scale = gpu::static_scale_of(p_.hidden);
+  // Unless it is `real`, the tile has no tokens, and it touches neither global memory nor a barrier.
+  __device__ __forceinline__ void store(Totals<kConfig>& totals, const WorkTile& tile, bool real) const {
+    const float static_scale = real ? gpu::static_scale_of(p_.hidden) : 1;
+    const Steps steps{real ? ~0U : 1U << cta_.warp};
     float results[2 * kSums];
-    apply_terms(results, totals);
-    arrive(cta_.terms_empty());
+    apply_terms(results, totals, steps);
+    if (real) arrive(cta_.terms_empty());
     const Activation& activation = p_.hidden.activation;
     if (activation.gating == Gating::kInterleaved) [[unlikely]] {
       separate(results);
     }
     if (activation.gated()) [[likely]] {
       with_formula(activation, [&](const auto& formula) {
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) results[i] = formula(results[i], results[kSums + i]);
+        steps.template for_each<2, 4, kSums>([&](int i) { results[i] = formula(results[i], results[kSums + i]); });
       });
-      return write_group(results, tile, tile.channel, static_scale);
+      return write_group(results, tile, tile.channel, static_scale, steps);
     }
 #pragma unroll 1
     for (int col = 2 * tile.channel; col < min(2 * tile.channel + 2 * kScaleBlock, cols()); col += kScaleBlock) {
       with_formula(activation, [&](const auto& formula) {
-#pragma unroll
-        for (int i = 0; i < kSums; ++i) results[i] = formula(results[i], 1);
+        steps.template for_each<2, 4, kSums>([&](int i) { results[i] = formula(results[i], 1); });
       });
-      write_group(results, tile, col, static_scale);
+      write_group(results, tile, col, static_scale, steps);
 #pragma unroll
       for (int i = 0; i < kSums; ++i) results[i] = results[kSums + i];
     }
@@ -54,18 +54,35 @@ class GatedEpilogue {
  private:
   static constexpr int kSums = kScaleBlock / 2;  // of half a tile, in a thread
 
+  // The epilogue has eight steps. In a rehearsal each warp takes one, so that their code is fetched side by side.
+  struct Steps {
+    unsigned taken;
+
+    __device__ __forceinline__ bool has(int step) const { return (taken >> step & 1) != 0; }
+
+    // Calls work(i) for i up to kCount, in kSteps steps from kFirst on.
+    template <int kFirst, int kSteps, int kCount, class Work>
+    __device__ __forceinline__ void for_each(const Work& work) const {
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (!has(kFirst + step)) continue;
+#pragma unroll
+        for (int i = 0; i < kCount / kSteps; ++i) work(step * (kCount / kSteps) + i);
+      }
+    }
+  };
+
   __device__ __forceinline__ int cols() const { return static_cast<int>(p_.gemm.out.cols); }
   __device__ __forceinline__ bool interleaves() const { return p_.hidden.activation.gating == Gating::kInterleaved; }
 
-  __device__ __forceinline__ void apply_terms(float (&results)[2 * kSums], Totals<kConfig>& totals) const {
-    if constexpr (kConfig.block_scaled()) memcpy(results, totals, sizeof results);
+  __device__ __forceinline__ void apply_terms(float (&results)[2 * kSums], Totals<kConfig>& totals, Steps steps) const {
+    memcpy(results, totals, sizeof results);
     if (terms_.are_idle()) return;
-#pragma unroll
-    for (int run = 0; run < 2 * kScaleBlock / 8; ++run) {
+    steps.template for_each<0, 2, 2 * kScaleBlock / 8>([&](int run) {
       const ChannelPair pair = terms_.read_channels(run);
 #pragma unroll
       for (int i = 0; i < 4; ++i) results[4 * run + i] = terms_.result(totals[4 * run + i], i, pair);
-    }
+    });
   }
 
   // Moves interleaved gates to the first half. Of a run's eight hidden values, lane q of four then has q and 4 + q, in
@@ -80,15 +97,15 @@ class GatedEpilogue {
 
   // The first half of `values`, which starts at the hidden value `col`.
   __device__ __forceinline__ void write_group(float (&values)[2 * kSums], const WorkTile& tile, int col,
-                                              float static_scale) const {
+                                              float static_scale, Steps steps) const {
     if (cols() - col < kScaleBlock) [[unlikely]] {
       const int left = cols() - col - fresh_lane() % 4 * (interleaves() ? 1 : 2);
       const int second = interleaves() ? 4 : 1;
 #pragma unroll
       for (int i = 0; i < kSums; ++i) values[i] = 8 * (i / 4) < left - i % 2 * second ? values[i] : 0;
     }
-    write<0>(values, tile, col, static_scale);
-    write<1>(values, tile, col, static_scale);
+    if (steps.has(6)) write<0>(values, tile, col, static_scale);
+    if (steps.has(7)) write<1>(values, tile, col, static_scale);
   }
 
   // Each of four lanes has two codes of each of four runs. Afterwards lane i has all eight of run i.
@@ -142,14 +159,22 @@ class GatedEpilogue {
 
 template <Config kConfig>
 requires(kConfig.activates()) __device__ __forceinline__ void consume_cooperatively(const Cta<kConfig>& cta) {
-  gpu::wait_for_earlier_kernels();
   GatedEpilogue<kConfig> epilogue(cta);
   TileIterator<kConfig> tiles(cta);
   Consumer<kConfig> consumer(cta);
-  for (bool more = !tiles.none(); more; more = tiles.advance()) {
-    Totals<kConfig> totals;
-    consumer.cooperative(totals, tiles.current(), epilogue) ? epilogue.store(totals, tiles.current()) : epilogue.skip();
-  }
+  const Schedule& schedule = cta.p.schedule;
+  gpu::wait_and_run(schedule.spares == 0 || cluster_index() >= schedule.clusters, [&](bool real) {
+    for (bool more = !real || !tiles.none(); more; more = real && tiles.advance()) {
+      Totals<kConfig> totals;
+      if (!real) {
+        for (auto& total : totals) total = 0;
+      } else if (!consumer.cooperative(totals, tiles.current(), epilogue)) {
+        epilogue.skip();
+        continue;
+      }
+      epilogue.store(totals, real ? tiles.current() : WorkTile{}, real);
+    }
+  });
   consumer.finish();
 }
 

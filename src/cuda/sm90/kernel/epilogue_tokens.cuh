@@ -147,7 +147,7 @@ class TokenEpilogue {
 #pragma unroll
       for (int i = 0; i < kTogether * kPasses; ++i) {
         const int token = first + i / kPasses * token_step();
-        const bool held = kConfig.grouped() || token < end;
+        const bool held = (kConfig.grouped() && !kConfig.activates()) || token < end;
         const auto part = bit_cast<std::array<Sum, 4>>(held ? load(place(token, index_of(i % kPasses))) : uint4{});
 #pragma unroll
         for (int j = 0; j < 4; ++j) whole[i][j] += part[j];
@@ -188,25 +188,25 @@ requires(kConfig.sorts_sums()) __device__ __forceinline__ void consume_swapped(c
   TileIterator<kConfig> tiles(cta);
   Consumer<kConfig> consumer(cta);
 
-  const auto run_tile = [&](bool real) {
-    const WorkTile tile = tiles.current();
-    TokenEpilogue<kConfig> epilogue(cta);
-    Totals<kConfig> totals[kConfig.passes()]{};
-    if (real) {
-      epilogue.request(tile);
+  const auto run = [&](bool real) {
+    if (real && tiles.none()) return cta.attend_split();
+    do {
+      const WorkTile tile = real || !kConfig.grouped() ? tiles.current() : WorkTile{.tokens = kConfig.tokens()};
+      TokenEpilogue<kConfig> epilogue(cta);
+      Totals<kConfig> totals[kConfig.passes()]{};
+      if (real) {
+        epilogue.request(tile);
 #pragma unroll
-      for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
-    }
-    epilogue.store(totals, tile, real);
+        for (int pass = 0; pass < kConfig.passes(); ++pass) consumer.stream(totals[pass]);
+      }
+      epilogue.store(totals, tile, real);
+    } while (real && tiles.advance());
   };
-  if constexpr (!kConfig.grouped() && !kConfig.quantizes()) {  // the others have no registers for a rehearsal
-    gpu::wait_and_run(true, run_tile);
+  if constexpr (kConfig.activates() && !kConfig.quantizes()) {  // a quantizing CTA has no registers for a rehearsal
+    gpu::wait_and_run(true, run);
   } else {
     gpu::wait_for_earlier_kernels();
-    if (tiles.none()) return cta.attend_split();
-    do {
-      run_tile(true);
-    } while (tiles.advance());
+    run(true);
   }
 }
 

@@ -9,6 +9,7 @@ namespace gemm8::impl::sm90 {
 struct Schedule {
   gpu::TileShape tile;  // it may fill wgmma's shape only in part: the rest of the result is garbage, and is dropped
   int clusters;
+  int spares;       // clusters after those, which have no tile and only rehearse
   int pair = 1;     // 2 if independent CTAs start as clusters of two, so that their tile is in one half of L2
   int band;         // of the tile order
   bool reads_once;  // a weight tile's readers all run together, so L2 should keep the activation and the results

@@ -32,13 +32,13 @@ class QuantizingLoader {
     const float* limit_pointer = problem_.amax_limit_pointer;
     asm volatile("" : "+f"(limit), "+f"(min_scale), "+l"(limit_pointer));  // and in the parameters' cache
     gpu::wait_for_earlier_kernels();
+    if (steps_left_ <= p_.schedule.lead) gpu::let_next_kernel_start();
 
     Fragment fragments[kHeldFragments];
 #pragma unroll
     for (int i = 0; i < kHeldFragments; ++i) fragments[i].load(problem_.x, spot(i));
     if (limit_pointer != nullptr) limit = *limit_pointer;
     float scale = !kConfig.block_scaled() && !problem_.dynamic && first_.end > 0 ? problem_.scales.at(first_.row) : 1;
-    if (steps_left_ <= p_.schedule.lead) gpu::let_next_kernel_start();
     if constexpr (kNorm) normalize(fragments);
     const auto scale_for = [&](uint32_t amax) {
       return dynamic_scale(__uint_as_float(amax), kConfig.format, limit, min_scale);

@@ -39,7 +39,8 @@ class TmaLoader {
     }
   }
 
-  // With kFirstLap, the stages have not been used yet.
+  // With kFirstLap, the stages have not been used yet, and the activation's loader waits for earlier kernels. Outside
+  // its loop, the compiler would move that wait above a hundred instructions of set-up.
   template <bool kFirstLap = false>
   __device__ __forceinline__ void load(int stages) {
     kIsWeight&& cta_.multicasts() ? issue<true, kFirstLap>(stages) : issue<false, kFirstLap>(stages);
@@ -97,6 +98,7 @@ class TmaLoader {
       const uint32_t full = cta_.full(state_.stage);
       if (!kFirstLap) wait_for_phase(cta_.empty(state_.stage), state_.parity ^ 1);
       if (kFirstLap) keep_pace();
+      if (kFirstLap && !kIsWeight && step == 0) gpu::wait_for_earlier_kernels();
       if (kUsesTma && elect_one()) {
         if (kIsWeight || kConfig.realigns()) arrive_expecting(full, bytes);
         load_box<kSides, kMulticast>(to, map_, corner_, full, policy);
@@ -143,6 +145,7 @@ requires(!kConfig.grouped()) __device__ __forceinline__ void load_weight(const C
   const Schedule& schedule = cta.p.schedule;
   const int k_blocks = cta.k_blocks.count;
   TileIterator<kConfig> tiles(cta);
+  if (tiles.none()) return;
   TmaLoader<kConfig, Operand::kWeight> loader(cta);
   loader.aim_at(tiles.current());
   int loaded = min(schedule.early, k_blocks);
@@ -172,10 +175,12 @@ requires(kConfig.activation == ActivationLoader::kTma) __device__ __forceinline_
   loader.aim_at(tiles.current());
   bool more = tiles.advance();
   int left = cta.k_blocks.count;
-  gpu::wait_for_earlier_kernels();
   // What follows an expert layer's second GEMM reads the table early.
   const auto let_next_start = [] { kConfig.grouped() ? gpu::let_next_kernel_read() : gpu::let_next_kernel_start(); };
-  if (!more && kConfig.passes() * left <= schedule.lead) let_next_start();
+  if (!more && kConfig.passes() * left <= schedule.lead) {
+    gpu::wait_for_earlier_kernels();
+    let_next_start();
+  }
   const int first_lap = min(schedule.stages, left);
   loader.template load<true>(first_lap);
   left -= first_lap;

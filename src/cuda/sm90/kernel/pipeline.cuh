@@ -190,7 +190,9 @@ class TileIterator {
  public:
   __device__ __forceinline__ explicit TileIterator(const Cta<kConfig>& cta) : cta_(cta), p_(cta.p) {}
 
-  __device__ __forceinline__ bool none() const { return false; }
+  __device__ __forceinline__ bool none() const {
+    return kConfig.activates() && kConfig.persistent() && unit_ >= p_.schedule.clusters;
+  }
   __device__ __forceinline__ bool is_last() const { return !exists(unit_ + p_.schedule.clusters); }
   __device__ __forceinline__ bool advance() { return exists(unit_ += p_.schedule.clusters); }
 

@@ -12,11 +12,14 @@ namespace gemm8::impl::sm90 {
 template <Config kConfig>
 class TileIterator<kConfig, true> {
  public:
-  __device__ __forceinline__ explicit TileIterator(const Cta<kConfig>& cta) : cta_(cta) {
-    if (!cta.p.table_is_ready) gpu::wait_for_earlier_kernels();
+  __device__ __forceinline__ explicit TileIterator(const Cta<kConfig>& cta) : cta_(cta) {}
+
+  __device__ __forceinline__ void wait_for_table() const {
+    if (!cta_.p.table_is_ready) gpu::wait_for_earlier_kernels();
   }
 
-  __device__ __forceinline__ bool none() const { return token(index_) < 0; }
+  // Every role asks this first.
+  __device__ __forceinline__ bool none() const { return wait_for_table(), token(index_) < 0; }
   __device__ __forceinline__ bool is_last() const { return token(index_ + 1) < 0; }
   __device__ __forceinline__ bool advance() { return token(++index_) >= 0; }
 
@@ -54,6 +57,7 @@ requires(kConfig.grouped()) __device__ __forceinline__ void load_weight(const Ct
   const Schedule& schedule = cta.p.schedule;
   TileIterator<kConfig> tiles(cta);
   TmaLoader<kConfig, Operand::kWeight> loader(cta);
+  tiles.wait_for_table();
   gpu::DynamicScheduler scheduler(cta.p.scheduler, cluster_index(), schedule.clusters, kFewestWaves);
   unsigned dealt = 0;
   const auto deal = [&] {
