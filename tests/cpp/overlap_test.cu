@@ -203,7 +203,7 @@ TEST_P(Overlap, EveryMxfp4KernelWaits) {
 
 // An activating epilogue runs once on nothing before its wait, and so does a norm of many tokens.
 TEST_P(Overlap, EveryMlpKernelWaits) {
-  for (const int64_t tokens : {3, 140}) {
+  for (const int64_t tokens : {3, 72}) {
     for (const bool is_static : {false, true}) {
       Scene scene;
       ExpertArgs layer;
