@@ -19,7 +19,8 @@ _TEXTS = (
     "SELECT customers.name, SUM(orders.total) FROM",
     "Dear tenants,\n\nThank you for your letter about the roof. We",
 )
-_SCORED_TOKENS, _CANDIDATES, _REPEATS = 48, 20, 3
+_SCORED_TOKENS, _CANDIDATES = 48, 20
+_FEWEST_RUNS, _FEWEST_SECONDS = 3, 1.0
 
 
 def _progress(step: str) -> None:
@@ -62,9 +63,10 @@ def _score(llm: Any, continuations: list[list[int]] | None) -> dict[str, Any]:
 
 
 def _seconds(llm: Any, sequences: int, prompt_tokens: int, new_tokens: int) -> float:
-    times = []
-    for repeat in range(1 + _REPEATS):  # the first warms up
-        prompts = _random_prompts(llm, sequences, prompt_tokens, f"{sequences} {new_tokens} {repeat}")
+    """The first run warms up. A short one follows the host's every hiccup, so it is repeated more often."""
+    times: list[float] = []
+    while len(times) <= _FEWEST_RUNS or sum(times[1:]) < _FEWEST_SECONDS:
+        prompts = _random_prompts(llm, sequences, prompt_tokens, f"{sequences} {new_tokens} {len(times)}")
         start = time.perf_counter()
         _generate(llm, prompts, new_tokens)
         times.append(time.perf_counter() - start)

@@ -81,6 +81,19 @@ def test_the_report(sides, capsys):
     assert "decode                   4      4      5  1.250x" in compare.render(report).splitlines()
 
 
+def test_a_stall_of_the_host_does_not_decide_a_short_timing(monkeypatch):
+    llm = Bigrams(torch.randn(VOCABULARY, VOCABULARY), speed=10)
+    stalls, generate = [0.05] * 4, llm.generate
+
+    def stalling(*given, **named):
+        llm.clock += stalls.pop() if stalls else 0
+        return generate(*given, **named)
+
+    llm.generate = stalling
+    monkeypatch.setattr(_measure, "time", SimpleNamespace(perf_counter=lambda: llm.clock))
+    assert _measure._seconds(llm, sequences=1, prompt_tokens=20, new_tokens=1) == pytest.approx(0.02)
+
+
 def test_decodings_are_compared_until_they_part():
     steps = [{"1": -1.0, "2": -2.0}] * 4
     stock = {"tokens": [[1, 1, 1, 1]], "decode": [steps], "prefill": [steps]}
