@@ -90,11 +90,10 @@ TEST_P(FusedLinear, InAGraph) {
   }
 }
 
-// With a norm, two launches are faster from about a megabyte of weights on.
 TEST_P(FusedLinear, OneTokenTakesOneLaunchOnHopper) {
   if (!on_hopper()) GTEST_SKIP() << "only Hopper has such kernels";
-  for (const auto& [start, side] : {std::pair{Start::kPlain, 1024}, {Start::kResidual, 512}}) {
-    for (const LinearCase& layer : in_each_linear_scheme({.m = 1, .n = side, .k = side, .norm = {start}})) {
+  for (const Start start : {Start::kPlain, Start::kResidual}) {
+    for (const LinearCase& layer : in_each_linear_scheme({.m = 1, .n = 1024, .k = 1024, .norm = {start}})) {
       LinearRun run(*this, layer);
       EXPECT_PRED1(is_one_launch, candidates(run.args)[0].name) << layer.cell_x.name << describe(layer.norm);
       run.check({});
